@@ -1,0 +1,122 @@
+"""Stores, buckets and an environment that no setting of the user's reaches. See tests/support."""
+
+import os
+
+import pytest
+
+from tests.support import stores
+from tests.support.engine import engine_environment
+from tests.support.process import SETTINGS_PREFIXES
+from tests.support.relay import Relay
+
+STORE_FIXTURES = ("store", "minio", "seaweedfs", "moto")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_user_settings(tmp_path_factory):
+    """For the whole session, so that it also covers fixtures that outlive a test."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith((*SETTINGS_PREFIXES, "XDG_")):
+                patch.delenv(name)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory):
+    """An empty HOME, and so no AWS profile. Whatever the test does to os.environ is undone."""
+    before = dict(os.environ)
+    directory = tmp_path_factory.mktemp("home")
+    os.environ["HOME"] = str(directory)
+    yield directory
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@pytest.fixture
+def setenv(monkeypatch):
+    """setenv(relay.env) sets variables for product code that runs inside the test's own process."""
+
+    def setenv(env):
+        for name, value in env.items():
+            monkeypatch.setenv(name, str(value))
+
+    return setenv
+
+
+@pytest.fixture(scope="session")
+def moto():
+    with stores.moto_server() as store:
+        yield store
+
+
+@pytest.fixture(scope="session")
+def minio():
+    with stores.minio_server() as store:
+        yield store
+
+
+@pytest.fixture(scope="session")
+def seaweedfs():
+    with stores.seaweedfs_server() as store:
+        yield store
+
+
+@pytest.fixture(params=["moto", "minio"])
+def store(request):
+    """Runs the test once on each."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def default_store(request):
+    """MinIO where it is installed, else moto."""
+    try:
+        stores.program("minio")
+    except stores.MissingProgramError:
+        return request.getfixturevalue("moto")
+    return request.getfixturevalue("minio")
+
+
+@pytest.fixture
+def bucket(request):
+    """An empty bucket in the store that the test also asks for, else in `default_store`."""
+    name = next((name for name in STORE_FIXTURES if name in request.fixturenames), "default_store")
+    return request.getfixturevalue(name).bucket()
+
+
+@pytest.fixture
+def relay(bucket):
+    """A relay before `bucket`'s store."""
+    with Relay(bucket.store) as relay:
+        yield relay
+
+
+@pytest.fixture(scope="session")
+def engine_env(tmp_path_factory):
+    """The variables for a real engine. Its starts share vLLM's cache, which saves each over ten seconds."""
+    return engine_environment() | {"VLLM_CACHE_ROOT": str(tmp_path_factory.mktemp("vllm-cache"))}
+
+
+def _refuse_skip(report):
+    """In CI everything is installed, so a skip there means that something went untested."""
+    if os.environ.get("CI") == "true" and report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"Nothing may be skipped in CI: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if call.excinfo and call.excinfo.errisinstance(stores.MissingProgramError):
+        report.outcome = "skipped"
+        report.longrepr = (str(item.path), item.location[1] + 1, str(call.excinfo.value))
+    return _refuse_skip(report)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _refuse_skip((yield))
