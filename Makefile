@@ -1,0 +1,69 @@
+# Each target sets up what it needs inside the checkout. It takes Python 3.11+ (PYTHON=…) and make.
+# ARGS goes to the target's command: make bench ARGS="stream --runs 5".
+
+export HF_HOME ?= $(CURDIR)/.tools/huggingface
+export PATH := $(CURDIR)/.tools/conda/bin:$(PATH)
+
+CPU := .venv
+OFFICIAL := .venv-official
+KSERVE := .tools/kserve
+# The official wheel has only GPU kernels.
+ENGINE := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),$(OFFICIAL),$(CPU))
+PYTEST := $(CPU)/bin/python -m pytest
+SETUP := scripts/environment pyproject.toml
+
+.PHONY: help venv test test-fast test-full test-contract test-cluster lint demo bench programs lock
+.NOTPARALLEL:
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 16
+
+venv: $(CPU)/.ready ## Create .venv, with vLLM's CPU build and this checkout
+
+demo: $(ENGINE)/.ready ## Stage a small model from an embedded S3, serve it and ask it a question
+	$(ENGINE)/bin/python -m demo $(ARGS)
+
+# Most tests only wait for a store, so two run at once. An engine needs the machine to itself.
+test: $(CPU)/.ready ## The tests that need no cluster, real engine included
+	$(PYTEST) -n 2 --dist worksteal -m "not (engine or slow or cluster)" $(ARGS)
+	$(PYTEST) -m "engine and not (slow or cluster)" $(ARGS)
+
+test-fast: $(CPU)/.ready ## The same without engine and packaging tests
+	$(PYTEST) -n 2 --dist worksteal -m "not (engine or packaging or slow or cluster)" $(ARGS)
+
+test-full: $(CPU)/.ready ## Every test that needs no cluster, slow ones too
+	$(PYTEST) -n 2 --dist worksteal -m "not (engine or cluster)" $(ARGS)
+	$(PYTEST) -m "engine and not cluster" $(ARGS)
+
+test-contract: $(OFFICIAL)/.ready ## What we assume about vLLM, against the newest official wheel
+	VLLM_TARGET_DEVICE=cpu $(OFFICIAL)/bin/python -m pytest -m contract tests/contract $(ARGS)
+
+test-cluster: $(CPU)/.ready ## The tests that need a Kubernetes cluster
+	$(PYTEST) -m cluster tests/cluster $(ARGS)
+
+lint: $(CPU)/.ready ## ruff, mypy and import-linter
+	$(CPU)/bin/ruff check
+	$(CPU)/bin/ruff format --check
+	$(CPU)/bin/mypy
+	$(CPU)/bin/lint-imports
+
+bench: $(ENGINE)/.ready $(KSERVE)/.ready programs ## Measure against stock vLLM, s5cmd and kserve-storage
+	$(ENGINE)/bin/python -m benchmarks $(ARGS)
+
+programs: ## Install MinIO, SeaweedFS and s5cmd into .tools, unless they are on the PATH
+	scripts/programs
+
+lock: ## Rewrite requirements/*.txt (ARGS=--upgrade moves the pins)
+	scripts/lock $(ARGS)
+
+$(CPU)/.ready: $(SETUP) requirements/cpu.txt requirements/torch.txt
+	scripts/environment cpu $(@D)
+	@touch $@
+
+$(OFFICIAL)/.ready: $(SETUP) requirements/official.txt
+	scripts/environment official $(@D)
+	@touch $@
+
+$(KSERVE)/.ready: scripts/environment requirements/kserve.txt
+	scripts/environment kserve $(@D)
+	@touch $@
