@@ -32,7 +32,8 @@ def reads(text: str = "") -> Predicate:
 
 def from_streamer(request: Request) -> bool:
     """Sent by the Run:ai streamer's native client, not by Python."""
-    return "aws-sdk-cpp" in request.headers.get("User-Agent", "")
+    agent = request.headers.get("User-Agent", "")
+    return "CRTS3NativeClient" in agent or "aws-sdk-cpp" in agent
 
 
 def _setting(**fields: object) -> Fault:

@@ -31,8 +31,8 @@ class LlamaSize:
     shards: int
 
 
-# 13 MB. Its heads and layers divide over two ranks.
-TINY = LlamaSize(hidden=64, intermediate=128, layers=2, heads=2, shards=2)
+# 26 MB. Its heads and layers divide over two ranks.
+TINY = LlamaSize(hidden=128, intermediate=256, layers=2, heads=2, shards=2)
 # 1.5 GB.
 LARGE = LlamaSize(hidden=2048, intermediate=7168, layers=9, heads=16, shards=4)
 

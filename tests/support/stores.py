@@ -135,7 +135,6 @@ class Bucket:
         if isinstance(files, Path):
             files = {str(path.relative_to(files)): path for path in files.rglob("*") if path.is_file()}
         keys = [f"{prefix.rstrip('/')}/{path}" if prefix else path for path in files]
-        self.store.client  # noqa: B018 - made once here, not by each thread
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(self.put, keys, files.values()))
         return self.uri(prefix)
@@ -149,9 +148,11 @@ class Bucket:
 @contextlib.contextmanager
 def _serving(store: Store, command: list[object], env: Mapping[str, str], **popen: Any) -> Iterator[Store]:
     def writable() -> bool:
-        # Each of these servers answers HTTP some time before it can store an object.
+        # Each of these servers answers HTTP some time before it can store an object,
+        # and a fresh SeaweedFS takes many seconds more over its second bucket.
         try:
-            store.bucket().put("probe", os.urandom(4096))
+            for _ in range(2):
+                store.bucket().put("probe", os.urandom(4096))
         except (BotoCoreError, ClientError):
             return False
         return True
