@@ -1,0 +1,159 @@
+{{/* What the two containers have in common. */}}
+{{- define "modelstage.container" -}}
+imagePullPolicy: {{ .Values.images.pullPolicy }}
+# modelstage writes its own reason. The log is for a crash that leaves none.
+terminationMessagePolicy: FallbackToLogsOnError
+securityContext: {{- toYaml .Values.securityContext | nindent 2 }}
+{{- with .Values.s3.credentialsSecret }}
+envFrom:
+  - secretRef:
+      name: {{ quote . }}
+{{- end }}
+{{- end }}
+
+{{- define "modelstage.env" -}}
+- {name: MODELSTAGE_STATE_DIR, value: /var/lib/modelstage}
+- {name: MODELSTAGE_TIMEOUT, value: {{ .Values.s3.timeoutSeconds | int | quote }}}
+{{- if eq (include "modelstage.headStartMiB" .) "0" }}
+- {name: MODELSTAGE_HEAD_START, value: "0"}
+{{- else }}
+- {name: MODELSTAGE_HEAD_START_DIR, value: /mnt/head-start}
+{{- end }}
+{{- with .Values.model.expectRevision }}
+- {name: MODELSTAGE_EXPECT_REVISION, value: {{ quote . }}}
+{{- end }}
+{{- range .Values.extraEnv }}
+- {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{- define "modelstage.mounts" -}}
+- {name: state, mountPath: /var/lib/modelstage}
+- {name: tmp, mountPath: /tmp}
+{{- if ne (include "modelstage.headStartMiB" .) "0" }}
+- {name: head-start, mountPath: /mnt/head-start}
+{{- end }}
+{{- range .Values.extraVolumeMounts }}
+- {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{- define "modelstage.fetcher" -}}
+{{- $sidecar := eq .Values.fetcher.mode "sidecar" }}
+{{- $bundles := (include "modelstage.ca" . | fromYaml).bundles }}
+{{- $resources := deepCopy .Values.fetcher.resources }}
+{{- if not (or (dig "limits" "memory" "" $resources) (dig "requests" "memory" "" $resources)) }}
+{{- /* Pages of a memory-backed volume count against the container that wrote them. */}}
+{{- $memory := printf "%dMi" (add 512 (ternary (include "modelstage.headStartMiB" .) 0 $sidecar)) }}
+{{- $resources = merge $resources (dict "requests" (dict "memory" $memory) "limits" (dict "memory" $memory)) }}
+{{- end -}}
+name: fetcher
+image: {{ include "modelstage.image" (list . .Values.images.fetcher) | quote }}
+args:
+  - {{ .Values.model.uri | quote }}
+  - /mnt/models
+  {{- if $sidecar }}
+  - --sidecar
+  {{- end }}
+  {{- /* The server reads the connection from the manifest, so only the fetcher is told. */}}
+  {{- with .Values.s3.endpoint }}
+  - {{ printf "--endpoint-url=%s" . | quote }}
+  {{- end }}
+  {{- with .Values.s3.region }}
+  - {{ printf "--region=%s" . | quote }}
+  {{- end }}
+  {{- with .Values.s3.addressing }}
+  - --addressing={{ . }}
+  {{- end }}
+  {{- if .Values.s3.anonymous }}
+  - --anonymous
+  {{- end }}
+  {{- range $index, $_ := $bundles }}
+  - --ca-bundle=/etc/modelstage/ca/{{ $index }}.crt
+  {{- end }}
+  {{- range .Values.fetcher.extraArgs }}
+  - {{ quote . }}
+  {{- end }}
+{{ include "modelstage.container" . }}
+env: {{- include "modelstage.env" . | nindent 2 }}
+resources: {{- toYaml $resources | nindent 2 }}
+volumeMounts:
+  - {name: model, mountPath: /mnt/models}
+  {{- if $bundles }}
+  - {name: ca, mountPath: /etc/modelstage/ca, readOnly: true}
+  {{- end }}
+  {{- include "modelstage.mounts" . | nindent 2 }}
+{{- if $sidecar }}
+restartPolicy: Always
+ports:
+  - {name: status, containerPort: 9400}
+# This holds the server back until the model is known to be sound.
+startupProbe:
+  httpGet: {path: /readyz, port: 9400}
+  periodSeconds: 1
+  timeoutSeconds: 5
+  failureThreshold: {{ .Values.probes.startupSeconds | int }}
+livenessProbe:
+  httpGet: {path: /healthz, port: 9400}
+  periodSeconds: 20
+  timeoutSeconds: 10
+  failureThreshold: 6
+{{- end }}
+{{- end }}
+
+{{- define "modelstage.server" -}}
+{{- $sidecar := eq .Values.fetcher.mode "sidecar" }}
+{{- $resources := deepCopy .Values.server.resources }}
+{{- with .Values.server.gpus | int }}
+{{- $resources = merge $resources (dict "limits" (dict $.Values.server.gpuResource .)) }}
+{{- end -}}
+name: server
+image: {{ include "modelstage.image" (list . .Values.images.server) | quote }}
+args:
+  - /mnt/models
+  - --port=8000
+  {{- if not $sidecar }}
+  - --listen=:9400
+  {{- end }}
+  {{- with .Values.model.servedName }}
+  - {{ printf "--served-model-name=%s" . | quote }}
+  {{- end }}
+  {{- with .Values.warmCache.uri }}
+  - {{ printf "--warm-cache=%s" . | quote }}
+  {{- if $.Values.warmCache.readOnly }}
+  - --warm-cache-read-only
+  {{- end }}
+  {{- end }}
+  {{- range .Values.server.extraArgs }}
+  - {{ quote . }}
+  {{- end }}
+{{ include "modelstage.container" . }}
+env:
+  {{- with .Values.server.apiKey.secret }}
+  - name: VLLM_API_KEY
+    valueFrom:
+      secretKeyRef: {name: {{ quote . }}, key: {{ quote $.Values.server.apiKey.key }}}
+  {{- end }}
+  {{- include "modelstage.env" . | nindent 2 }}
+resources: {{- toYaml $resources | nindent 2 }}
+volumeMounts:
+  - {name: model, mountPath: /mnt/models, readOnly: true}
+  - {name: shm, mountPath: /dev/shm}
+  {{- include "modelstage.mounts" . | nindent 2 }}
+ports:
+  - {name: http, containerPort: 8000}
+  {{- if not $sidecar }}
+  - {name: status, containerPort: 9400}
+  {{- end }}
+startupProbe:
+  httpGet: {path: /health, port: http}
+  periodSeconds: 1
+  timeoutSeconds: 5
+  failureThreshold: {{ .Values.probes.startupSeconds | int }}
+readinessProbe:
+  httpGet: {path: /health, port: http}
+  {{- toYaml .Values.probes.readiness | nindent 2 }}
+livenessProbe:
+  httpGet: {path: /health, port: http}
+  {{- toYaml .Values.probes.liveness | nindent 2 }}
+{{- end }}

@@ -1,0 +1,53 @@
+{{- define "modelstage.pod" -}}
+metadata:
+  labels: {{- merge (include "modelstage.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 4 }}
+  annotations: {{- merge (dict) .Values.podAnnotations (dict "kubectl.kubernetes.io/default-container" "server") | toYaml | nindent 4 }}
+spec:
+  # A Service named vllm would set VLLM_PORT=tcp://..., which breaks vLLM.
+  enableServiceLinks: false
+  automountServiceAccountToken: {{ .Values.serviceAccount.automountToken }}
+  {{- with include "modelstage.serviceAccount" . }}
+  serviceAccountName: {{ quote . }}
+  {{- end }}
+  securityContext: {{- toYaml .Values.podSecurityContext | nindent 4 }}
+  {{- with .Values.images.pullSecrets }}
+  imagePullSecrets:
+    {{- range . }}
+    - name: {{ quote . }}
+    {{- end }}
+  {{- end }}
+  {{- range $field := list "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" }}
+  {{- with get $.Values $field }}
+  {{ $field }}: {{ toJson . }}
+  {{- end }}
+  {{- end }}
+  initContainers:
+    - {{ include "modelstage.fetcher" . | indent 6 | trim }}
+  containers:
+    - {{ include "modelstage.server" . | indent 6 | trim }}
+  volumes:
+    - {name: model, emptyDir: {}}
+    - {name: state, emptyDir: {}}
+    - {name: tmp, emptyDir: {}}
+    - name: shm
+      emptyDir: {medium: Memory, sizeLimit: {{ .Values.server.shmSize }}}
+    {{- if ne (include "modelstage.headStartMiB" .) "0" }}
+    - name: head-start
+      emptyDir: {medium: Memory, sizeLimit: {{ .Values.headStart.size }}}
+    {{- end }}
+    {{- with (include "modelstage.ca" . | fromYaml).bundles }}
+    # Naming each key makes the kubelet wait for a bundle that has not been injected yet.
+    - name: ca
+      projected:
+        sources:
+          {{- range $index, $bundle := . }}
+          - {{ ternary "secret" "configMap" (hasKey $bundle "secret") }}:
+              name: {{ $bundle.secret | default $bundle.configMap | quote }}
+              items:
+                - {key: {{ quote $bundle.key }}, path: {{ $index }}.crt}
+          {{- end }}
+    {{- end }}
+    {{- range .Values.extraVolumes }}
+    - {{ toJson . }}
+    {{- end }}
+{{- end }}

@@ -1,0 +1,11 @@
+{{- if and (include "modelstage.monitored" .) .Values.monitoring.dashboard.enabled }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ include "modelstage.name" . }}-dashboard
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- merge (include "modelstage.labels" . | fromYaml) .Values.monitoring.dashboard.labels | toYaml | nindent 4 }}
+data:
+  # One dashboard covers every release. Under one file name Grafana gets it once, however many bring it.
+  modelstage.json: {{ .Files.Get "files/dashboard.json" | fromJson | toJson | quote }}
+{{- end }}

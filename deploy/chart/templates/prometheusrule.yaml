@@ -1,0 +1,86 @@
+{{- if and (include "modelstage.monitored" .) .Values.monitoring.alerts.enabled }}
+{{- $alerts := .Values.monitoring.alerts }}
+{{- $pods := $alerts.pods | default (printf "%s-[^-]+-[^-]+" (include "modelstage.name" .)) }}
+{{- $ours := printf "namespace=%q, pod=~%q" .Release.Namespace $pods }}
+{{- $pod := "{{ $labels.namespace }}/{{ $labels.pod }}" }}
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: {{ include "modelstage.name" . | quote }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- merge (include "modelstage.labels" . | fromYaml) .Values.monitoring.labels | toYaml | nindent 4 }}
+spec:
+  groups:
+    # A pod is scraped on two ports that carry the same series, so each rule takes a maximum before it adds.
+    - name: modelstage
+      rules:
+        - alert: ModelstageLoadStalled
+          expr: |
+            max by (namespace, pod) (modelstage_phase{ {{- $ours }}, phase="loading"}) == 1
+            unless
+            max by (namespace, pod) (changes(modelstage_load_bytes_total{ {{- $ours -}} }[1m])) > 0
+          for: 1m
+          labels: {severity: warning}
+          annotations:
+            summary: No weights have reached {{ $pod }} for two minutes.
+            description: See modelstage_retries_total for the cause. The pod gives up by itself if it lasts.
+
+        - alert: ModelstageLoadSlow
+          expr: |
+            0 < sum by (namespace, pod) (
+              max by (namespace, pod, rank) (rate(modelstage_load_bytes_total{ {{- $ours -}} }[2m]))
+            ) < {{ $alerts.slowLoadBytesPerSecond | int64 }}
+            and
+            max by (namespace, pod) (modelstage_phase{ {{- $ours }}, phase="loading"}) == 1
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: {{ printf "%s loads weights at {{ $value | humanize }}B/s." $pod | quote }}
+            description: Run modelstage bench from that node to see what the store can deliver.
+
+        - alert: ModelstageLoadFailed
+          # Once the pod serves, the failure has been overcome.
+          expr: |
+            max by (namespace, pod, reason) (modelstage_errors_total{ {{- $ours -}} }) > 0
+            unless on (namespace, pod)
+            modelstage_phase{ {{- $ours }}, phase="serving"} == 1
+          labels: {severity: critical}
+          annotations:
+            summary: {{ printf "%s failed with {{ $labels.reason }} and is not serving." $pod | quote }}
+            description: kubectl describe pod shows the message, and docs/troubleshooting.md the fix.
+
+        # A container that has exited cannot be scraped. These two need kube-state-metrics.
+        - alert: ModelstageFetcherFailing
+          expr: |
+            max by (namespace, pod, container) (kube_pod_init_container_status_restarts_total{ {{- $ours -}} }) > 0
+            and
+            max by (namespace, pod, container) (kube_pod_init_container_status_ready{ {{- $ours -}} }) == 0
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: {{ printf "{{ $labels.container }} of %s keeps exiting." $pod | quote }}
+            description: kubectl describe pod shows the message, and docs/troubleshooting.md the fix.
+
+        - alert: ModelstageServerFailing
+          # One restart is followed by a load that may rightly take long, so it takes more than one.
+          expr: |
+            max by (namespace, pod, container) (changes(kube_pod_container_status_restarts_total{ {{- $ours -}} }[30m])) > 1
+            and
+            max by (namespace, pod, container) (kube_pod_container_status_ready{ {{- $ours -}} }) == 0
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: {{ printf "{{ $labels.container }} of %s keeps exiting." $pod | quote }}
+            description: kubectl describe pod shows the message, and docs/troubleshooting.md the fix.
+
+        - alert: ModelstageRevisionsDiffer
+          expr: |
+            count by (namespace, source) (
+              max by (namespace, source, revision) (modelstage_model_info{ {{- $ours -}} })
+            ) > 1
+          for: {{ $alerts.revisionMismatchFor }}
+          labels: {severity: warning}
+          annotations:
+            summary: {{ "Replicas serve {{ $value }} revisions of {{ $labels.source }}." | quote }}
+            description: The bucket changed between their starts. Restart the Deployment to align them.
+{{- end }}

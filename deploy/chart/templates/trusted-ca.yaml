@@ -1,0 +1,11 @@
+{{- if .Values.s3.injectTrustedCA }}
+# OpenShift adds ca-bundle.crt. With no data here, an upgrade leaves that alone.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ include "modelstage.name" . }}-trusted-ca
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    config.openshift.io/inject-trusted-cabundle: "true"
+    {{- include "modelstage.labels" . | nindent 4 }}
+{{- end }}

@@ -1,0 +1,139 @@
+model:
+  # Required: s3://bucket/prefix
+  uri: ""
+  # The name in API requests. Default: the last segment of the URI.
+  servedName: ""
+  # Refuse any other revision. `modelstage check` prints it.
+  expectRevision: ""
+
+s3:
+  # A Secret whose keys become variables of both containers: AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and,
+  # if you like, AWS_ENDPOINT_URL or AWS_S3_ENDPOINT. Leave it empty to use the service account's identity.
+  credentialsSecret: ""
+  # These win over the Secret. Empty means whatever the Secret or the AWS SDK says.
+  endpoint: ""
+  region: ""
+  addressing: ""  # auto, path or virtual
+  anonymous: false
+  # How long the store may stay unreachable or stalled before the load fails.
+  timeoutSeconds: 120
+  # Private CAs, as a list of {configMap: NAME, key: KEY} or {secret: NAME, key: KEY}.
+  caBundles: []
+  # OpenShift: create a ConfigMap that the cluster fills with its trusted CAs, and trust those.
+  injectTrustedCA: false
+
+serviceAccount:
+  # An existing account, or the name of the one to create (default: the release's).
+  name: ""
+  create: false
+  # For example eks.amazonaws.com/role-arn.
+  annotations: {}
+  # Neither container calls the Kubernetes API. IRSA and EKS Pod Identity mount tokens of their own.
+  automountToken: false
+
+images:
+  # Where you pushed the two images, for example registry.example.com/ml.
+  registry: ""
+  # An image without a tag or a digest gets the chart's appVersion.
+  fetcher: modelstage-fetcher
+  server: modelstage-server
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+fetcher:
+  # sidecar: stays up, reports the load, and prefetches while the server's image is pulled.
+  # init: stages and exits. The server then reports and prefetches by itself.
+  mode: sidecar
+  # Flags of `modelstage fetch`.
+  extraArgs: []
+  # Unless you name memory here, the request and the limit are 512Mi, plus headStart.size for a sidecar.
+  resources:
+    requests:
+      cpu: 250m
+
+server:
+  gpus: 1
+  gpuResource: nvidia.com/gpu
+  # Flags of vLLM or of `modelstage serve`. With several GPUs, say how to use them: --tensor-parallel-size=N.
+  extraArgs: []
+  # The GPUs are added to the limits. A memory limit also bounds the stream's buffers.
+  resources:
+    requests:
+      cpu: "2"
+      memory: 8Gi
+  # /dev/shm, through which vLLM's processes talk. Only what is used counts as memory.
+  shmSize: 8Gi
+  # Require this bearer token on /v1.
+  apiKey:
+    secret: ""
+    key: api-key
+
+headStart:
+  # Memory for weights that are fetched while vLLM boots, in Mi or Gi. 0 turns it off.
+  size: 4Gi
+
+warmCache:
+  # Where replicas share vLLM's compile caches: s3://bucket/prefix, or a path from extraVolumeMounts.
+  # It holds executable code, so whoever can write there can run code in the server.
+  uri: ""
+  readOnly: false
+
+probes:
+  # Staging may take this long, and then vLLM's start. Be generous: modelstage itself ends a stalled load.
+  startupSeconds: 3600
+  # Both ask vLLM's /health, which fails once the engine is dead.
+  readiness: {periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 2}
+  liveness: {periodSeconds: 10, timeoutSeconds: 10, failureThreshold: 6}
+
+service:
+  type: ClusterIP
+  port: 8000
+  annotations: {}
+
+monitoring:
+  # A PodMonitor, a PrometheusRule and the dashboard. auto: if the Prometheus Operator is installed.
+  enabled: auto
+  # Labels by which your Prometheus selects them, for example {release: kube-prometheus-stack}.
+  labels: {}
+  # The stall alert needs 30s or less.
+  interval: 10s
+  alerts:
+    enabled: true
+    # The pods to watch, as a regular expression. Default: this release's.
+    pods: ""
+    slowLoadBytesPerSecond: 50000000
+    # Longer than a rollout takes.
+    revisionMismatchFor: 30m
+  dashboard:
+    enabled: true
+    # Labels by which Grafana's sidecar finds the ConfigMap.
+    labels:
+      grafana_dashboard: "1"
+
+replicas: 1
+# The default rolling update needs a spare GPU. Without one, use {type: Recreate}.
+strategy: {}
+
+# Together these meet Pod Security `restricted`. No UID is fixed: the images have one, and any other works.
+podSecurityContext:
+  runAsNonRoot: true
+  seccompProfile:
+    type: RuntimeDefault
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+
+# For both containers.
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
+
+podLabels: {}
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+priorityClassName: ""
+runtimeClassName: ""

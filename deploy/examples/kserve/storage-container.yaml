@@ -1,0 +1,25 @@
+# Once a cluster. KServe passes SRC DEST and its own S3 variables, and the fetcher takes both as they are.
+apiVersion: serving.kserve.io/v1alpha1
+kind: ClusterStorageContainer
+metadata:
+  # A predictor that names no container gets the first match by name. Keep this one after "default":
+  # other runtimes need whole weights.
+  name: modelstage
+spec:
+  supportedUriFormats:
+    - prefix: s3://
+  supportsMultiModelDownload: true
+  # Never localModelDownloadJob, which expects whole weights.
+  workloadType: initContainer
+  container:
+    name: storage-initializer
+    image: modelstage-fetcher:0.1.0
+    resources:
+      requests: {cpu: 250m, memory: 256Mi}
+      limits: {cpu: "1", memory: 1Gi}
+    securityContext:
+      runAsNonRoot: true
+      allowPrivilegeEscalation: false
+      readOnlyRootFilesystem: true
+      capabilities: {drop: [ALL]}
+      seccompProfile: {type: RuntimeDefault}
