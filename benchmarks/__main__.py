@@ -1,0 +1,100 @@
+"""Measure modelstage beside its peers, against a real MinIO. Every run's output is checked.
+
+Progress goes to stderr, Markdown tables to stdout, and JSON and a chart to the results directory.
+"""
+
+import argparse
+import contextlib
+import signal
+import sys
+from pathlib import Path
+
+from benchmarks import chart, report, results
+from benchmarks.lab import Lab, Sample, WrongOutputError, open_lab
+from benchmarks.scenarios import SCENARIOS, Scenario
+from tests.support.engine import on_gpu
+from tests.support.process import ROOT, TOOLS
+from tests.support.relay_process import behind_link
+
+
+def parse_arguments() -> argparse.Namespace:
+    listing = [f"  {name:<16} {item.title}: {', '.join(item.contenders)}" for name, item in SCENARIOS.items()]
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        epilog="\n".join(["scenarios, and their contenders:", *listing]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("scenarios", nargs="*", help="names, or their beginnings such as `stream` (all)")
+    parser.add_argument("--contenders", type=lambda text: text.split(","), help="comma-separated (all)")
+    parser.add_argument("--runs", type=int, default=3, help="of each contender (3)")
+    parser.add_argument("--small", action="store_true", help="tiny models, to try the harness")
+    parser.add_argument("--results", type=Path, help="benchmarks/results, or .tools/results with --small")
+    parser.add_argument("--report", action="store_true", help="run nothing; print and draw what is saved")
+    args = parser.parse_args()
+
+    args.results = args.results or (TOOLS if args.small else ROOT / "benchmarks") / "results"
+    chosen = set() if args.scenarios else set(SCENARIOS)
+    for text in args.scenarios:
+        matches = {text} if text in SCENARIOS else {name for name in SCENARIOS if name.startswith(text)}
+        chosen |= matches or parser.error(f"there is no scenario {text}")
+    args.plan = {}
+    for name, scenario in SCENARIOS.items():
+        contenders = [item for item in scenario.contenders if not args.contenders or item in args.contenders]
+        if name in chosen and contenders and (on_gpu() or not scenario.needs_gpu):
+            args.plan[name] = contenders
+    unknown = set(args.contenders or ()).difference(*args.plan.values())
+    if unknown or not args.plan or args.runs < 1:
+        parser.error(f"nothing to run for {', '.join(unknown) or 'this choice'}")
+    return args
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def measure(lab: Lab, scenario: Scenario, contenders: list[str], runs: int) -> dict[str, list[Sample]]:
+    store = lab.bucket.store
+    link = (scenario.bytes_per_second, scenario.latency)
+    with behind_link(store, *link) if any(link) else contextlib.nullcontext(store) as front:
+        ready = {}
+        for name in contenders:
+            say(f"  preparing {name}")
+            ready[name] = scenario.contenders[name](lab, front)
+        samples: dict[str, list[Sample]] = {name: [] for name in contenders}
+        for number in range(runs):
+            # Each round begins with another contender, so that none always follows the same one.
+            shift = number % len(contenders)
+            for name in contenders[shift:] + contenders[:shift]:
+                samples[name].append(ready[name]())
+                say(f"  run {number + 1} of {runs}, {name}: {samples[name][-1]['seconds']:.2f} s")
+    return samples
+
+
+def main() -> None:
+    args = parse_arguments()
+    # The children have sessions of their own, so they end only if this process unwinds.
+    for sig in (signal.SIGHUP, signal.SIGTERM):
+        signal.signal(sig, lambda number, _: sys.exit(128 + number))
+    failed = []
+    if not args.report:
+        with open_lab(small=args.small) as lab:
+            for name, contenders in args.plan.items():
+                say(f"{name}: {SCENARIOS[name].title}")
+                try:
+                    samples = measure(lab, SCENARIOS[name], contenders, args.runs)
+                except (WrongOutputError, RuntimeError, TimeoutError) as error:
+                    say(f"  FAILED: {error}")
+                    failed.append(name)
+                else:
+                    results.save(args.results, name, samples, small=args.small)
+    saved = {name: result for name, result in results.load(args.results).items() if name not in failed}
+    print(report.markdown(saved))
+    if chart.draw(saved, args.results / "phases.svg"):
+        say(f"Drew {args.results / 'phases.svg'}")
+    if failed:
+        sys.exit(f"These scenarios failed, and nothing of them was saved: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,28 @@
+"""A check of tensor bytes that is cheap enough to run inside a timed stream."""
+
+import json
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+# Prime, and far below any request's size, so that a missing or misplaced range shows.
+STRIDE = 16381
+
+
+def fingerprint(data: np.ndarray) -> list[int]:
+    """Of a flat array of bytes."""
+    return [data.size, zlib.crc32(data[::STRIDE].tobytes() + data[-8:].tobytes())]
+
+
+def fingerprints_in(directory: Path) -> dict[str, list[int]]:
+    """Of each tensor in the directory's shards, by name."""
+    found = {}
+    for shard in directory.glob("*.safetensors"):
+        content = np.memmap(shard, mode="r")
+        start = 8 + int.from_bytes(content[:8].tobytes(), "little")
+        for name, entry in json.loads(content[8:start].tobytes()).items():
+            if name != "__metadata__":
+                first, end = entry["data_offsets"]
+                found[name] = fingerprint(content[start + first : start + end])
+    return found

@@ -1,0 +1,146 @@
+"""Cold starts, timed from the first process's start to the first token."""
+
+import itertools
+import re
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from benchmarks.lab import Lab, Sample, WrongOutputError, s5cmd_copy, succeeded
+from benchmarks.reference import PROMPTS, acceptable_tokens
+from tests.support import engine
+from tests.support.process import BIN, MODELSTAGE, Process, free_port, http, run, wait_until
+from tests.support.stores import Store
+
+PHASES = ("download", "boot", "weights", "warm-up", "first request")
+# Only modelstage reports its phases, so every contender's are told apart by these lines of vLLM's log.
+PHASE_ENDS = {
+    "boot": re.compile("Starting to load model|Loading model from scratch"),
+    "weights": re.compile("Model loading took|Warming up model|KV cache"),
+}
+# modelstage is installed beside vLLM, and must cost its peers nothing.
+NO_PLUGINS = {"VLLM_PLUGINS": ""}
+
+
+@dataclass(frozen=True)
+class Starts:
+    """The contenders. Each method prepares, and returns a function that makes one measured start."""
+
+    eager: bool
+
+    def stock(self, lab: Lab, store: Store) -> Callable[[], Sample]:
+        command = [BIN / "vllm", "serve", lab.llama_uri, "--load-format", "runai_streamer"]
+        return lambda: self._start(lab, command, lab.wipe() | store.env | NO_PLUGINS)
+
+    def s5cmd(self, lab: Lab, store: Store) -> Callable[[], Sample]:
+        """The copy goes to memory, which is the best case for it."""
+        download = s5cmd_copy(store, lab.llama_uri, lab.memory)
+        command = [BIN / "vllm", "serve", lab.memory]
+        return lambda: self._start(lab, command, lab.wipe() | store.env | NO_PLUGINS, download=download)
+
+    def defaults(self, lab: Lab, store: Store) -> Callable[[], Sample]:
+        command = [MODELSTAGE, "serve", lab.llama_uri]
+        return lambda: self._start(lab, command, lab.wipe() | store.env)
+
+    def everything(self, lab: Lab, store: Store) -> Callable[[], Sample]:
+        """Head start, which is on by default, and a warm cache in the store that an earlier pod published."""
+        cache = lab.bucket.uri(f"warm-cache-{'eager' if self.eager else 'compiled'}")
+        command = [MODELSTAGE, "serve", lab.llama_uri, "--warm-cache", cache]
+
+        def published(server: Process, _: int) -> None:
+            server.wait_for_event("warm_cache_published", 300)
+
+        def hit(server: Process, port: int) -> None:
+            metrics = http(f"http://127.0.0.1:{port}/metrics")[1]
+            if not re.search(r'^modelstage_warm_cache\{result="hit"\} 1', metrics, re.MULTILINE):
+                raise WrongOutputError(f"The warm cache was not used: {server.result().events}")
+
+        self._start(lab, command, lab.wipe() | store.env, then=published)
+        return lambda: self._start(lab, command, lab.wipe() | store.env, then=hit)
+
+    def floor(self, lab: Lab, _: Store) -> Callable[[], Sample]:
+        """No weights to read, and the home of an earlier start."""
+        command = [BIN / "vllm", "serve", lab.llama, "--load-format", "dummy"]
+        self._start(lab, command, lab.wipe() | NO_PLUGINS, real_weights=False)
+        warm = {lab.disk / f"warm-{name}": lab.disk / name for name in ("home", "tmp")}
+        for kept, place in warm.items():
+            shutil.rmtree(kept, ignore_errors=True)
+            place.rename(kept)
+            for path in kept.rglob("*"):
+                if path.is_socket():
+                    path.unlink()
+
+        def start() -> Sample:
+            env = lab.wipe() | NO_PLUGINS
+            for kept, place in warm.items():
+                shutil.copytree(kept, place, symlinks=True, dirs_exist_ok=True)
+            return self._start(lab, command, env, real_weights=False)
+
+        return start
+
+    def _start(
+        self,
+        lab: Lab,
+        command: list[object],
+        env: dict[str, str | None],
+        *,
+        download: list[str] | None = None,
+        real_weights: bool = True,
+        then: Callable[[Process, int], None] | None = None,
+    ) -> Sample:
+        acceptable, port = acceptable_tokens(lab.llama), free_port()
+        env = env | engine.engine_environment()
+        if not self.eager and not engine.on_gpu():
+            # The CPU build cannot reload its ahead-of-time artifact, so no cache could help it.
+            env["VLLM_USE_AOT_COMPILE"] = "0"
+
+        began = time.monotonic()
+        if download:
+            succeeded(run(download, env=env, timeout=engine.START_TIMEOUT))
+        ends = {"download": time.monotonic() if download else began}
+        with Process(
+            [*command, *engine.engine_flags(port, eager=self.eager)], env=env, cwd=lab.home
+        ) as server:
+            ends |= _watch(server, port)
+            tokens = _next_tokens(port, PROMPTS[:1])
+            ends["first request"] = time.monotonic()
+            tokens += _next_tokens(port, PROMPTS[1:])
+            if then:
+                then(server, port)
+        (lab.disk / "last.log").write_text(server.result().stdout + server.result().stderr)
+
+        if real_weights and not all(token in good for token, good in zip(tokens, acceptable, strict=True)):
+            raise WrongOutputError(f"{command} gave the tokens {tokens}; expected were {acceptable}.")
+        times = [began, *(ends[phase] for phase in PHASES)]
+        phases = dict(zip(PHASES, (b - a for a, b in itertools.pairwise(times)), strict=True))
+        sample = {"seconds": times[-1] - began, "phases": phases, "tokens": tokens}
+        for event in server.result().named("serving"):
+            sample["reported_phases"] = event["phase_seconds"]
+        return sample
+
+
+def _watch(server: Process, port: int) -> dict[str, float]:
+    """Wait until the server is healthy, and return when each phase until then ended."""
+    ends: dict[str, float] = {}
+    position = 0
+
+    def healthy() -> bool:
+        nonlocal position
+        log = server.result().stdout
+        for phase, line in PHASE_ENDS.items():
+            if phase not in ends:
+                if not (match := line.search(log, position)):
+                    break
+                ends[phase], position = time.monotonic(), match.end()
+        return http(f"http://127.0.0.1:{port}/health", timeout=1)[0] == 200
+
+    wait_until(healthy, engine.START_TIMEOUT, process=server, what="vLLM to be healthy")
+    if ends.keys() != PHASE_ENDS.keys():
+        raise WrongOutputError(f"This vLLM's log lacks a line that PHASE_ENDS expects: {server.result()}")
+    return ends | {"warm-up": time.monotonic()}
+
+
+def _next_tokens(port: int, prompts: list[list[int]]) -> list[int]:
+    body = {"prompt": prompts, "max_tokens": 1, "temperature": 0, "return_token_ids": True}
+    return [choice["token_ids"][0] for choice in engine.ask(port, "/v1/completions", body)["choices"]]

@@ -1,0 +1,117 @@
+"""What the scenarios share: one MinIO, the models in it, and places that are wiped before each run."""
+
+import contextlib
+import functools
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tests.support import checkpoints, models
+from tests.support.process import Result
+from tests.support.stores import Bucket, Store, minio_server, program
+
+# One run's figures. Each has "seconds".
+Sample = dict[str, Any]
+# Called once to prepare, unmeasured. What it returns is called for each run.
+Contender = Callable[["Lab", Store], Callable[[], Sample]]
+
+# S3 wants at least this much in each part of an upload but the last.
+SMALLEST_PART = 5 << 20
+CACHE_VARIABLES = ("XDG_", "VLLM_", "TORCHINDUCTOR_", "TRITON_", "FLASHINFER_", "HF_HOME", "CUDA_CACHE_")
+
+
+class WrongOutputError(Exception):
+    """A run failed or gave the wrong result, so its time means nothing."""
+
+
+def succeeded(result: Result) -> Result:
+    if result.code != 0:
+        raise WrongOutputError(str(result))
+    return result
+
+
+def s5cmd_copy(store: Store, uri: str, directory: Path) -> list[str]:
+    return [program("s5cmd"), "--endpoint-url", store.endpoint, "cp", f"{uri}/*", f"{directory}/"]
+
+
+@dataclass
+class Lab:
+    """With `small`, the models are tiny: that tests the harness, and measures nothing of interest."""
+
+    bucket: Bucket
+    disk: Path
+    memory: Path
+    small: bool
+
+    @property
+    def home(self) -> Path:
+        return self.disk / "home"
+
+    def wipe(self) -> dict[str, str | None]:
+        """Make this machine a fresh pod, and return its variables.
+
+        The paths stay the same, as they do between pods, because vLLM's compile cache is keyed by them.
+        """
+        for directory in (self.home, self.disk / "tmp", self.memory):
+            shutil.rmtree(directory, ignore_errors=True)
+            directory.mkdir()
+        unset = {name: None for name in os.environ if name.startswith(CACHE_VARIABLES)}
+        return unset | {"HOME": str(self.home), "TMPDIR": str(self.disk / "tmp")}
+
+    @functools.cached_property
+    def llama(self) -> Path:
+        return models.llama(models.TINY if self.small else models.LARGE)
+
+    @functools.cached_property
+    def llama_uri(self) -> str:
+        return self.bucket.upload(self.llama, "llama")
+
+    @functools.cached_property
+    def smollm2_uri(self) -> str:
+        return self.bucket.upload(models.smollm2(), "SmolLM2")
+
+    def repeat_llama(self, copies: int) -> str:
+        """A model that has each tensor `copies` times, as "N.NAME". The store copies nearly all of it."""
+        client, bucket, prefix = self.bucket.store.client, self.bucket.name, f"llama-x{copies}"
+        source = self.llama_uri.removeprefix("s3://")
+        weight_map = {}
+        for shard in sorted(self.llama.glob("*.safetensors")):
+            with shard.open("rb") as file:
+                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                first_data = file.read(SMALLEST_PART)
+                rest = f"bytes={file.tell()}-{shard.stat().st_size - 1}"
+            del header["__metadata__"]
+            for copy in range(copies):
+                renamed = {f"{copy}.{name}": entry for name, entry in header.items()}
+                weight_map |= dict.fromkeys(renamed, f"{copy}-{shard.name}")
+                text = json.dumps(renamed).encode()
+                text += b" " * (-len(text) % 8)
+                target = {"Bucket": bucket, "Key": f"{prefix}/{copy}-{shard.name}"}
+                target["UploadId"] = client.create_multipart_upload(**target)["UploadId"]
+                body = len(text).to_bytes(8, "little") + text + first_data
+                head = client.upload_part(**target, PartNumber=1, Body=body)
+                tail = client.upload_part_copy(
+                    **target, PartNumber=2, CopySource=f"{source}/{shard.name}", CopySourceRange=rest
+                )["CopyPartResult"]
+                parts = [{"PartNumber": n, "ETag": part["ETag"]} for n, part in ((1, head), (2, tail))]
+                client.complete_multipart_upload(**target, MultipartUpload={"Parts": parts})
+        index = {checkpoints.INDEX: checkpoints.to_json({"metadata": {}, "weight_map": weight_map})}
+        uri = self.bucket.upload(checkpoints.small_files() | index, prefix)
+        # Otherwise the first run would compete with the kernel writing all this out.
+        os.sync()
+        return uri
+
+
+@contextlib.contextmanager
+def open_lab(*, small: bool) -> Iterator[Lab]:
+    with (
+        minio_server() as store,
+        tempfile.TemporaryDirectory(prefix="bench-") as disk,
+        tempfile.TemporaryDirectory(prefix="bench-", dir="/dev/shm") as memory,
+    ):
+        yield Lab(store.bucket("models"), Path(disk), Path(memory, "copy"), small)

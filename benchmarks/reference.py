@@ -1,0 +1,30 @@
+"""What a server must answer, according to transformers running the local copy in float32."""
+
+import json
+from pathlib import Path
+
+TOKENS = [504, 3575, 282, 4649, 314, 7042]
+PROMPTS = [TOKENS[:length] for length in range(3, len(TOKENS) + 1)]
+# In bfloat16, a token whose logit is this close to the best may win. That admits a few of 49,152.
+TOLERANCE = 0.15
+
+
+def acceptable_tokens(model: Path) -> list[list[int]]:
+    """For each of PROMPTS, the tokens that greedy decoding may give next."""
+    saved = model.with_name(f"{model.name}.answers.json")
+    key = [PROMPTS, TOLERANCE]
+    if not saved.exists() or json.loads(saved.read_text())["key"] != key:
+        saved.write_text(json.dumps({"key": key, "tokens": _compute(model)}))
+    return json.loads(saved.read_text())["tokens"]
+
+
+def _compute(model: Path) -> list[list[int]]:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    with torch.inference_mode():
+        logits = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)(
+            torch.tensor([TOKENS])
+        ).logits
+    rows = [logits[0, len(prompt) - 1] for prompt in PROMPTS]
+    return [(row >= row.max() - TOLERANCE).nonzero().flatten().tolist() for row in rows]

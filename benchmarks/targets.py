@@ -1,0 +1,45 @@
+"""The figures that the project aims for, each a ratio of medians."""
+
+from dataclasses import dataclass
+
+from benchmarks.scenarios import CAP
+
+
+@dataclass(frozen=True)
+class Target:
+    """`subject` is SCENARIO/CONTENDER. `peer` is another, or a fixed amount of `figure`."""
+
+    measure: str
+    subject: str
+    peer: str | float
+    limit: float
+    figure: str = "seconds"
+
+    def is_met(self, ratio: float) -> bool:
+        return ratio >= self.limit if self.higher_is_better else ratio <= self.limit
+
+    @property
+    def higher_is_better(self) -> bool:
+        return self.figure == "bytes_per_second"
+
+
+MEMORY, RATE = "memory_bytes", "bytes_per_second"
+STREAM = "stream-loopback/modelstage"
+
+TARGETS = (
+    Target("First token, capped link, everything on", "start-capped/everything", "start-capped/stock", 0.60),
+    Target("First token, capped link, defaults", "start-capped/defaults", "start-capped/stock", 0.75),
+    Target("First token, compiled, warm cache", "start-compiled/everything", "start-compiled/stock", 0.65),
+    Target("First token, loopback, defaults", "start-loopback/defaults", "start-loopback/stock", 1.00),
+    Target("Stream, loopback", STREAM, "stream-loopback/streamer", 0.50),
+    Target("Stream, loopback", STREAM, "stream-loopback/s5cmd", 1.25),
+    Target("Stream, share of the cap at 20 ms", "stream-capped/modelstage", CAP, 0.90, RATE),
+    Target("Stream, share of the cap at 100 ms", "stream-distant/modelstage", CAP, 0.90, RATE),
+    Target("Stream's extra memory", STREAM, "stream-loopback/streamer", 0.30, MEMORY),
+    # Flat, with room for the allocator's scatter.
+    Target("Stream's extra memory at ten times the size", "stream-tenfold/modelstage", STREAM, 1.20, MEMORY),
+    Target("`fetch` of SmolLM2", "fetch/modelstage", "fetch/kserve", 1.00),
+    Target("`fetch` of SmolLM2, memory", "fetch/modelstage", 150e6, 1.00, MEMORY),
+    Target("`fetch` of 300,000 tensors", "fetch-many/500-shards", "fetch-many/50-shards", 10.0),
+    Target("`fetch` of 300,000 tensors, memory", "fetch-many/500-shards", 512e6, 1.00, MEMORY),
+)
