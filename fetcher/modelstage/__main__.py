@@ -1,0 +1,3 @@
+from modelstage.cli import main
+
+main()

@@ -1,0 +1,48 @@
+"""Environment variables as they really arrive from Secrets and .env files."""
+
+import os
+
+from modelstage.errors import ModelstageError, Reason
+
+
+def clean(value: str | None) -> str | None:
+    """Without stray whitespace or surrounding quotes. Empty counts as unset."""
+    value = (value or "").strip()
+    if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
+        value = value[1:-1].strip()
+    return value or None
+
+
+def variable(*names: str) -> str | None:
+    """The first of these variables that has a value."""
+    return next(filter(None, (clean(os.environ.get(name)) for name in names)), None)
+
+
+def parse_bool(text: str) -> bool:
+    if text.lower() in ("1", "true", "yes", "on"):
+        return True
+    if text.lower() in ("0", "false", "no", "off"):
+        return False
+    raise ValueError("expected true or false")
+
+
+def switch(name: str) -> bool | None:
+    value = variable(name)
+    try:
+        return None if value is None else parse_bool(value)
+    except ValueError:
+        raise ModelstageError(
+            Reason.BAD_SETTING, f"{name} is {value!r}.", "Set it to true or false."
+        ) from None
+
+
+def tidy_environment() -> None:
+    """Clean, in place, the variables that botocore, the streamer and vLLM read for themselves."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "RUNAI_STREAMER_"))]:
+        if value := variable(name):
+            os.environ[name] = value
+        else:
+            os.environ.pop(name, None)
+    # A Service named "vllm" makes Kubernetes inject this, and vLLM then fails to parse it.
+    if "://" in os.environ.get("VLLM_PORT", ""):
+        del os.environ["VLLM_PORT"]

@@ -1,0 +1,105 @@
+"""Every way to fail, by name. docs/troubleshooting.md has one section for each reason."""
+
+from enum import Enum
+from typing import Any
+
+from modelstage.redaction import safe_text
+
+
+class Reason(Enum):
+    """A stable slug and the exit code that goes with it."""
+
+    INTERNAL_ERROR = "internal_error", 1
+    VLLM_FAILED = "vllm_failed", 1
+
+    BAD_SETTING = "bad_setting", 2
+    BAD_SOURCE = "bad_source", 2
+    SCHEME_MISMATCH = "scheme_mismatch", 2
+    MEMORY_TOO_SMALL = "memory_too_small", 2
+    DESTINATION_CONFLICT = "destination_conflict", 2
+
+    CREDENTIALS_MISSING = "credentials_missing", 3
+    CREDENTIALS_REJECTED = "credentials_rejected", 3
+    ACCESS_DENIED = "access_denied", 3
+    BUCKET_NOT_FOUND = "bucket_not_found", 3
+    TLS_UNTRUSTED = "tls_untrusted", 3
+    CLOCK_SKEWED = "clock_skewed", 3
+    SIGNATURE_UNSUPPORTED = "signature_unsupported", 3
+    RANGE_IGNORED = "range_ignored", 3
+    STORE_REFUSED = "store_refused", 3
+
+    MODEL_NOT_FOUND = "model_not_found", 4
+    MODEL_AMBIGUOUS = "model_ambiguous", 4
+    FILE_MISSING = "file_missing", 4
+    SAFETENSORS_REQUIRED = "safetensors_required", 4
+    SHARD_MISSING = "shard_missing", 4
+    SHARD_CORRUPT = "shard_corrupt", 4
+    INDEX_STALE = "index_stale", 4
+    DUPLICATE_TENSOR = "duplicate_tensor", 4
+    PLACEHOLDER_FILE = "placeholder_file", 4
+    JSON_INVALID = "json_invalid", 4
+    KEY_UNSAFE = "key_unsafe", 4
+    LIMIT_EXCEEDED = "limit_exceeded", 4
+    SOURCE_CHANGED = "source_changed", 4
+    REVISION_MISMATCH = "revision_mismatch", 4
+    WRONG_KIND = "wrong_kind", 4
+    RANK_MISMATCH = "rank_mismatch", 4
+    WEIGHTS_INCOMPLETE = "weights_incomplete", 4
+    NOT_STAGED = "not_staged", 4
+    STAGE_DAMAGED = "stage_damaged", 4
+    MANIFEST_UNSUPPORTED = "manifest_unsupported", 4
+
+    DNS_FAILED = "dns_failed", 5
+    STORE_UNREACHABLE = "store_unreachable", 5
+    STORE_UNAVAILABLE = "store_unavailable", 5
+    STORE_STALLED = "store_stalled", 5
+    STREAM_FAILED = "stream_failed", 5
+
+    VOLUME_FULL = "volume_full", 6
+    VOLUME_UNWRITABLE = "volume_unwritable", 6
+
+    def __init__(self, slug: str, exit_code: int) -> None:
+        self.slug = slug
+        self.exit_code = exit_code
+
+    @property
+    def transient(self) -> bool:
+        """Whether trying again later may help."""
+        return self.exit_code == 5
+
+
+class ModelstageError(Exception):
+    """What failed and what to do about it. The text is one line, with no secret in it."""
+
+    def __init__(self, reason: Reason, problem: str, remedy: str) -> None:
+        self.reason = reason
+        self.problem = safe_text(problem)
+        self.remedy = safe_text(remedy)
+        super().__init__(f"{reason.slug}: {self.message}")
+
+    @property
+    def message(self) -> str:
+        return f"{self.problem} {self.remedy}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # vLLM and Ray carry exceptions between processes.
+        return ModelstageError, (self.reason, self.problem, self.remedy)
+
+
+def named(error: BaseException) -> ModelstageError:
+    """The error itself if it is one of ours, else a report of a bug."""
+    if isinstance(error, ModelstageError):
+        return error
+    bug = ModelstageError(
+        Reason.INTERNAL_ERROR,
+        f"Unexpected {type(error).__name__}: {error}.",
+        "This is a bug in modelstage; please report it with the log.",
+    )
+    bug.__cause__ = error
+    return bug
+
+
+def some(names: list[str], most: int = 5) -> str:
+    """The first few of a list, for a message."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

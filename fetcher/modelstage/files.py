@@ -1,0 +1,101 @@
+"""Writing to a shared volume: whole files, readable by other users, under a lock."""
+
+import contextlib
+import errno
+import fcntl
+import hashlib
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+from modelstage.errors import ModelstageError, Reason
+
+# Whatever the umask: the server reads under another UID, and on OpenShift the next writer
+# shares nothing with this one but its group.
+FILE_MODE = 0o664
+_FOLDER_MODE = 0o775
+
+
+def make_folder(path: Path) -> None:
+    if path.is_dir():
+        return
+    make_folder(path.parent)
+    try:
+        path.mkdir()
+    except FileExistsError:
+        if not path.is_dir():
+            raise
+    else:
+        share(path, _FOLDER_MODE)
+
+
+def share(path: Path, mode: int = FILE_MODE) -> None:
+    with contextlib.suppress(PermissionError):  # Some network volumes fix modes at mount time.
+        path.chmod(path.stat().st_mode | mode)
+
+
+def write_whole(path: Path, data: bytes, *, scratch: Path | None = None, durable: bool = False) -> None:
+    """Replace the file so that a reader sees the old content or the new, never a part."""
+    temporary = (scratch or path.parent) / f".{secrets.token_hex(8)}.tmp"
+    try:
+        with temporary.open("xb") as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        share(temporary)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Not every file system can sync a folder.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextlib.contextmanager
+def try_lock(folder: Path, *, shared: bool = False) -> Iterator[bool]:
+    """Lock the folder itself, which also works on a read-only mount. A process's death frees it."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        try:
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            held = True
+        except BlockingIOError:
+            held = False
+        yield held
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def volume_errors(folder: Path) -> Iterator[None]:
+    """Give the file system's refusals their names."""
+    try:
+        yield
+    except OSError as error:
+        where = error.filename2 or error.filename or folder
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise ModelstageError(
+                Reason.VOLUME_FULL,
+                f"The volume at {folder} is full: {error.strerror}.",
+                "Enlarge it, or --exclude files that the model does not need.",
+            ) from None
+        raise ModelstageError(
+            Reason.VOLUME_UNWRITABLE,
+            f"Cannot write {where} as UID {os.getuid()}: {error.strerror}.",
+            "Mount a writable volume there, or give this user or its group write access.",
+        ) from None

@@ -1,0 +1,1 @@
+"""Weights fetched ahead into memory while vLLM boots."""

@@ -1,0 +1,80 @@
+"""How much memory and how many cores this process may really use, in a container or outside one."""
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+_ROOT = Path("/")
+
+
+def machine_available(root: Path = _ROOT) -> int:
+    return _counters(root / "proc/meminfo")["MemAvailable:"] * 1024
+
+
+def memory_headroom(root: Path = _ROOT) -> int:
+    """Bytes that can still be taken before the tightest cgroup limit (v1 or v2) or the machine runs out."""
+    room = [machine_available(root)]
+    for group in _cgroups("memory", root):
+        stat = _counters(group / "memory.stat")
+        for limit_file, usage_file, prefix in (
+            ("memory.max", "memory.current", ""),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+        ):
+            limit, usage = _read(group / limit_file), _read(group / usage_file)
+            if limit.isdecimal() and usage.isdecimal():
+                # The kernel drops file pages before it kills. Pages of a tmpfs are not among them.
+                cache = stat.get(f"{prefix}inactive_file", 0) + stat.get(f"{prefix}active_file", 0)
+                room.append(int(limit) - int(usage) + cache)
+    return max(0, min(room))
+
+
+def usable_cores(root: Path = _ROOT) -> int:
+    cores = [len(os.sched_getaffinity(0))]
+    for group in _cgroups("cpu", root):
+        v1 = f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+        quota, _, period = (_read(group / "cpu.max") or v1).partition(" ")
+        if quota.isdecimal() and period.isdecimal():
+            cores.append(math.ceil(int(quota) / int(period)))
+    return min(cores)
+
+
+def is_memory_backed(path: Path) -> bool:
+    """Whether the path, which need not exist yet, lies on a tmpfs."""
+    path = path.resolve()
+    kinds = {point: kind for _, point, kind, _ in _mounts(_ROOT)}  # A later mount hides an earlier one.
+    return next((kinds[folder] for folder in (path, *path.parents) if folder in kinds), None) == "tmpfs"
+
+
+def _cgroups(controller: str, root: Path) -> Iterator[Path]:
+    """Our own cgroup folder for this controller, and each visible ancestor."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, ours = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        for top, point, kind, flags in _mounts(root):
+            if kind != ("cgroup" if controllers else "cgroup2") or (controllers and controller not in flags):
+                continue
+            # Without a cgroup namespace, a container sees its host-side name but only its own subtree.
+            below = Path(ours).relative_to(top) if Path(ours).is_relative_to(top) else Path()
+            for folder in (below, *below.parents):
+                yield root / point.relative_to("/") / folder
+
+
+def _mounts(root: Path) -> Iterator[tuple[Path, Path, str, list[str]]]:
+    for line in _read(root / "proc/self/mountinfo").splitlines():
+        before, _, after = line.partition(" - ")
+        top, point = (re.sub(r"\\(\d{3})", lambda m: chr(int(m[1], 8)), p) for p in before.split()[3:5])
+        yield Path(top), Path(point), after.split()[0], after.split()[-1].split(",")
+
+
+def _counters(path: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, _read(path).splitlines())}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="surrogateescape").strip()
+    except OSError:
+        return ""

@@ -1,0 +1,101 @@
+"""modelstage.json: the record of what a staged model is. docs/contract.md describes the format."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from modelstage.errors import ModelstageError, Reason
+from modelstage.model.entries import Stored
+from modelstage.model.layout import Kind
+from modelstage.model.paths import MANIFEST_NAME, is_ours, is_safe
+from modelstage.model.rules import Selection
+from modelstage.s3.connection import Connection
+
+FORMAT = 1
+RESTAGE = "Run `modelstage fetch` again; it repairs the directory."
+
+
+@dataclass(frozen=True, kw_only=True)
+class StagedFile:
+    size: int
+    sha256: str
+    etag: str
+    """Of the object that it came from."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shard:
+    """An object that is streamed. Its header is staged under the same path."""
+
+    key: str
+    size: int
+    etag: str
+    skip: tuple[str, ...] = ()
+    """Tensors in it that the index takes from another shard."""
+    side: bool = False
+    """Not in the index: streamed only for a model that asks for it."""
+
+    @property
+    def stored(self) -> Stored:
+        return Stored(self.key, self.size, self.etag)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    format: int = FORMAT
+    source: str
+    name: str
+    kind: Kind
+    revision: str
+    bucket: str
+    connection: Connection
+    selection: Selection
+    files: dict[str, StagedFile]
+    shards: dict[str, Shard]
+
+    def encode(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+
+
+class _Format(msgspec.Struct):
+    format: object
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_NAME
+    try:
+        data = path.read_bytes()
+        version = msgspec.json.decode(data, type=_Format).format
+        if version != FORMAT:
+            raise ModelstageError(
+                Reason.MANIFEST_UNSUPPORTED,
+                f"{path} has format {version!r}, and this modelstage reads format {FORMAT}.",
+                "Use the same release in the fetcher and the server, or stage into an empty directory.",
+            )
+        manifest = msgspec.json.decode(data, type=Manifest)
+    except (FileNotFoundError, NotADirectoryError):
+        raise ModelstageError(
+            Reason.NOT_STAGED,
+            f"There is no {MANIFEST_NAME} in {folder}.",
+            "Stage the model with `modelstage fetch`, and mount the same volume in both containers.",
+        ) from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise ModelstageError(Reason.STAGE_DAMAGED, f"Cannot read {path}: {error}.", RESTAGE) from None
+    if (
+        any(not is_safe(name) or is_ours(name) for name in manifest.files)
+        or manifest.shards.keys() - manifest.files
+    ):
+        raise ModelstageError(
+            Reason.STAGE_DAMAGED, f"{path} names files that cannot have been staged.", RESTAGE
+        )
+    return manifest
+
+
+def check_revision(revision: str, expected: str | None, what: object) -> None:
+    if expected and not revision.startswith(expected):
+        raise ModelstageError(
+            Reason.REVISION_MISMATCH,
+            f"{what} is at revision {revision}, but {expected} is expected.",
+            "Restore the model, or update --expect-revision if the change is meant.",
+        )

@@ -1,0 +1,22 @@
+"""What a listing tells us."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """One version of one object."""
+
+    key: str
+    size: int
+    etag: str
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Paths here are relative to the model's folder. Those of folders end in a slash."""
+
+    objects: dict[str, Stored]
+    folders: frozenset[str] = frozenset()
+    skipped_folders: dict[str, str] = field(default_factory=dict)
+    """Those that were not entered, each with the reason."""

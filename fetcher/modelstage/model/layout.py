@@ -1,0 +1,144 @@
+"""The first decision, from names alone: what kind of thing is here, and which files may be its weights."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from modelstage.errors import ModelstageError, Reason, some
+from modelstage.model import rules
+from modelstage.model.entries import Listing, Stored
+from modelstage.model.paths import check_paths
+
+Kind = Literal["model", "presharded", "adapter", "tokenizer"]
+
+HF_INDEX = "model.safetensors.index.json"
+MISTRAL_INDEX = "consolidated.safetensors.index.json"
+_PRESHARDED = re.compile(r"model-(?:rank|pp-(\d+)-tp)-(\d+)-part-\d+\.safetensors")
+_TOKENIZER = re.compile(
+    r"tokenizer(_config)?\.json|tekken\.json|vocab\.(json|txt)|.*\.(model(\.v\d+)?|tiktoken)"
+)
+_UNSTREAMABLE = re.compile(r".*\.(bin|pt|pth|gguf|ckpt|h5|msgpack|onnx)")
+
+
+@dataclass(frozen=True)
+class Layout:
+    kind: Kind
+    files: dict[str, Stored]
+    """To be staged whole, unless the index turns out to name them as shards."""
+    candidates: dict[str, Stored]
+    """Top-level safetensors of the chosen set."""
+    index: str | None
+    skipped: dict[str, str]
+
+
+def rank_of(path: str) -> tuple[int, int] | None:
+    """The pipeline stage and tensor-parallel rank that a pre-sharded file is for."""
+    match = _PRESHARDED.fullmatch(path)
+    return (int(match[1] or 0), int(match[2])) if match else None
+
+
+def has_tokenizer(paths: Iterable[str]) -> bool:
+    return any(_TOKENIZER.fullmatch(path) for path in paths)
+
+
+def choose_layout(listing: Listing, selection: rules.Selection, *, tokenizer: bool = False) -> Layout | None:
+    """None if no model (or tokenizer, if that is what is wanted) is in the folder itself."""
+    kept, skipped = rules.sift(listing, selection)
+    top = {path for path in kept if "/" not in path}
+    weights = {path for path in top if path.endswith(".safetensors") and not path.startswith("adapter_model")}
+    kind: Kind
+    index = None
+    dropped: dict[str, str] = {}
+    if tokenizer:
+        if not has_tokenizer(top):
+            return None
+        unneeded = [path for path in kept if path.endswith(".safetensors") or rules.is_pickle(path)]
+        kind, weights, dropped = "tokenizer", set(), dict.fromkeys(unneeded, "not part of the tokenizer")
+    elif "adapter_config.json" in top and not (weights and top & {"config.json", "params.json"}):
+        if not top & {"adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt"}:
+            raise _missing("adapter_model.safetensors", skipped)
+        kind, weights = "adapter", set()
+    elif weights or top & {HF_INDEX, MISTRAL_INDEX}:
+        kind, weights, index, dropped = _choose_set(weights, top, selection, skipped)
+    else:
+        _refuse_weightless(listing, top, skipped)
+        return None
+
+    files = {path: listing.objects[path] for path in kept if path not in weights and path not in dropped}
+    check_paths(files.keys() | weights)
+    return Layout(
+        kind, files, {path: listing.objects[path] for path in sorted(weights)}, index, skipped | dropped
+    )
+
+
+def _choose_set(
+    weights: set[str], top: set[str], selection: rules.Selection, skipped: dict[str, str]
+) -> tuple[Kind, set[str], str | None, dict[str, str]]:
+    consolidated = {path for path in weights if path.startswith("consolidated")}
+    presharded = {path for path in weights if rank_of(path)}
+    ordinary = weights - consolidated - presharded
+    has_mistral = bool(consolidated) or MISTRAL_INDEX in top
+    if selection.weights == "auto":  # As vLLM chooses on a complete local copy.
+        mistral = has_mistral and ("params.json" in top or not (ordinary or presharded))
+    else:
+        mistral = selection.weights == "mistral"
+        if not (has_mistral if mistral else ordinary or presharded or HF_INDEX in top):
+            raise ModelstageError(
+                Reason.SHARD_MISSING,
+                f"--weights is {selection.weights}, but the only shards are {some(sorted(weights))}.",
+                "Leave --weights at auto.",
+            )
+
+    if "config.json" not in top and not (mistral and "params.json" in top):
+        raise _missing("params.json" if mistral else "config.json", skipped)
+    kind: Kind = "model"
+    if mistral:
+        chosen, index, unused = consolidated, MISTRAL_INDEX, {HF_INDEX}
+    elif presharded and not any(path.startswith("model") for path in ordinary):
+        # Saving a sharded state copies the original's index along, though not its shards.
+        kind, chosen, index, unused = "presharded", presharded, "", {HF_INDEX, MISTRAL_INDEX}
+        weights = weights - ordinary
+    else:
+        chosen, index, unused = ordinary, HF_INDEX, {MISTRAL_INDEX, *(["params.json"] if has_mistral else [])}
+    dropped = dict.fromkeys(
+        sorted((weights - chosen) | (unused & top)), "belongs to the other set of weights"
+    )
+    if selection.ignore_index and index in top:
+        dropped[index] = "--ignore-index"
+    return kind, chosen, index if index in top and index not in dropped else None, dropped
+
+
+def _refuse_weightless(listing: Listing, top: set[str], skipped: dict[str, str]) -> None:
+    names = [path for path in listing.objects if "/" not in path and skipped.get(path) != "training state"]
+    if excluded := [
+        path for path in names if path.endswith(".safetensors") and skipped.get(path) == "excluded"
+    ]:
+        raise ModelstageError(
+            Reason.SHARD_MISSING,
+            f"Every shard is excluded: {some(excluded)}.",
+            "Shards are streamed, never downloaded, so leave them out of --exclude and KServe's patterns.",
+        )
+    if others := [path for path in names if _UNSTREAMABLE.fullmatch(path)]:
+        raise ModelstageError(
+            Reason.SAFETENSORS_REQUIRED,
+            f"The only weights are {some(others)}, and streaming needs safetensors.",
+            "Convert the model (transformers' save_pretrained does) and upload the .safetensors files.",
+        )
+    deeper = any(path.endswith("/config.json") for path in listing.objects)
+    if top & {"config.json", "params.json"} and not (
+        deeper and any(".safetensors" in p for p in listing.objects)
+    ):
+        raise ModelstageError(
+            Reason.SHARD_MISSING,
+            "There is a config, but no .safetensors file beside it.",
+            "Upload the weights.",
+        )
+
+
+def _missing(path: str, skipped: dict[str, str]) -> ModelstageError:
+    if path in skipped:
+        return ModelstageError(
+            Reason.FILE_MISSING, f"{path} is needed but {skipped[path]}.", "Let it be staged."
+        )
+    return ModelstageError(Reason.FILE_MISSING, f"{path} is missing.", "Upload it beside the other files.")

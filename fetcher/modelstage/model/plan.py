@@ -1,0 +1,186 @@
+"""The second decision, from the index and the headers: exactly which tensors come from which objects."""
+
+import hashlib
+import posixpath
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import msgspec
+
+from modelstage.errors import ModelstageError, Reason, some
+from modelstage.model import contents, limits
+from modelstage.model.entries import Stored
+from modelstage.model.headers import Tensor
+from modelstage.model.layout import Kind, Layout, rank_of
+from modelstage.model.rules import SMALL_WEIGHTS
+
+_STALE_REMEDY = "If the index is out of date and the shards are right, pass --ignore-index."
+
+
+@dataclass(frozen=True)
+class Header:
+    """What planning needs of a shard's header. Whole tensor lists would take several times the memory."""
+
+    raw: bytes
+    names: list[str]
+    bytes_by_dtype: Counter[str]
+    largest: Tensor | None
+
+    @classmethod
+    def of(cls, raw: bytes, tensors: list[Tensor]) -> "Header":
+        by_dtype: Counter[str] = Counter()
+        for tensor in tensors:
+            by_dtype[tensor.dtype] += tensor.size
+        largest = max(tensors, key=lambda tensor: tensor.size, default=None)
+        return cls(raw, [tensor.name for tensor in tensors], by_dtype, largest)
+
+
+@dataclass(frozen=True)
+class PlannedShard:
+    stored: Stored
+    header: Header
+    skip: tuple[str, ...] = ()
+    side: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    kind: Kind
+    files: dict[str, Stored]
+    shards: dict[str, PlannedShard]
+    skipped: dict[str, str]
+    warnings: list[str]
+
+    @property
+    def objects(self) -> dict[str, Stored]:
+        return self.files | {path: shard.stored for path, shard in self.shards.items()}
+
+    @property
+    def revision(self) -> str:
+        chosen = sorted((path, stored.size, stored.etag) for path, stored in self.objects.items())
+        return hashlib.sha256(msgspec.json.encode(chosen)).hexdigest()
+
+    @property
+    def staged_bytes(self) -> int:
+        headers = sum(len(shard.header.raw) for shard in self.shards.values())
+        return headers + sum(stored.size for stored in self.files.values())
+
+
+def parse_index(data: bytes, path: str) -> dict[str, str]:
+    """Which shard each tensor is in."""
+    index = contents.load_json(data, path)
+    weight_map = index.get("weight_map") if isinstance(index, dict) else None
+    if (
+        not weight_map
+        or not isinstance(weight_map, dict)
+        or not all(isinstance(v, str) for v in weight_map.values())
+    ):
+        raise contents.invalid_json(path, "it has no weight_map from tensor names to file names")
+    limits.check(len(weight_map), limits.MAX_TENSORS, f"tensors in {path}")
+    normal = {shard: sys.intern(posixpath.normpath(shard)) for shard in set(weight_map.values())}
+    return {name: normal[shard] for name, shard in weight_map.items()}
+
+
+def main_shards(layout: Layout, weight_map: Mapping[str, str] | None) -> dict[str, Stored]:
+    if weight_map is None:
+        if not layout.candidates:
+            raise ModelstageError(
+                Reason.SHARD_MISSING, "There is an index, but no shard.", "Upload the shards."
+            )
+        return layout.candidates
+    present = layout.files | layout.candidates
+    named = sorted(set(weight_map.values()))
+    if missing := [path for path in named if path not in present]:
+        shown = [f"{path} ({layout.skipped[path]})" if path in layout.skipped else path for path in missing]
+        raise ModelstageError(
+            Reason.SHARD_MISSING,
+            f"{layout.index} names {len(named)} shards, and {len(missing)} missing: {some(shown)}.",
+            f"Upload what is missing. {_STALE_REMEDY}",
+        )
+    return {path: present[path] for path in named}
+
+
+def make_plan(
+    layout: Layout, weight_map: Mapping[str, str] | None, headers: Mapping[str, Header | ModelstageError]
+) -> Plan:
+    """`headers` covers the candidates and the main shards. A broken one matters only if it is needed."""
+    main = main_shards(layout, weight_map)
+    sound: dict[str, Header] = {}
+    for path in main:
+        if isinstance(header := headers[path], ModelstageError):
+            raise header
+        sound[path] = header
+    homes: dict[str, str] = {}
+    skips: dict[str, list[str]] = {}
+    if layout.kind == "presharded":
+        _check_ranks(sound)
+    else:
+        homes, skips = _assign(sound, weight_map or {}, layout.index)
+    if main and not any(header.names for header in sound.values()):
+        raise ModelstageError(
+            Reason.SHARD_CORRUPT, f"{some(list(main))} holds no tensor.", "Upload it again."
+        )
+
+    files = {path: stored for path, stored in layout.files.items() if path not in main}
+    shards = {path: PlannedShard(main[path], sound[path], tuple(skips.get(path, ()))) for path in main}
+    skipped, warnings = dict(layout.skipped), []
+    for path, stored in layout.candidates.items():
+        if path in main:
+            continue
+        header = headers[path]
+        if isinstance(header, ModelstageError) or any(name in homes for name in header.names):
+            why = header.problem if isinstance(header, ModelstageError) else "It repeats indexed tensors."
+            skipped[path] = "leftover shard"
+            warnings.append(f"Ignoring {path}, which the index does not name. {why}")
+            continue
+        # It has tensors of its own, so some model may ask for it by name.
+        warnings.append(f"{path} is not in the index. It is loaded only by a model that asks for it.")
+        if stored.size <= SMALL_WEIGHTS:
+            files[path] = stored
+        else:
+            shards[path] = PlannedShard(stored, header, side=True)
+    return Plan(layout.kind, files, shards, skipped, warnings)
+
+
+def _assign(
+    headers: Mapping[str, Header], weight_map: Mapping[str, str], index: str | None
+) -> tuple[dict[str, str], dict[str, list[str]]]:
+    """Each tensor's one shard, and for each shard the copies that the index overrules."""
+    homes: dict[str, str] = {}
+    skips = defaultdict(list)
+    for path, header in headers.items():
+        for name in header.names:
+            if weight_map.get(name, path) != path:
+                skips[path].append(name)
+            elif homes.setdefault(name, path) != path:
+                raise ModelstageError(
+                    Reason.DUPLICATE_TENSOR,
+                    f"Tensor {name!r} is in both {homes[name]} and {path}, and no index says which is right.",
+                    "Delete or --exclude the stale file, or upload the index.",
+                )
+    if lost := [name for name in weight_map if name not in homes]:
+        raise ModelstageError(
+            Reason.INDEX_STALE,
+            f"{index} puts tensor {lost[0]!r} in {weight_map[lost[0]]}, but it is not there "
+            f"({len(lost)} of {len(weight_map)} tensors are misplaced).",
+            f"Upload the shards and index of one revision. {_STALE_REMEDY}",
+        )
+    return homes, skips
+
+
+def _check_ranks(headers: Mapping[str, Header]) -> None:
+    """Names repeat across ranks, but each rank must be there and be consistent in itself."""
+    by_rank: dict[tuple[int, int], dict[str, Header]] = defaultdict(dict)
+    for path, header in headers.items():
+        by_rank[rank_of(path) or (0, 0)][path] = header
+    for parts in by_rank.values():
+        _assign(parts, {}, None)
+    stages, ranks = (max(numbers) + 1 for numbers in zip(*by_rank, strict=True))
+    if len(by_rank) != stages * ranks:
+        raise ModelstageError(
+            Reason.SHARD_MISSING,
+            f"The pre-sharded files cover {len(by_rank)} ranks, but are numbered for {stages * ranks}.",
+            "Upload the files of every rank.",
+        )

@@ -1,0 +1,162 @@
+"""Every option, declared once: its flag, its MODELSTAGE_ variable and its Python keyword."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from modelstage.environment import clean, parse_bool, variable
+from modelstage.errors import ModelstageError, Reason
+from modelstage.sizes import GIB, parse_size
+
+_ALL = ("fetch", "check", "serve", "bench")
+_POD = ("fetch", "serve")
+_SERVE = ("serve",)
+
+
+def _option(
+    default: Any, parse: Callable[[str], Any], metavar: str, text: str, commands: tuple[str, ...] = _ALL
+) -> Any:
+    return field(
+        default=default, metadata={"parse": parse, "metavar": metavar, "help": text, "commands": commands}
+    )
+
+
+def _choice(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"expected one of {', '.join(choices)}")
+        return text.lower()
+
+    return parse
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text.removesuffix("s"))
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise ValueError("expected a positive number of seconds")
+    return seconds
+
+
+def _address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not port.isdecimal() or not 0 < int(port) < 65536 or "/" in host:
+        raise ValueError("expected HOST:PORT or :PORT")
+    return host.strip("[]"), int(port)
+
+
+def _size_or_auto(text: str) -> int | None:
+    return None if text.lower() == "auto" else parse_size(text)
+
+
+def _revision(text: str) -> str:
+    if len(text) < 8 or text.lower().strip("0123456789abcdef"):
+        raise ValueError("expected at least 8 hex digits of a revision from `modelstage check`")
+    return text.lower()
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(text)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """docs/configuration.md describes each of these."""
+
+    endpoint_url: str | None = _option(None, str, "URL", "The S3 endpoint. Default: from the AWS variables.")
+    region: str | None = _option(None, str, "NAME", "The bucket's region. The store's answer corrects it.")
+    addressing: str = _option(
+        "auto", _choice("auto", "path", "virtual"), "auto|path|virtual", "Where the bucket goes in URLs."
+    )
+    anonymous: bool = _option(False, parse_bool, "", "Send no credentials, for a public bucket.")
+    ca_bundle: tuple[Path, ...] = _option((), _path, "FILE", "Also trust these PEM certificates. Repeatable.")
+    timeout: float = _option(120.0, _seconds, "SECONDS", "Give up after this long without progress (120).")
+
+    include: tuple[str, ...] = _option(
+        (), str, "GLOB", "Stage these although they look unneeded. Repeatable."
+    )
+    exclude: tuple[str, ...] = _option((), str, "GLOB", "Never stage these. Repeatable.")
+    weights: str = _option(
+        "auto", _choice("auto", "hf", "mistral"), "auto|hf|mistral", "Which set to use where there are two."
+    )
+    ignore_index: bool = _option(False, parse_bool, "", "Use every top-level shard, whatever the index says.")
+    max_staged_size: int = _option(10 * GIB, parse_size, "SIZE", "Refuse to stage more than this (10Gi).")
+    expect_revision: str | None = _option(None, _revision, "HEX", "Refuse any other revision.")
+
+    sidecar: bool = _option(False, parse_bool, "", "Stay up and serve HTTP until SIGTERM.", ("fetch",))
+    state_dir: Path | None = _option(None, _path, "DIR", "Where the pod's processes share progress.", _POD)
+    listen: tuple[str, int] | None = _option(
+        None, _address, "HOST:PORT", "Serve /healthz, /readyz, /status and /metrics (sidecar: :9400).", _POD
+    )
+    head_start: int | None = _option(
+        None, _size_or_auto, "SIZE|auto", "Weights to fetch into memory while vLLM boots; 0 is off.", _POD
+    )
+    head_start_dir: Path | None = _option(
+        None, _path, "DIR", "A memory-backed folder for them (head-start in the state directory).", _POD
+    )
+    termination_log: Path | None = _option(
+        None, _path, "FILE", "Where a failure's reason goes (/dev/termination-log).", _POD
+    )
+
+    cache_dir: Path | None = _option(
+        None, _path, "DIR", "Where s3:// models are staged (~/.cache/modelstage).", _SERVE
+    )
+    warm_cache: str | None = _option(
+        None, str, "URI|DIR", "Restore and publish vLLM's compile caches here. They are executable.", _SERVE
+    )
+    warm_cache_read_only: bool = _option(False, parse_bool, "", "Restore, but never publish.", _SERVE)
+    device_ring: bool = _option(False, parse_bool, "", "Stream through a ring in GPU memory.", _SERVE)
+    grace_period: float = _option(20.0, _seconds, "SECONDS", "How long vLLM may take to stop (20).", _SERVE)
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any] | None = None) -> "Options":
+        """What was given, then MODELSTAGE_ variables, then defaults."""
+        given = given or {}
+        if unknown := sorted(given.keys() - OPTION_NAMES):
+            raise ModelstageError(
+                Reason.BAD_SETTING,
+                f"There is no option {unknown[0]!r}.",
+                f"The options are {', '.join(sorted(OPTION_NAMES))}.",
+            )
+        values: dict[str, Any] = {}
+        for option in fields(cls):
+            origin, texts = flag_of(option.name), _texts(given.get(option.name))
+            if not texts and (text := variable(variable_of(option.name))):
+                origin = variable_of(option.name)
+                texts = _texts(text.split(",") if option.default == () else text)
+            if not texts:
+                continue
+            try:
+                parsed = tuple(option.metadata["parse"](text) for text in texts)
+            except ValueError as error:
+                raise ModelstageError(
+                    Reason.BAD_SETTING, f"{origin} is {', '.join(texts)!r}: {error}.", "Correct the value."
+                ) from None
+            values[option.name] = parsed if option.default == () else parsed[-1]
+        return cls(**values)
+
+    @property
+    def buffer_dir(self) -> Path | None:
+        """Where head start keeps its pieces."""
+        return self.head_start_dir or (self.state_dir / "head-start" if self.state_dir else None)
+
+
+OPTION_NAMES = frozenset(option.name for option in fields(Options))
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable_of(name: str) -> str:
+    return "MODELSTAGE_" + name.upper()
+
+
+def _texts(value: Any) -> list[str]:
+    values = value if isinstance(value, list | tuple) else [value]
+    return [text for item in values if item is not None and (text := clean(str(item)))]

@@ -1,0 +1,66 @@
+"""The state directory: one small JSON record for each process of the pod, each written only by its owner."""
+
+import contextlib
+from pathlib import Path
+
+import msgspec
+
+FETCHER = "fetcher"
+SERVER = "server"
+API = "api"
+_SUFFIX = ".progress.json"
+_MAX_RECORD_BYTES = 1 << 20
+
+
+class Failure(msgspec.Struct):
+    reason: str
+    problem: str
+    remedy: str
+    at: float
+    final: bool
+
+
+class Load(msgspec.Struct):
+    """One rank's weights. A draft model or a reload adds to the same counts."""
+
+    rank: str
+    local_ranks: int
+    expected_bytes: int = 0
+    loaded_bytes: int = 0
+    head_start_bytes: int = 0
+    seconds: float = 0.0
+    active: bool = False
+    position: tuple[str, int] | None = None
+    """The key and offset up to which this rank needs nothing more."""
+
+
+class Record(msgspec.Struct):
+    updated: float = 0.0
+    phases: dict[str, float] = {}
+    """When each phase began."""
+    models: dict[str, str] = {}
+    """Revisions by source."""
+    staged: bool = False
+    fetch_bytes: int = 0
+    head_start_bytes: int = 0
+    wants_head_start: bool = True
+    warm_cache: str | None = None
+    retries: dict[str, int] = {}
+    errors: dict[str, int] = {}
+    failure: Failure | None = None
+    load: Load | None = None
+
+
+def record_path(state_dir: Path, name: str) -> Path:
+    return state_dir / f"{name}{_SUFFIX}"
+
+
+def read_records(state_dir: Path | None) -> dict[str, Record]:
+    """Whatever can be read. Progress must never be the reason that a start fails."""
+    records = {}
+    with contextlib.suppress(OSError):
+        for path in sorted(state_dir.glob(f"*{_SUFFIX}")) if state_dir else ():
+            with contextlib.suppress(OSError, ValueError, RecursionError), path.open("rb") as file:
+                record = msgspec.json.decode(file.read(_MAX_RECORD_BYTES), type=Record)
+                records[path.name.removesuffix(_SUFFIX)] = record
+    return records

@@ -1,0 +1,19 @@
+"""Keeps secrets out of what we print, and keeps foreign text from acting on a terminal or a log."""
+
+_MAX_LENGTH = 3000  # Kubernetes keeps 4096 bytes of a termination message.
+_MIN_SECRET_LENGTH = 6  # Masking a shorter value would shred ordinary words.
+_secrets: set[str] = set()
+
+
+def remember_secrets(*values: str | None) -> None:
+    """Mask these from now on: stores echo credentials in their error messages."""
+    _secrets.update(value for value in values if value and len(value) >= _MIN_SECRET_LENGTH)
+
+
+def safe_text(text: str) -> str:
+    """One bounded, printable line without any known secret."""
+    for secret in sorted(_secrets, key=len, reverse=True):
+        text = text.replace(secret, "***")
+    if not text.isprintable():
+        text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return text if len(text) <= _MAX_LENGTH else text[: _MAX_LENGTH - 1] + "…"

@@ -1,0 +1,1 @@
+"""Reaching the store: settings, credentials, trust, requests and their diagnosis."""

@@ -1,0 +1,26 @@
+"""Byte counts as people write them."""
+
+import re
+
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+def parse_size(text: str) -> int:
+    """Read `512Mi`, `2GiB`, `1.5G` or plain bytes. As in Kubernetes, `G` is 10^9 and `Gi` is 2^30."""
+    match = _SIZE.fullmatch(text)
+    if not match:
+        raise ValueError("expected a size such as 512Mi or 2G")
+    number, unit, binary = match.groups()
+    power = "kmgt".index(unit.lower()) + 1 if unit else 0
+    return int(float(number) * (1024 if binary else 1000) ** power)
+
+
+def format_size(size: float) -> str:
+    for unit, name in ((GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB")):
+        if size >= unit:
+            return f"{size / unit:.1f} {name}"
+    return f"{size:.0f} B"

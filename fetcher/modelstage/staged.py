@@ -1,0 +1,102 @@
+"""Reading a staged directory."""
+
+import hashlib
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelstage.errors import ModelstageError, Reason
+from modelstage.files import sha256_of, try_lock
+from modelstage.manifest import RESTAGE, Manifest, Shard, StagedFile, read_manifest
+from modelstage.model.headers import Tensor, parse_header
+
+_WRITER_PATIENCE = 30.0
+
+
+@dataclass(frozen=True)
+class ShardRead:
+    """The tensors that are due from one shard, in file order."""
+
+    shard: Shard
+    tensors: list[Tensor]
+
+
+@dataclass(frozen=True)
+class StagedModel:
+    """A directory that holds one whole revision. Its files outlive this object."""
+
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "StagedModel":
+        """Read the manifest and check every file against it. An update under way is waited for."""
+        folder = Path(os.path.abspath(path))
+        deadline = time.monotonic() + _WRITER_PATIENCE
+        while os.access(folder, os.R_OK) and folder.is_dir() and time.monotonic() < deadline:
+            with try_lock(folder, shared=True) as quiet:
+                try:
+                    return cls._verified(folder)
+                except ModelstageError:
+                    if quiet:
+                        raise
+            time.sleep(0.05)
+        return cls._verified(folder)
+
+    @classmethod
+    def _verified(cls, folder: Path) -> "StagedModel":
+        manifest = read_manifest(folder)
+        for name, expected in manifest.files.items():
+            if not is_intact(folder / name, expected):
+                raise _damaged(folder / name)
+        return cls(folder, manifest)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def revision(self) -> str:
+        return self.manifest.revision
+
+    @property
+    def main_shards(self) -> list[str]:
+        return [path for path, shard in self.manifest.shards.items() if not shard.side]
+
+    def reads(self, paths: list[str] | None = None) -> list[ShardRead]:
+        """What to stream for these shards; by default, the main ones."""
+        return [self._read(path) for path in (self.main_shards if paths is None else paths)]
+
+    def _read(self, path: str) -> ShardRead:
+        shard = self.manifest.shards[path]
+        # Checked again as it is read: another revision's offsets would give wrong tensors.
+        header = read_intact(self.path / path, self.manifest.files[path])
+        if header is None:
+            raise _damaged(self.path / path)
+        return shard_read(path, shard, header)
+
+
+def shard_read(path: str, shard: Shard, header: bytes) -> ShardRead:
+    skip = set(shard.skip)
+    return ShardRead(shard, [t for t in parse_header(header, shard.size, path) if t.name not in skip])
+
+
+def is_intact(path: Path, expected: StagedFile) -> bool:
+    try:
+        return path.is_file() and path.stat().st_size == expected.size and sha256_of(path) == expected.sha256
+    except OSError:
+        return False
+
+
+def read_intact(path: Path, expected: StagedFile) -> bytes | None:
+    try:
+        data = path.read_bytes() if path.is_file() and path.stat().st_size == expected.size else None
+    except OSError:
+        return None
+    return data if data is not None and hashlib.sha256(data).hexdigest() == expected.sha256 else None
+
+
+def _damaged(path: Path) -> ModelstageError:
+    return ModelstageError(
+        Reason.STAGE_DAMAGED, f"{path} is missing, unreadable or not what was staged.", RESTAGE
+    )
