@@ -1,0 +1,5 @@
+"""Stream a staged model into vLLM."""
+
+from modelstage_vllm.api import engine_args, lora_request
+
+__all__ = ["engine_args", "lora_request"]

@@ -1,0 +1,76 @@
+"""The files that a model takes its weights from, chosen as vLLM's default loader chooses them."""
+
+import dataclasses
+import os
+import posixpath
+from collections.abc import Callable, Generator, Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+from safetensors import safe_open
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+from modelstage.errors import ModelstageError, Reason
+from modelstage.staged import ShardRead, StagedModel
+
+Stream = Callable[[list[ShardRead], bool], Iterator[tuple[str, Any]]]
+"""Streams these shards. The flag says that their names are the model's own, with no prefix to come."""
+
+
+def stock_loader(load_config: Any) -> Any:
+    return DefaultModelLoader(
+        dataclasses.replace(load_config, load_format="auto", model_loader_extra_config={})
+    )
+
+
+def all_weights(
+    staged: StagedModel, model: Any, load_config: Any, stream: Stream, *, draft: bool
+) -> Generator[tuple[str, Any], None, None]:
+    """The main weights, then each of `secondary_weights`. The stock streaming loader ignores both hooks."""
+    overrides = getattr(model, "allow_patterns_overrides", None)
+    primary = DefaultModelLoader.Source(str(staged.path), None, allow_patterns_overrides=overrides)
+    sources = [primary, *getattr(model, "secondary_weights", ())]
+    # All are looked up first, so that a missing one is refused before the long load.
+    chosen = [_paths(staged, source, type(model).__name__) for source in sources]
+    if draft and overrides is None:
+        chosen[0] = [*(chosen[0] or ()), *_side_files(staged)]
+    for source, paths in zip(sources, chosen, strict=True):
+        if paths is None or not all(path.endswith(".safetensors") for path in paths):
+            yield from stock_loader(load_config)._get_weights_iterator(source)
+            continue
+        if shards := [path for path in paths if path in staged.manifest.shards]:
+            for name, tensor in stream(staged.reads(shards), not source.prefix):
+                yield source.prefix + name, tensor
+                del tensor
+        for path in (path for path in paths if path not in shards):
+            with safe_open(staged.path / path, framework="pt") as file:
+                yield from ((source.prefix + name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118 - not a dict
+
+
+def _paths(staged: StagedModel, source: Any, model_name: str) -> list[str] | None:
+    """The staged paths that a source means. None if it lies elsewhere, such as on the Hub."""
+    folder = os.path.relpath(os.path.join(source.model_or_path, source.subfolder or ""), staged.path)
+    if not os.path.isdir(source.model_or_path) or folder.split("/")[0] == "..":
+        return None
+    if folder == "." and source.allow_patterns_overrides is None:
+        return staged.main_shards
+    patterns = source.allow_patterns_overrides or ["*.safetensors", "*.bin", "*.pt"]
+    patterns = [posixpath.normpath(posixpath.join(folder, pattern)) for pattern in patterns]
+    for pattern in patterns:
+        if paths := [
+            p for p in staged.manifest.files if fnmatchcase(p, pattern) and p.count("/") == pattern.count("/")
+        ]:
+            return paths
+    raise ModelstageError(
+        Reason.WEIGHTS_INCOMPLETE,
+        f"{model_name} also loads {' or '.join(patterns)}, which was not staged "
+        f"from {staged.manifest.source}.",
+        "Upload it, or stage it with --include if the log shows that it was skipped.",
+    )
+
+
+def _side_files(staged: StagedModel) -> list[str]:
+    """Top-level safetensors outside the index, such as mtp.safetensors, which hold a draft's layers."""
+    main = set(staged.main_shards)
+    top = (path for path in staged.manifest.files if "/" not in path and path.endswith(".safetensors"))
+    return [path for path in top if path not in main and not path.startswith("adapter_model")]

@@ -1,0 +1,42 @@
+"""Whether what is staged suits the use that it is put to. Checked before vLLM boots, and again in it."""
+
+from modelstage.errors import ModelstageError, Reason
+from modelstage.model.layout import has_tokenizer, rank_of
+from modelstage.staged import StagedModel
+
+_NAMES = {
+    "model": "a whole model",
+    "presharded": "a whole model",
+    "adapter": "an adapter",
+    "tokenizer": "a tokenizer",
+}
+_REMEDIES = {
+    "adapter": "Serve its base model, and pass this with --enable-lora --lora-modules NAME=URI.",
+    "tokenizer": "Pass it with --tokenizer.",
+}
+
+
+def check_kind(staged: StagedModel, wanted: str) -> None:
+    kind = staged.manifest.kind
+    if not (
+        has_tokenizer(staged.manifest.files) if wanted == "tokenizer" else _NAMES[kind] == _NAMES[wanted]
+    ):
+        raise ModelstageError(
+            Reason.WRONG_KIND,
+            f"{staged.manifest.source} is {_NAMES[kind]}, where {_NAMES[wanted]} is needed.",
+            _REMEDIES.get(kind, "Check the URI."),
+        )
+
+
+def check_ranks(staged: StagedModel, *, stages: int, ranks: int) -> None:
+    if staged.manifest.kind != "presharded":
+        return
+    places = [rank_of(path) or (0, 0) for path in staged.main_shards]
+    saved_stages, saved_ranks = (max(numbers) + 1 for numbers in zip(*places, strict=True))
+    if (saved_stages, saved_ranks) != (stages, ranks):
+        raise ModelstageError(
+            Reason.RANK_MISMATCH,
+            f"{staged.manifest.source} is pre-sharded for {saved_ranks} tensor-parallel ranks and "
+            f"{saved_stages} pipeline stages, but the engine has {ranks} and {stages}.",
+            f"Pass --tensor-parallel-size {saved_ranks} --pipeline-parallel-size {saved_stages}.",
+        )

@@ -1,0 +1,103 @@
+"""vLLM's flags, read as far as we need them, without the ten seconds that importing its parser takes."""
+
+import itertools
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from modelstage.errors import ModelstageError, Reason
+
+_SHORT = {
+    "-tp": "tensor-parallel-size",
+    "-pp": "pipeline-parallel-size",
+    "-dp": "data-parallel-size",
+    "-n": "nnodes",
+    "-r": "node-rank",
+    "-sc": "speculative-config",
+    "-cc": "compilation-config",
+}
+_FLAG = re.compile(r"--?[A-Za-z]")
+
+
+class Flags:
+    """What is not replaced reaches vLLM exactly as it was typed."""
+
+    def __init__(self, arguments: list[str]) -> None:
+        self._groups: list[list[str]] = []
+        for argument in arguments:
+            if _FLAG.match(argument) or not self._groups:
+                self._groups.append([])
+            self._groups[-1].append(argument)
+        self._config: dict[str, list[str]] = {}
+        if path := self.value("config"):
+            self._config = _read_config(Path(path))
+
+    @property
+    def arguments(self) -> list[str]:
+        return list(itertools.chain(*self._groups))
+
+    def settings(self) -> dict[str, list[str]]:
+        """The values by flag. The last wins, and the command line wins over --config, as in vLLM."""
+        return self._config | dict(map(_parse, self._groups))
+
+    def values(self, name: str) -> list[str] | None:
+        return self.settings().get(name)
+
+    def value(self, name: str) -> str | None:
+        return next(iter(self.values(name) or ()), None)
+
+    def count(self, name: str) -> int:
+        """A size that defaults to 1. vLLM reports a value that is no number."""
+        text = self.value(name) or ""
+        return int(text) if text.isdecimal() else 1
+
+    def member(self, name: str, key: str) -> Any:
+        """One key of a JSON flag, which may also be written --name.key VALUE."""
+        if (dotted := self.value(f"{name}.{key}")) is not None:
+            return {"true": True, "false": False}.get(dotted.lower(), dotted)
+        return self._object(name).get(key)
+
+    def replace(self, name: str, values: list[str]) -> None:
+        self._groups = [group for group in self._groups if _parse(group)[0] != name]
+        self._groups.append([f"--{name}", *values])
+
+    def replace_member(self, name: str, key: str, value: str) -> None:
+        if self.values(f"{name}.{key}") is None:
+            self.replace(name, [json.dumps(self._object(name) | {key: value})])
+        else:
+            self.replace(f"{name}.{key}", [value])
+
+    def _object(self, name: str) -> dict[str, Any]:
+        try:
+            value = json.loads(self.value(name) or "{}")
+        except ValueError:
+            return {}  # vLLM reports it.
+        return value if isinstance(value, dict) else {}
+
+
+def _parse(group: list[str]) -> tuple[str, list[str]]:
+    flag, equals, value = group[0].partition("=")
+    head, dot, keys = flag.partition(".")
+    name = _SHORT.get(head) or head.lstrip("-").replace("_", "-")
+    return name + dot + keys, [value, *group[1:]] if equals else group[1:]
+
+
+def _read_config(path: Path) -> dict[str, list[str]]:
+    import yaml  # vLLM depends on it.
+
+    try:
+        items = (yaml.safe_load(path.read_text()) or {}).items()
+    except (OSError, ValueError, AttributeError, yaml.YAMLError) as error:
+        # A parser's message quotes the file, which may hold an API key.
+        cause = error.strerror if isinstance(error, OSError) else "it is not a YAML mapping"
+        raise ModelstageError(
+            Reason.BAD_SETTING, f"Cannot read {path}: {cause}.", "Correct --config."
+        ) from None
+    return {
+        str(key).replace("_", "-"): [
+            json.dumps(item) if isinstance(item, dict) else str(item)
+            for item in (value if isinstance(value, list) else [value])
+        ]
+        for key, value in items
+    }

@@ -1,0 +1,62 @@
+"""What `serve` adds to vLLM's API server, through its own --middleware flag."""
+
+import os
+from collections.abc import Awaitable, Callable, MutableMapping
+from typing import Any
+
+from modelstage.metrics import StatusCollector
+from modelstage.options import Options
+from modelstage.progress import Progress
+from modelstage.records import API, read_records
+
+Message = MutableMapping[str, Any]
+Send = Callable[[Message], Awaitable[None]]
+Receive = Callable[[], Awaitable[Message]]
+
+
+class ModelstageMiddleware:
+    """Records that the server is up, and adds our series where vLLM leaves out the plugin's collector."""
+
+    def __init__(self, app: Callable[[Message, Receive, Send], Awaitable[None]]) -> None:
+        self._app = app
+        self._state_dir = Options.read().state_dir
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            send = self._noting_startup(send)
+        elif (
+            scope.get("path", "").rstrip("/").endswith("/metrics")
+            and "PROMETHEUS_MULTIPROC_DIR" in os.environ
+        ):
+            # Only the plain, uncompressed text format can be appended to.
+            scope["headers"] = [
+                pair for pair in scope["headers"] if pair[0] not in (b"accept", b"accept-encoding")
+            ]
+            send = self._adding_metrics(send)
+        await self._app(scope, receive, send)
+
+    def _noting_startup(self, send: Send) -> Send:
+        async def wrapped(message: Message) -> None:
+            if message["type"] == "lifespan.startup.complete":
+                progress = Progress(self._state_dir, API)
+                progress.enter("serving")
+                progress.close()
+            await send(message)
+
+        return wrapped
+
+    def _adding_metrics(self, send: Send) -> Send:
+        ours = b""
+
+        async def wrapped(message: Message) -> None:
+            nonlocal ours
+            if message["type"] == "http.response.start" and message["status"] == 200:
+                ours = StatusCollector(lambda: read_records(self._state_dir)).exposition()
+                message["headers"] = [
+                    pair for pair in message["headers"] if pair[0].lower() != b"content-length"
+                ]
+            elif message["type"] == "http.response.body" and not message.get("more_body"):
+                message["body"] = message.get("body", b"") + ours
+            await send(message)
+
+        return wrapped

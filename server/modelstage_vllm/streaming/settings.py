@@ -1,0 +1,18 @@
+"""How and for whom a stream runs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelstage.options import Options
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamSettings:
+    timeout: float = Options.timeout
+    buffer_dir: Path | None = None
+    """Where head start left its pieces."""
+    device: str = "cpu"
+    """Where the streamer's ring is. `cuda:N` selects its device ring."""
+    distributed: bool = False
+    rank: str = "0"
+    local_ranks: int = 1

@@ -1,0 +1,108 @@
+"""Sizes the stream from cores, memory and latency. The streamer's own defaults look at none of them."""
+
+import math
+from dataclasses import dataclass
+
+from modelstage.environment import variable
+from modelstage.errors import ModelstageError, Reason
+from modelstage.sizes import MIB, format_size
+
+RING = "RUNAI_STREAMER_MEMORY_LIMIT"
+CLIENTS = "RUNAI_STREAMER_OBJ_CONCURRENCY"
+IN_FLIGHT = "RUNAI_STREAMER_S3_MAX_INFLIGHT_MIB"
+_LEGACY_CLIENTS = "RUNAI_STREAMER_CONCURRENCY"  # What the stock loader's `concurrency` sets.
+
+_PART = 8 * MIB  # The streamer's request size.
+_RATE_PER_CORE = 600e6  # What one core can receive and copy, in bytes a second.
+_NODE_RATE = 12.5e9  # 100 Gbit/s.
+_RATE_PER_CLIENT = 400e6
+_MAX_CLIENTS = 32
+_CLIENT_MEMORY = 16 * MIB
+_MIN_RING = 256 * MIB
+
+
+@dataclass(frozen=True, kw_only=True)
+class Host:
+    """What the ranks of this node share."""
+
+    cores: int
+    memory: int
+    ranks: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    ring: int
+    clients: int
+    in_flight_mib: int
+    """For each client."""
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {RING: str(self.ring), CLIENTS: str(self.clients), IN_FLIGHT: str(self.in_flight_mib)}
+
+    def ring_bytes(self, largest: int, total: int) -> int:
+        """The streamer takes -1 for everything and 0 for one tensor at a time."""
+        return total if self.ring < 0 else min(total, max(self.ring, largest))
+
+    def peak_memory(self, largest: int, total: int) -> int:
+        """The ring, the slot that the consumer still holds, and the clients' buffers."""
+        ring = self.ring_bytes(largest, total)
+        buffers = min(total, self.clients * self.in_flight_mib * MIB) + self.clients * _CLIENT_MEMORY
+        return min(total, ring + largest) + buffers
+
+
+def tune(host: Host, *, latency: float, largest: int, total: int) -> Tuning:
+    """Our choice for one rank, under whatever the user has set. Refuses a limit that cannot work."""
+    rate = min(host.cores * _RATE_PER_CORE, _NODE_RATE) / host.ranks
+    # A request waits, then sends its part at one connection's speed: some 80 MB/s on S3, and more on a
+    # store near enough to answer at once.
+    request_seconds = latency + min(0.1, 0.05 + 2.5 * latency)
+    ring, clients, in_flight = _set_by_user(RING, -1), _set_by_user(CLIENTS), _set_by_user(IN_FLIGHT)
+    clients = clients or _set_by_user(_LEGACY_CLIENTS)
+    if ring is not None and 0 < ring < largest:
+        raise ModelstageError(
+            Reason.MEMORY_TOO_SMALL,
+            f"The memory limit is {ring} bytes, but the largest tensor has {largest}.",
+            f"Raise memory_limit or {RING}, or leave it unset.",
+        )
+
+    share = host.memory // host.ranks
+    scale = 1.0
+    while True:
+        window = rate * request_seconds * scale
+        count = clients or max(
+            2 if scale == 1 else 1, min(_MAX_CLIENTS, int(rate * scale / _RATE_PER_CLIENT / 1.5))
+        )
+        parts = max(1, math.ceil(window / count / _PART))
+        # Slots hold whole tensors and are refilled only once drained, so the ring needs the window and more.
+        wanted = int(max(_MIN_RING * scale, 2 * window + largest, (3 * scale) * largest, largest))
+        tuning = Tuning(
+            ring=wanted if ring is None else ring,
+            clients=count,
+            in_flight_mib=in_flight or parts * _PART // MIB,
+        )
+        peak = tuning.peak_memory(largest, total)
+        if peak <= share // 2 or scale < 1e-3:  # vLLM needs the other half for its own copies.
+            break
+        scale *= 0.8
+    if peak > share:
+        raise ModelstageError(
+            Reason.MEMORY_TOO_SMALL,
+            f"Streaming needs {format_size(peak)} of host memory for each of {host.ranks} local ranks "
+            f"(the largest tensor has {format_size(largest)}), but only {format_size(host.memory)} is free.",
+            "Raise the container's memory limit, or lower memory_limit and concurrency if you set them.",
+        )
+    return tuning
+
+
+def _set_by_user(name: str, least: int = 1) -> int | None:
+    text = variable(name)
+    try:
+        if text is None or int(text) >= least:
+            return None if text is None else int(text)
+    except ValueError:
+        pass
+    raise ModelstageError(
+        Reason.BAD_SETTING, f"{name} is {text!r}.", f"Set it to a whole number from {least} up."
+    )

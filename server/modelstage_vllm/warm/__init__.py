@@ -1,0 +1,1 @@
+"""The warm cache: vLLM's inspection, compile and kernel caches, shared between replicas."""
