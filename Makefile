@@ -10,7 +10,6 @@ KSERVE := .tools/kserve
 # The official wheel has only GPU kernels.
 ENGINE := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),$(OFFICIAL),$(CPU))
 PYTEST := $(CPU)/bin/python -m pytest
-SETUP := scripts/environment pyproject.toml
 
 .PHONY: help venv test test-fast test-full test-contract test-cluster lint demo bench programs lock
 .NOTPARALLEL:
@@ -47,7 +46,7 @@ lint: $(CPU)/.ready ## ruff, mypy and import-linter
 	$(CPU)/bin/mypy
 	$(CPU)/bin/lint-imports
 
-bench: $(ENGINE)/.ready $(KSERVE)/.ready programs ## Measure against stock vLLM, s5cmd and kserve-storage
+bench: $(ENGINE)/.ready $(KSERVE)/.requirements programs ## Measure against stock vLLM, s5cmd and kserve-storage
 	$(ENGINE)/bin/python -m benchmarks $(ARGS)
 
 programs: ## Install MinIO, SeaweedFS and s5cmd into .tools, unless they are on the PATH
@@ -56,14 +55,19 @@ programs: ## Install MinIO, SeaweedFS and s5cmd into .tools, unless they are on 
 lock: ## Rewrite requirements/*.txt (ARGS=--upgrade moves the pins)
 	scripts/lock $(ARGS)
 
-$(CPU)/.ready: $(SETUP) requirements/cpu.txt requirements/torch.txt
+# A step of its own, so that an edit of pyproject.toml does not install vLLM again.
+$(CPU)/.ready $(OFFICIAL)/.ready: %/.ready: %/.requirements pyproject.toml
+	scripts/uv pip install --python $* --no-deps --no-build-isolation --editable .
+	@touch $@
+
+$(CPU)/.requirements: scripts/environment requirements/cpu.txt requirements/torch.txt
 	scripts/environment cpu $(@D)
 	@touch $@
 
-$(OFFICIAL)/.ready: $(SETUP) requirements/official.txt
+$(OFFICIAL)/.requirements: scripts/environment requirements/official.txt
 	scripts/environment official $(@D)
 	@touch $@
 
-$(KSERVE)/.ready: scripts/environment requirements/kserve.txt
+$(KSERVE)/.requirements: scripts/environment requirements/kserve.txt
 	scripts/environment kserve $(@D)
 	@touch $@
