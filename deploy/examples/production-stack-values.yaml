@@ -29,7 +29,11 @@ servingEngineSpec:
       vllmConfig:
         # Only with this key does the chart mount /dev/shm.
         tensorParallelSize: 1
-        extraArgs: [--load-format=modelstage, --served-model-name=SmolLM2-135M-Instruct]
+        extraArgs:
+          - --load-format=modelstage
+          - --served-model-name=SmolLM2-135M-Instruct
+          # The chart sets PROMETHEUS_MULTIPROC_DIR, and then only this brings the load metrics to /metrics.
+          - --middleware=modelstage_vllm.middleware.ModelstageMiddleware
       extraVolumes:
         - {name: model, emptyDir: {}}
       extraVolumeMounts:
