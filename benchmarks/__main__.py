@@ -5,6 +5,7 @@ Progress goes to stderr, Markdown tables to stdout, and JSON and a chart to the 
 
 import argparse
 import contextlib
+import os
 import signal
 import sys
 from pathlib import Path
@@ -36,7 +37,7 @@ def parse_arguments() -> argparse.Namespace:
     args.results = args.results or (TOOLS if args.small else ROOT / "benchmarks") / "results"
     chosen = set() if args.scenarios else set(SCENARIOS)
     for text in args.scenarios:
-        matches = {text} if text in SCENARIOS else {name for name in SCENARIOS if name.startswith(text)}
+        matches = {name for name in SCENARIOS if name.startswith(text)}
         chosen |= matches or parser.error(f"there is no scenario {text}")
     args.plan = {}
     for name, scenario in SCENARIOS.items():
@@ -61,6 +62,8 @@ def measure(lab: Lab, scenario: Scenario, contenders: list[str], runs: int) -> d
         for name in contenders:
             say(f"  preparing {name}")
             ready[name] = scenario.contenders[name](lab, front)
+        # Otherwise the first run would compete with the kernel writing out what was uploaded.
+        os.sync()
         samples: dict[str, list[Sample]] = {name: [] for name in contenders}
         for number in range(runs):
             # Each round begins with another contender, so that none always follows the same one.

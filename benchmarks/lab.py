@@ -101,10 +101,7 @@ class Lab:
                 parts = [{"PartNumber": n, "ETag": part["ETag"]} for n, part in ((1, head), (2, tail))]
                 client.complete_multipart_upload(**target, MultipartUpload={"Parts": parts})
         index = {checkpoints.INDEX: checkpoints.to_json({"metadata": {}, "weight_map": weight_map})}
-        uri = self.bucket.upload(checkpoints.small_files() | index, prefix)
-        # Otherwise the first run would compete with the kernel writing all this out.
-        os.sync()
-        return uri
+        return self.bucket.upload(checkpoints.small_files() | index, prefix)
 
 
 @contextlib.contextmanager

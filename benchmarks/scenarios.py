@@ -58,7 +58,7 @@ SCENARIOS = {
     "stream-distant": Scenario(
         "Stream alone, 50 MB/s and 100 ms", {"modelstage": to_cpu.modelstage}, CAP, 0.1
     ),
-    "fetch": Scenario(
+    "fetch-smollm2": Scenario(
         "`fetch` of SmolLM2, 20 ms",
         {"kserve": fetches.kserve, "modelstage": fetches.modelstage},
         latency=0.02,

@@ -38,8 +38,8 @@ TARGETS = (
     Target("Stream's extra memory", STREAM, "stream-loopback/streamer", 0.30, MEMORY),
     # Flat, with room for the allocator's scatter.
     Target("Stream's extra memory at ten times the size", "stream-tenfold/modelstage", STREAM, 1.20, MEMORY),
-    Target("`fetch` of SmolLM2", "fetch/modelstage", "fetch/kserve", 1.00),
-    Target("`fetch` of SmolLM2, memory", "fetch/modelstage", 150e6, 1.00, MEMORY),
+    Target("`fetch` of SmolLM2", "fetch-smollm2/modelstage", "fetch-smollm2/kserve", 1.00),
+    Target("`fetch` of SmolLM2, memory", "fetch-smollm2/modelstage", 150e6, 1.00, MEMORY),
     Target("`fetch` of 300,000 tensors", "fetch-many/500-shards", "fetch-many/50-shards", 10.0),
     Target("`fetch` of 300,000 tensors, memory", "fetch-many/500-shards", 512e6, 1.00, MEMORY),
 )
