@@ -76,7 +76,7 @@ def main(checkout: Path) -> None:
 
         constraints = scratch / "constraints.txt"
         constraints.write_text("\n".join([*kept_pins(), *sdk_pins(checkout)]))
-        install = [*pip, "install", "--quiet", "--no-warn-conflicts", "--constraint", str(constraints)]
+        install = [*pip, "install", "--no-warn-conflicts", "--constraint", str(constraints)]
         if subprocess.run([*install, f"{checkout}[stream]", "boto3"]).returncode:
             sys.exit("pip could not install modelstage beside the base image's vLLM and torch.")
 

@@ -1,0 +1,52 @@
+"""The fetcher as a plain init container, which a restart of the server does not run again."""
+
+import json
+
+import pytest
+
+from tests.cluster.kube import CommandError, only, render
+from tests.cluster.pods import Pod
+from tests.cluster.settings import chart_values
+from tests.support.models import smollm2
+
+pytestmark = [pytest.mark.cluster, pytest.mark.slow]
+
+
+def test_it_serves_from_a_read_only_mount_and_a_killed_server_comes_back_on_the_new_revision(
+    namespace, images, cluster_store
+):
+    bucket = cluster_store.bucket()
+    changes = {
+        "fetcher": {"mode": "init"},
+        "model": {"servedName": "chat"},
+        # Only the fetcher is told of the endpoint and the CA.
+        "s3": {"endpoint": cluster_store.endpoint},
+    }
+    namespace.secret("s3-credentials", cluster_store.credentials.env | {"AWS_ENDPOINT_URL": ""})
+    values = chart_values(images, bucket.upload(smollm2(), "model"), changes)
+    deployment = only("Deployment", render(values, namespace=namespace.name))
+    # Process 1 cannot be killed from inside its own namespace.
+    deployment["spec"]["template"]["spec"]["shareProcessNamespace"] = True
+    namespace.apply(deployment)
+
+    pod = Pod.of_release(namespace, "llm")
+    pod.wait_until_ready()
+    assert pod.containers()["fetcher"]["state"]["terminated"]["exitCode"] == 0
+    with pytest.raises(CommandError, match="Read-only file system"):
+        pod.exec("server", "touch", "/mnt/models/file")
+    assert "Paris" in pod.capital_of_france("chat")
+    first = pod.status()
+    assert first["progress"] == 1
+    assert first["ranks"]["0"]["head_start_bytes"] > 0
+
+    bucket.clear("model")
+    bucket.upload(smollm2(shards=2), "model")
+    pod.kill("server", "modelstage serve")
+    assert pod.wait_for_exit("server")["exitCode"] == 137
+    pod.wait_until_ready(restarts=1)
+    assert "Paris" in pod.capital_of_france("chat")
+    (before,), (after,) = first["models"], pod.status()["models"]
+    assert after["revision"] != before["revision"]
+    assert (
+        json.loads(pod.exec("server", "cat", "/mnt/models/modelstage.json"))["revision"] == before["revision"]
+    )

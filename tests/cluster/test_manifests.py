@@ -1,0 +1,158 @@
+"""Everything under deploy/, as the API server and Pod Security `restricted` judge it."""
+
+import pytest
+
+from tests.cluster import platforms
+from tests.cluster.kube import CHART, CommandError, example, merged, only, render, run
+
+pytestmark = pytest.mark.cluster
+
+LEAST = {"model": {"uri": "s3://models/llm"}, "s3": {"credentialsSecret": "s3"}}
+OPENSHIFT = ("--values", CHART / "values-openshift.yaml")
+EVERYTHING = {
+    "model": {"servedName": "a: b", "expectRevision": "0123"},
+    "s3": {
+        "endpoint": "https://store.example:9000",
+        "region": "eu-west-1",
+        "addressing": "path",
+        "anonymous": True,
+        "caBundles": [{"secret": "tls", "key": "ca.crt"}, {"configMap": "ca", "key": "ca.crt"}],
+        "injectTrustedCA": True,
+    },
+    "serviceAccount": {"create": True, "annotations": {"eks.amazonaws.com/role-arn": "arn"}},
+    "images": {"registry": "registry.example:5000/ml", "pullSecrets": ["pull"]},
+    "fetcher": {"extraArgs": ["--exclude", "*.md"], "resources": {"limits": {"memory": "2Gi"}}},
+    "server": {"gpus": 2, "extraArgs": ["-tp", "2", "-cc", '{"mode": 0}'], "apiKey": {"secret": "key"}},
+    "warmCache": {"uri": "/mnt/cache", "readOnly": True},
+    "service": {"type": "NodePort", "port": 80, "annotations": {"a": "b"}},
+    "monitoring": {"labels": {"release": "prometheus"}, "alerts": {"pods": r"llm\.-.*"}},
+    "replicas": 3,
+    "strategy": {"type": "Recreate"},
+    "extraEnv": [{"name": "A", "value": "1"}],
+    "extraVolumes": [{"name": "cache", "persistentVolumeClaim": {"claimName": "cache"}}],
+    "extraVolumeMounts": [{"name": "cache", "mountPath": "/mnt/cache"}],
+    "podLabels": {"team": "ml"},
+    "podAnnotations": {"a": "b"},
+    "nodeSelector": {"gpu": "h100"},
+    "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists"}],
+    "affinity": {"nodeAffinity": {}},
+    "priorityClassName": "serving",
+    "runtimeClassName": "nvidia",
+}
+
+
+def pod_spec(changes, *flags):
+    return only("Deployment", render(merged(LEAST, changes), *flags))["spec"]["template"]["spec"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags"),
+    [
+        pytest.param({}, (), id="least"),
+        pytest.param({"fetcher": {"mode": "init"}, "headStart": {"size": 0}}, (), id="init"),
+        pytest.param({}, OPENSHIFT, id="openshift"),
+        pytest.param(EVERYTHING, (), id="everything"),
+    ],
+)
+def test_the_chart_is_accepted(namespace, changes, flags):
+    values = merged(merged(LEAST, changes), {"monitoring": {"enabled": True}})
+    manifests = render(values, *flags, namespace=namespace.name)
+    assert {"Deployment", "Service", "PodMonitor", "PrometheusRule"} <= {each["kind"] for each in manifests}
+    namespace.dry_run(*manifests)
+
+
+def test_the_examples_are_accepted(namespace):
+    namespace.apply({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "s3-reader"}})
+    namespace.dry_run(example("deployment.yaml"), example("kserve/storage-container.yaml"))
+    namespace.dry_run(platforms.kserve_pod())
+    namespace.dry_run(platforms.production_stack_pod())
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"securityContext": {"allowPrivilegeEscalation": True}}, "restricted"),
+        ({"strategy": {"typo": "Recreate"}}, "unknown field"),
+    ],
+)
+def test_the_dry_run_can_fail(namespace, changes, complaint):
+    with pytest.raises(CommandError, match=complaint):
+        namespace.dry_run(*render(merged(LEAST, changes), namespace=namespace.name))
+
+
+def test_the_chart_lints():
+    assert "0 chart(s) failed" in run("helm", "lint", "--strict", CHART, "--set=model.uri=s3://models/llm")
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model": {"uri": ""}}, "model.uri"),
+        ({"model": {"uri": "https://models/llm"}}, "model.uri"),
+        ({"s3": {"credentialSecret": "s3"}}, "credentialSecret"),
+        ({"s3": {"caBundles": [{"key": "ca.crt"}]}}, "caBundles"),
+        ({"fetcher": {"mode": "job"}}, "fetcher.mode"),
+        ({"headStart": {"size": "4GB"}}, "headStart.size"),
+        ({"monitoring": {"interval": "60s"}}, "monitoring.interval"),
+    ],
+)
+def test_bad_values_are_refused_by_name(changes, named):
+    with pytest.raises(CommandError, match=f"(?s)schema.*{named}"):
+        render(merged(LEAST, changes))
+
+
+def test_monitoring_follows_the_prometheus_operator():
+    operator = ("--api-versions", "monitoring.coreos.com/v1")
+    bare = {"Deployment", "Service"}
+
+    def kinds(values, *flags):
+        return {manifest["kind"] for manifest in render(values, *flags)}
+
+    assert kinds(LEAST) == bare
+    assert kinds(LEAST, *operator) == bare | {"PodMonitor", "PrometheusRule", "ConfigMap"}
+    assert kinds(merged(LEAST, {"monitoring": {"enabled": False}}), *operator) == bare
+
+
+def test_openshift_is_left_to_choose_the_uid():
+    spec = pod_spec({}, *OPENSHIFT)
+    for part in [spec, *spec["initContainers"], *spec["containers"]]:
+        assert not {"runAsUser", "runAsGroup", "fsGroup"} & set(part["securityContext"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "limit"),
+    [
+        ({"headStart": {"size": "2Gi"}}, "2560Mi"),
+        ({"headStart": {"size": "100Mi"}}, "612Mi"),
+        ({"headStart": {"size": 0}}, "512Mi"),
+        ({"fetcher": {"mode": "init"}}, "512Mi"),
+        ({"fetcher": {"resources": {"limits": {"memory": "9Gi"}}}}, "9Gi"),
+    ],
+)
+def test_the_fetcher_has_memory_for_the_head_start_that_it_writes(changes, limit):
+    assert pod_spec(changes)["initContainers"][0]["resources"]["limits"]["memory"] == limit
+
+
+def test_gpus_join_the_other_limits():
+    server = {"gpus": 4, "gpuResource": "amd.com/gpu", "resources": {"limits": {"memory": "64Gi"}}}
+    limits = pod_spec({"server": server})["containers"][0]["resources"]["limits"]
+    assert limits == {"amd.com/gpu": 4, "memory": "64Gi"}
+
+
+@pytest.mark.parametrize(
+    ("images", "expected"),
+    [
+        ({"registry": "r.example:5000/ml/", "server": "llm:1"}, "r.example:5000/ml/llm:1"),
+        ({"server": "r.example:5000/llm"}, "r.example:5000/llm:{version}"),
+        ({"server": "llm@sha256:abc"}, "llm@sha256:abc"),
+    ],
+)
+def test_an_image_gets_the_charts_version_only_if_it_has_none(images, expected, version):
+    assert pod_spec({"images": images})["containers"][0]["image"] == expected.format(version=version)
+
+
+def test_everything_under_deploy_names_this_version(version):
+    pods = [platforms.plain_pod(), platforms.kserve_pod(), platforms.production_stack_pod()]
+    specs = [pod_spec({}), *(pod["spec"] for pod in pods)]
+    images = {each["image"] for spec in specs for each in spec["containers"] + spec.get("initContainers", [])}
+    assert images == {f"modelstage-fetcher:{version}", f"modelstage-server:{version}"}
