@@ -8,6 +8,7 @@ from typing import Any
 
 from modelstage.errors import ModelstageError, Reason, named
 from modelstage.manifest import Manifest
+from modelstage.model import limits
 from modelstage.model.headers import header_length
 from modelstage.model.plan import Plan
 from modelstage.model.review import bytes_to_review, review
@@ -94,12 +95,16 @@ async def _judge(report: Report, store: Store, survey: Survey) -> Plan:
         report.passed("headers", f"{len(plan.shards)} shards, {report.model.tensors} tensors")
     with _step(report, "files"):
         starts: dict[str, bytes] = {}
+        header_bytes = 0
 
         async def read_start(path: str) -> None:
+            nonlocal header_bytes
             stored = plan.files[path]
             starts[path] = await store.read(stored, 0, bytes_to_review(plan, path))
             if path.endswith(".safetensors"):
                 length = header_length(starts[path], stored.size, path)
+                header_bytes += length
+                limits.check(header_bytes, limits.MAX_TOTAL_HEADER_BYTES, "header bytes in auxiliary weights")
                 starts[path] += await store.read(stored, len(starts[path]), length)
 
         with survey.in_context():

@@ -13,6 +13,7 @@ from modelstage.model.entries import Listing, Stored
 from modelstage.model.headers import LENGTH_BYTES, header_length, parse_header
 from modelstage.model.layout import Layout, choose_layout
 from modelstage.model.plan import Header, Plan, main_shards, make_plan, parse_index
+from modelstage.model.review import bytes_to_review
 from modelstage.model.rules import Selection, sift
 from modelstage.options import Options
 from modelstage.s3.diagnosis import SOURCE_CHANGED_REMEDY
@@ -192,6 +193,8 @@ class Survey:
         return header
 
     def _check_budget(self, plan: Plan) -> None:
+        reviewed = sum(bytes_to_review(plan, path) for path in plan.files)
+        limits.check(reviewed, limits.MAX_REVIEWED_BYTES, "bytes of JSON to check")
         if plan.staged_bytes > self._request.max_staged_size:
             largest = sorted(plan.files.items(), key=lambda item: -item[1].size)[:3]
             raise ModelstageError(

@@ -2,9 +2,7 @@
 
 import codecs
 import json
-import posixpath
 import re
-from collections.abc import Collection
 from typing import Any
 
 import msgspec
@@ -13,18 +11,9 @@ from modelstage.errors import ModelstageError, Reason
 from modelstage.model import limits
 
 _LFS = re.compile(rb"(\xef\xbb\xbf)?version https://(git-lfs|hawser)\.github\.com/spec/")
-_LINK = re.compile(rb"(\.\./)+blobs/[0-9a-f]{40,64}\s*")
-_READ_BY_VLLM = re.compile(
-    r"(|adapter_|generation_|tokenizer_|(video_)?preprocessor_|processor_|quantize_|hf_quant_)config\.json"
-    r"|(params|tokenizer|tekken|special_tokens_map|added_tokens|chat_template|modules)\.json"
-    r"|sentence_\w+_config\.json|\d+_\w+/config\.json"
-)
-CONFIGS_WITH_CODE = (
-    "config.json",
-    "tokenizer_config.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-)
+_LINK = re.compile(rb"(\.\./)+blobs/[0-9a-f]{39,64}\s*")  # A shard's first read lacks its last byte.
+# vLLM takes an empty value in these for an absent file.
+_MAY_BE_EMPTY = re.compile(r"modules\.json|sentence_.*|hf_quant_config\.json")
 
 
 def check_not_placeholder(start: bytes, path: str) -> None:
@@ -42,20 +31,18 @@ def check_not_placeholder(start: bytes, path: str) -> None:
         )
 
 
-def is_read_by_vllm(path: str, others: Collection[str]) -> bool:
-    """Whether a JSON file must parse. A broken one that nothing reads does not stop a local copy either."""
-    return bool(_READ_BY_VLLM.fullmatch(path)) or (path == "vocab.json" and "tokenizer.json" not in others)
-
-
 def check_json(data: bytes, path: str) -> None:
     """Refuse what vLLM could not read. Well-formed JSON is checked without being built in memory."""
     try:
         data.decode()
         msgspec.json.decode(data, type=msgspec.Raw)
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
         load_json(data, path)  # It decides, and names the cause.
-    if not re.match(rb"\s*" + (rb"\[" if path == "modules.json" else rb"\{"), data):
-        raise invalid_json(path, "it holds no " + ("list" if path == "modules.json" else "object"))
+        if path == "tokenizer.json":
+            raise invalid_json(path, f"the tokenizers library takes no NaN or Infinity ({error})") from None
+    opening, name = (rb"\[", "list") if path == "modules.json" else (rb"\{", "object")
+    if not re.match(rb"\s*" + opening, data) and (not _MAY_BE_EMPTY.fullmatch(path) or load_json(data, path)):
+        raise invalid_json(path, f"it holds no {name}")
 
 
 def load_json(data: bytes, path: str) -> Any:
@@ -83,28 +70,3 @@ def invalid_json(path: str, cause: str) -> ModelstageError:
         f"{path} does not parse as vLLM would read it: {cause}.",
         "Save it as valid JSON in UTF-8 without a byte order mark, and upload it again.",
     )
-
-
-def missing_code(config: dict[str, Any], paths: Collection[str]) -> list[str]:
-    """The modules that the config's `auto_map` names but the model lacks. Nothing is imported."""
-    auto_map = config.get("auto_map")
-    targets = list(auto_map.values()) if isinstance(auto_map, dict) else [auto_map]
-    flat = [item for target in targets for item in (target if isinstance(target, list) else [target])]
-    # "org/repo--module.Class" lives in another repository.
-    modules = {item.rpartition(".")[0] + ".py" for item in flat if isinstance(item, str) and "--" not in item}
-    return sorted(module for module in modules if module not in paths)
-
-
-def missing_modules(modules: list[Any], paths: Collection[str]) -> list[str]:
-    """The files that a sentence-transformers pipeline needs but lacks. vLLM would skip that step silently."""
-    missing = []
-    for module in modules:
-        kind = str(module.get("type")).rpartition(".")[2] if isinstance(module, dict) else None
-        if kind in ("Pooling", "Dense"):
-            needs = [["config.json"], ["model.safetensors", "pytorch_model.bin"]][
-                : 2 if kind == "Dense" else 1
-            ]
-            for names in needs:
-                choices = [posixpath.normpath(posixpath.join(str(module.get("path", "")), n)) for n in names]
-                missing += [] if any(choice in paths for choice in choices) else choices[:1]
-    return missing

@@ -119,16 +119,18 @@ def _refuse_weightless(listing: Listing, top: set[str], skipped: dict[str, str])
             f"Every shard is excluded: {some(excluded)}.",
             "Shards are streamed, never downloaded, so leave them out of --exclude and KServe's patterns.",
         )
-    if others := [path for path in names if _UNSTREAMABLE.fullmatch(path)]:
+    has_config = bool(top & {"config.json", "params.json"})
+    deeper = any(path.endswith("/config.json") for path in listing.objects) and any(
+        path.endswith(".safetensors") for path in listing.objects
+    )
+    # Beside a config, these are the model's weights and what is deeper is only a part, such as 2_Dense.
+    if (others := [path for path in names if _UNSTREAMABLE.fullmatch(path)]) and (has_config or not deeper):
         raise ModelstageError(
             Reason.SAFETENSORS_REQUIRED,
             f"The only weights are {some(others)}, and streaming needs safetensors.",
             "Convert the model (transformers' save_pretrained does) and upload the .safetensors files.",
         )
-    deeper = any(path.endswith("/config.json") for path in listing.objects)
-    if top & {"config.json", "params.json"} and not (
-        deeper and any(".safetensors" in p for p in listing.objects)
-    ):
+    if has_config and not deeper:
         raise ModelstageError(
             Reason.SHARD_MISSING,
             "There is a config, but no .safetensors file beside it.",

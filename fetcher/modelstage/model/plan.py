@@ -2,6 +2,7 @@
 
 import hashlib
 import posixpath
+import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ from modelstage.model.headers import Tensor
 from modelstage.model.layout import Kind, Layout, rank_of
 from modelstage.model.rules import SMALL_WEIGHTS
 
+_USUAL_SHARD = re.compile(r"model(\.safetensors)?(-\d+-of-(?P<count>\d+))?\.safetensors")
 _STALE_REMEDY = "If the index is out of date and the shards are right, pass --ignore-index."
 
 
@@ -125,13 +127,18 @@ def make_plan(
 
     files = {path: stored for path, stored in layout.files.items() if path not in main}
     shards = {path: PlannedShard(main[path], sound[path], tuple(skips.get(path, ()))) for path in main}
-    skipped, warnings = dict(layout.skipped), []
+    skipped, warnings = dict(layout.skipped), [] if weight_map else _count_warnings(list(main))
     for path, stored in layout.candidates.items():
         if path in main:
             continue
         header = headers[path]
-        if isinstance(header, ModelstageError) or any(name in homes for name in header.names):
-            why = header.problem if isinstance(header, ModelstageError) else "It repeats indexed tensors."
+        # A side file may repeat some indexed tensors, such as the embeddings that a draft head shares.
+        if (
+            isinstance(header, ModelstageError)
+            or _USUAL_SHARD.fullmatch(path)
+            or homes.keys() >= {*header.names}
+        ):
+            why = header.problem if isinstance(header, ModelstageError) else "It is left from another upload."
             skipped[path] = "leftover shard"
             warnings.append(f"Ignoring {path}, which the index does not name. {why}")
             continue
@@ -142,6 +149,14 @@ def make_plan(
         else:
             shards[path] = PlannedShard(stored, header, side=True)
     return Plan(layout.kind, files, shards, skipped, warnings)
+
+
+def _count_warnings(paths: list[str]) -> list[str]:
+    """Only a warning, since the numbers in real checkpoints' names are often wrong."""
+    count = max((int(m["count"] or 0) for path in paths if (m := _USUAL_SHARD.fullmatch(path))), default=0)
+    if len(paths) >= count:
+        return []
+    return [f"There is no index, and only {len(paths)} of {count} numbered shards. Is the upload finished?"]
 
 
 def _assign(

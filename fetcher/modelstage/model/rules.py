@@ -21,7 +21,7 @@ _FOLDERS = {
     r"checkpoint-\d+|global_step\d+|runs|wandb|\.eval_results": "training state",
 }
 _FILES = {
-    r".*_\$folder\$|\.keep|\.gitkeep|\.s3keep|\.emptyFolderPlaceholder": "folder marker",
+    r".*_\$folder\$|\.keep|\.gitkeep|\.s3keep|\.bzEmpty|\.emptyFolderPlaceholder": "folder marker",
     r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini|.*~|.*:Zone\.Identifier": "desktop litter",
     r"\.git(attributes|ignore)": "tool data",
     r"README(\.\w+)?\.md|.*\.(pdf|ipynb)": "documentation",
