@@ -4,10 +4,13 @@ import os
 
 from modelstage.errors import ModelstageError, Reason
 
+# Editors and chat programs add byte order marks and zero-width spaces, which str.strip() keeps.
+_INVISIBLE = "\ufeff\u200b \t\r\n"
+
 
 def clean(value: str | None) -> str | None:
     """Without stray whitespace or surrounding quotes. Empty counts as unset."""
-    value = (value or "").strip()
+    value = (value or "").strip(_INVISIBLE).strip()
     if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
         value = value[1:-1].strip()
     return value or None

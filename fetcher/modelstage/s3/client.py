@@ -73,6 +73,7 @@ async def _open(
         s3={"addressing_style": connection.addressing},
         ignore_configured_endpoint_urls=True,
         max_pool_connections=MAX_CONNECTIONS,
+        read_timeout=None,  # Each request has our own deadline, which follows --timeout.
         retries={"total_max_attempts": 1, "mode": "standard"},
         # "auto" would ask the instance metadata service.
         defaults_mode="legacy",

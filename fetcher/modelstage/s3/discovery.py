@@ -1,5 +1,6 @@
 """The first request, which also finds out the addressing style and region that the store wants."""
 
+import asyncio
 import dataclasses
 import ipaddress
 import re
@@ -17,6 +18,7 @@ _MISADDRESSED = (
     Reason.CREDENTIALS_REJECTED,
     Reason.SOURCE_CHANGED,
 )
+_GUESS_SECONDS = 3.0  # The other style's host may never answer, and the refusal is due within five.
 
 
 async def first_page(store: Store, prefix: str) -> Page:
@@ -29,8 +31,9 @@ async def first_page(store: Store, prefix: str) -> Page:
     if failure.reason in _MISADDRESSED:
         for style in others:
             try:
-                return await _list(store, prefix, style, once=True)
-            except ModelstageError:
+                async with asyncio.timeout(_GUESS_SECONDS):
+                    return await _list(store, prefix, style, once=True)
+            except (ModelstageError, TimeoutError):
                 store.connection = dataclasses.replace(store.connection, addressing=first)
     if failure.reason is Reason.SOURCE_CHANGED:
         # "No such key" for a listing: the store took the bucket's name for a key.

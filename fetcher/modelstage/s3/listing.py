@@ -10,7 +10,7 @@ from modelstage.errors import ModelstageError, Reason, some
 from modelstage.model import limits
 from modelstage.model.entries import Listing, Stored
 from modelstage.model.rules import marks_a_model
-from modelstage.s3.answers import Page
+from modelstage.s3.answers import Page, not_s3
 from modelstage.s3.discovery import first_page
 from modelstage.s3.store import Store
 from modelstage.s3.uri import Source
@@ -62,7 +62,9 @@ async def list_tree(
             limits.check(pages, limits.MAX_PAGES, f"listing requests for {store.uri(prefix)}")
             if not page.token:
                 break
-            page = await store.list_page(prefix + folder, page.token)
+            token, page = page.token, await store.list_page(prefix + folder, page.token)
+            if page.token == token:
+                raise not_s3(f"The listing of {store.uri(prefix + folder)} repeats one page without end.")
         skipped.update({name: why for name in below if (why := skips_folder(name))})
         entered = sorted(below - skipped.keys())
         for name in entered:

@@ -1,7 +1,10 @@
 """The one retry policy: transient failures, with jitter, until the timeout passes without progress."""
 
+import asyncio
+import contextlib
 import random
 import time
+from collections.abc import AsyncIterator
 
 from modelstage.errors import ModelstageError
 from modelstage.logs import log
@@ -42,6 +45,33 @@ class Patience:
         note_retry(error, self._progress)
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
         return min(left, random.uniform(self._pause / 2, self._pause))
+
+
+class Deadline:
+    """Ends each attempt at one request when it falls silent."""
+
+    def __init__(self, timeout: float, patience: Patience, extra: float) -> None:
+        self._timeout = timeout
+        self._patience = patience
+        self._window = self._first_wait = stall_window(timeout) + extra
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        left = max(self._window, self._timeout - self._patience.waited)
+        try:
+            async with asyncio.timeout(min(self._first_wait, left)) as self._limit:
+                yield
+        except TimeoutError:
+            # A store that needs long to begin an answer would never finish one in equal windows.
+            self._first_wait *= 2
+            raise
+
+    def answered(self) -> None:
+        self._limit.reschedule(asyncio.get_running_loop().time() + self._window)
+
+    def progressed(self) -> None:
+        self._patience.renew()
+        self.answered()
 
 
 def note_retry(error: ModelstageError, progress: Progress) -> None:

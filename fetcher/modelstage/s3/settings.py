@@ -21,6 +21,7 @@ ENDPOINT_VARIABLES = (
     "S3_ENDPOINT",
     "RUNAI_STREAMER_S3_ENDPOINT",
 )
+_AWS_ENDPOINT = re.compile(r"https://s3([.-](?P<region>[a-z]{2}(-[a-z]+)+-\d+))?\.amazonaws\.com")
 _TRUE = ("1", "true")
 
 
@@ -30,6 +31,9 @@ def resolve_connection(options: Options) -> Connection:
     profile, storage = Profile(), kserve.storage_config()
     endpoint = _endpoint(options, storage, profile)
     region = options.region or storage.get("region") or variable("AWS_REGION", "AWS_DEFAULT_REGION")
+    if aws := _AWS_ENDPOINT.fullmatch(endpoint or ""):
+        # Each of these reaches only one region. Left to the region, the address follows a correction.
+        endpoint, region = None, aws["region"] or region
     region = region or profile.get("region") or "us-east-1"
     if not is_region(region):
         raise ModelstageError(
@@ -69,7 +73,7 @@ def _endpoint(options: Options, storage: dict[str, str], profile: Profile) -> st
     return next((_normalise(text, place) for place, text in places.items() if text), None)
 
 
-def _normalise(text: str, place: str) -> str | None:
+def _normalise(text: str, place: str) -> str:
     if "://" not in text:
         text = ("http://" if switch("S3_USE_HTTPS") is False else "https://") + text
     if "@" in text or "?" in text:
@@ -92,8 +96,6 @@ def _normalise(text: str, place: str) -> str | None:
         )
     # Signatures cover the Host header, from which some clients drop a default port and others do not.
     host = url.netloc.lower().removesuffix(":443" if url.scheme == "https" else ":80")
-    if (url.scheme, host) == ("https", "s3.amazonaws.com"):
-        return None  # The global address reaches only one region; let the region choose.
     return f"{url.scheme}://{host}{url.path.rstrip('/')}"
 
 

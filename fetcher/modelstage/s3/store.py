@@ -23,12 +23,11 @@ from modelstage.s3.client import MAX_CONNECTIONS, Client, Clients
 from modelstage.s3.connection import Connection
 from modelstage.s3.credentials import Credentials
 from modelstage.s3.diagnosis import Refusal, explain_refusal, explain_transport
-from modelstage.s3.retry import Patience, note_retry, stall_window
+from modelstage.s3.retry import Deadline, Patience, note_retry
 from modelstage.sizes import KIB, MIB
 from modelstage.tasks import in_thread
 
 T = TypeVar("T")
-Alive = Callable[[], None]
 
 _SIGN_OF_LIFE = 16 * KIB  # A body that brings less than this in one stall window is trickling.
 _MIN_UPLOAD_RATE = MIB
@@ -62,7 +61,7 @@ class Store:
     async def list_page(self, prefix: str, token: str | None = None, *, once: bool = False) -> Page:
         """One page of one folder: its objects and its sub-folders."""
 
-        async def attempt(client: Any, _: Alive) -> Page:
+        async def attempt(client: Any, _: Deadline) -> Page:
             more = {"ContinuationToken": token} if token else {}
             answer = await client.list_objects_v2(Bucket=self.bucket, Prefix=prefix, Delimiter="/", **more)
             return answers.page_of(answer, f"{self.uri(prefix)} at {self.connection.url}")
@@ -80,9 +79,10 @@ class Store:
         """Hand the range's bytes to the sink, each once. A broken body is resumed where it broke."""
         at, stop = start, stored.size if end is None else end
 
-        async def attempt(client: Any, alive: Alive) -> None:
+        async def attempt(client: Any, deadline: Deadline) -> None:
             nonlocal at
             answer = await self._get(client, stored, at, stop)
+            deadline.answered()
             async with answer["Body"]:
                 alive_at = at
                 while chunk := await answer["Body"].read(MIB):
@@ -91,7 +91,7 @@ class Store:
                     self.progress.fetched(len(chunk))
                     if at - alive_at >= _SIGN_OF_LIFE:
                         alive_at = at
-                        alive()
+                        deadline.progressed()
             if at != stop:
                 raise aiohttp.ClientPayloadError("the body ended early")
 
@@ -104,7 +104,7 @@ class Store:
         This reads one byte, because the answer to a HEAD would not say why it is a refusal.
         """
 
-        async def attempt(client: Any, _: Alive) -> tuple[str, float]:
+        async def attempt(client: Any, _: Deadline) -> tuple[str, float]:
             began = time.monotonic()
             answer = await self._get(client, stored, 0, 1)
             async with answer["Body"]:
@@ -114,7 +114,7 @@ class Store:
         return await self._request(f"read {self.uri(stored.key)}", attempt, once=once)
 
     async def write(self, key: str, path: Path) -> None:
-        async def attempt(client: Any, _: Alive) -> None:
+        async def attempt(client: Any, _: Deadline) -> None:
             with path.open("rb") as file:
                 await client.put_object(Bucket=self.bucket, Key=key, Body=file)
 
@@ -135,19 +135,20 @@ class Store:
     async def _request(
         self,
         action: str,
-        attempt: Callable[[Any, Alive], Awaitable[T]],
+        attempt: Callable[[Any, Deadline], Awaitable[T]],
         *,
         once: bool = False,
         extra: float = 0,
     ) -> T:
         async with self._slots:
             patience = Patience(self.timeout, self.progress)
+            deadline = Deadline(self.timeout, patience, extra)
             refusals = 0
             while True:
                 try:
                     client = await self._clients.current(self.connection)
                     try:
-                        return await self._attempt(client, action, attempt, extra, patience)
+                        return await self._attempt(client, action, attempt, deadline)
                     except ModelstageError as error:
                         if error.reason not in (Reason.CREDENTIALS_REJECTED, Reason.ACCESS_DENIED):
                             raise
@@ -167,19 +168,13 @@ class Store:
         self,
         client: Client,
         action: str,
-        attempt: Callable[[Any, Alive], Awaitable[T]],
-        extra: float,
-        patience: Patience,
+        attempt: Callable[[Any, Deadline], Awaitable[T]],
+        deadline: Deadline,
     ) -> T:
-        connection, window = client.connection, stall_window(self.timeout) + extra
-
-        def alive() -> None:
-            patience.renew()
-            limit.reschedule(asyncio.get_running_loop().time() + window)
-
+        connection = client.connection
         try:
-            async with asyncio.timeout(window) as limit:
-                return await attempt(client.s3, alive)
+            async with deadline.running():
+                return await attempt(client.s3, deadline)
         except Refusal as refusal:
             region = refusal.region
             if refusal.status < 404 and region and region not in self._regions_tried:

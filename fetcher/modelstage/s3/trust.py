@@ -100,7 +100,7 @@ def _system_certificates() -> list[str]:
 def _certificates(data: bytes) -> list[str]:
     """Each certificate in one spelling, so that equal ones compare equal."""
     result = []
-    for body in _CERTIFICATE.findall(data):
+    for body in _CERTIFICATE.findall(data.replace(b"\0", b"")):  # PowerShell redirects in UTF-16.
         text = "".join(body.decode().split())
         lines = "".join(text[start : start + 64] + "\n" for start in range(0, len(text), 64))
         result.append(f"-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")

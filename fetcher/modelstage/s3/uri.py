@@ -2,13 +2,15 @@
 
 import re
 from dataclasses import dataclass
-from urllib.parse import unquote, unquote_plus
+from urllib.parse import parse_qs, unquote, unquote_plus
 
 from modelstage.environment import clean
 from modelstage.errors import ModelstageError, Reason
 
-_S3 = re.compile(r"s3[an]?:/+(?P<bucket>[^/]*)(?P<path>.*)", re.IGNORECASE | re.DOTALL)
-_AWS_URL = re.compile(r"https://(?P<bucket>[^/]+)\.s3[.a-z0-9-]*\.amazonaws\.com(?P<path>/[^?]*)?")
+_S3 = re.compile(r"(s3[an]?:/+|arn:aws[a-z-]*:s3:::)(?P<bucket>[^/]*)(?P<path>.*)", re.IGNORECASE | re.DOTALL)
+_VIRTUAL_URL = re.compile(r"https://(?P<bucket>[^/]+)\.s3[.a-z0-9-]*\.amazonaws\.com(?P<path>/[^?]*)?")
+_PATH_URL = re.compile(r"https://s3([.-][a-z0-9-]+)?\.amazonaws\.com/(?P<bucket>[^/?]+)(?P<path>/[^?]*)?")
+_CONSOLE_URL = re.compile(r"https://[a-z0-9.-]*console\.aws\.amazon\.com/s3/buckets/([^/?]+)\??([^#]*).*")
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,254}")
 
 
@@ -32,7 +34,7 @@ class Source:
 
     def spellings(self) -> list["Source"]:
         """What the user may have meant, likeliest first. Keys can hold `//` and `%20`, but seldom do."""
-        single = re.sub("/+", "/", self.prefix).lstrip("/")
+        single = "".join(f"{part}/" for part in self.prefix.split("/") if part not in ("", "."))
         prefixes = dict.fromkeys([single, self.prefix, unquote(single), unquote_plus(single)])
         return [Source(self.bucket, prefix) for prefix in prefixes]
 
@@ -44,8 +46,11 @@ def is_uri(text: str) -> bool:
 
 def parse_source(text: str) -> Source:
     text = clean(text) or ""
-    match = _S3.fullmatch(text) or _AWS_URL.fullmatch(text)
-    if not match or not _BUCKET.fullmatch(match["bucket"]):
+    if console := _CONSOLE_URL.fullmatch(text):
+        text = f"s3://{console[1]}/{parse_qs(console[2]).get('prefix', [''])[0]}"
+    match = _S3.fullmatch(text) or _VIRTUAL_URL.fullmatch(text) or _PATH_URL.fullmatch(text)
+    # Arguments that are not UTF-8 arrive as surrogates, which no key can hold.
+    if not match or not _BUCKET.fullmatch(match["bucket"]) or re.search("[\ud800-\udfff]", text):
         # A pasted URL may carry a password or a signature.
         shown = re.sub(r"(?<=/)[^/].*@", "***@", text.partition("?")[0])
         raise ModelstageError(
