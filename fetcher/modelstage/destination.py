@@ -14,7 +14,15 @@ from pathlib import Path
 import msgspec
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.files import make_folder, sync_folder, try_lock, volume_errors, write_whole
+from modelstage.files import (
+    FOLDER_MODE,
+    make_folder,
+    share,
+    sync_folder,
+    try_lock,
+    volume_errors,
+    write_whole,
+)
 from modelstage.logs import log
 from modelstage.manifest import Manifest, read_manifest
 from modelstage.model.paths import MANIFEST_NAME, WORK_FOLDER, is_ours, is_safe
@@ -66,10 +74,12 @@ class Destination:
             target = self.path / name
             make_folder(target.parent)
             if target.is_dir() and not target.is_symlink():
-                target.rmdir()
+                shutil.rmtree(target)  # Only empty folders are left in it.
             file.replace(target)
-        for folder in {(self.path / name).parent for name in incoming}:
-            sync_folder(folder)
+        for folder in {parent for name in incoming for parent in Path(name).parents[:-1]}:
+            share(self.path / folder, FOLDER_MODE)  # A run may have been killed just after making it.
+            sync_folder(self.path / folder)
+        sync_folder(self.path)
         self._write_journal(self._owned - stale)
         write_whole(self.path / MANIFEST_NAME, manifest.encode(), scratch=self.scratch, durable=True)
         sync_folder(self.path)
@@ -87,8 +97,8 @@ class Destination:
             if parent not in stale and (place.is_symlink() or (place.exists() and not place.is_dir())):
                 raise self._conflict(parent)
         if target.is_dir() and not target.is_symlink():
-            inside = {str(p.relative_to(self.path)) for p in target.rglob("*") if not p.is_dir()}
-            if inside - stale:
+            inside = (p for p in target.rglob("*") if p.is_symlink() or not p.is_dir())
+            if {str(p.relative_to(self.path)) for p in inside} - stale:
                 raise self._conflict(name)
         elif name not in self._owned and os.path.lexists(target):
             if not is_intact(target, manifest.files[name]):

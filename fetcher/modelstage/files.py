@@ -14,7 +14,7 @@ from modelstage.errors import ModelstageError, Reason
 # Whatever the umask: the server reads under another UID, and on OpenShift the next writer
 # shares nothing with this one but its group.
 FILE_MODE = 0o664
-_FOLDER_MODE = 0o775
+FOLDER_MODE = 0o775
 
 
 def make_folder(path: Path) -> None:
@@ -27,12 +27,16 @@ def make_folder(path: Path) -> None:
         if not path.is_dir():
             raise
     else:
-        share(path, _FOLDER_MODE)
+        share(path, FOLDER_MODE)
 
 
 def share(path: Path, mode: int = FILE_MODE) -> None:
-    with contextlib.suppress(PermissionError):  # Some network volumes fix modes at mount time.
+    try:
         path.chmod(path.stat().st_mode | mode)
+    except OSError as error:
+        # Some network volumes fix modes at mount time.
+        if error.errno not in (errno.EPERM, errno.EACCES, errno.EOPNOTSUPP, errno.ENOSYS):
+            raise
 
 
 def write_whole(path: Path, data: bytes, *, scratch: Path | None = None, durable: bool = False) -> None:
