@@ -1,0 +1,57 @@
+"""Fetcher and server are upgraded apart. `format-1/` was staged by the first release: never regenerate it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from modelstage import ModelstageError, StagedModel, stage
+from tests.fetcher.outcomes import on_disk, staged_form
+from tests.support.checkpoints import read_files
+
+
+@pytest.fixture
+def old(dest):
+    return shutil.copytree(Path(__file__).with_name("format-1"), dest)
+
+
+def edit_manifest(folder, **members):
+    path = folder / "modelstage.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | members))
+
+
+def test_a_directory_of_format_1_opens_at_any_path(old):
+    model = StagedModel.open(old)
+    manifest = model.manifest
+    assert (manifest.source, manifest.bucket, manifest.name) == ("s3://models/org/tiny", "models", "tiny")
+    assert (manifest.connection.region, manifest.connection.addressing) == ("us-east-1", "path")
+    assert manifest.selection.exclude == ("notes/*",)
+    due = [(read.shard.key, t.name, t.offset, t.size) for read in model.reads() for t in read.tensors]
+    first, second = (len((old / f"model-0000{n}-of-00002.safetensors").read_bytes()) for n in (1, 2))
+    assert due == [
+        ("org/tiny/model-00001-of-00002.safetensors", "a", first, 16),
+        ("org/tiny/model-00002-of-00002.safetensors", "b", second, 16),
+        ("org/tiny/model-00002-of-00002.safetensors", "c", second + 16, 16),
+    ]
+
+
+def test_a_directory_of_format_1_can_be_updated(old, uri, files):
+    stage(uri, old)
+    assert on_disk(old) == staged_form(files)
+
+
+def test_a_later_release_may_add_fields(old):
+    before = StagedModel.open(old)
+    edit_manifest(old, added_later={"a": 1})
+    assert StagedModel.open(old) == before
+
+
+@pytest.mark.parametrize("version", [2, "1.1"])
+def test_an_unknown_format_is_refused_by_name_and_left_alone(old, uri, version):
+    edit_manifest(old, format=version, files="laid out differently")
+    before = read_files(old)
+    for use in (lambda: StagedModel.open(old), lambda: stage(uri, old)):
+        with pytest.raises(ModelstageError, match=f"^manifest_unsupported: .* has format {version!r}"):
+            use()
+    assert read_files(old) == before
