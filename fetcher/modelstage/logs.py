@@ -13,6 +13,7 @@ from modelstage.errors import ModelstageError, Reason
 from modelstage.redaction import safe_text
 
 _TERMINATION_LOG = Path("/dev/termination-log")
+_TERMINATION_BYTES = 4000  # Kubernetes cuts a longer message, and may cut the reason off with it.
 _console = structlog.dev.ConsoleRenderer(colors=True)
 _json = structlog.processors.JSONRenderer(default=str)
 
@@ -58,5 +59,6 @@ def report_failure(error: ModelstageError, termination_log: Path | None) -> int:
     log.error("failed", reason=error.reason.slug, message=error.message, **details)
     if termination_log or _TERMINATION_LOG.exists():
         with contextlib.suppress(OSError):
-            (termination_log or _TERMINATION_LOG).write_text(f"{error}\n", encoding="utf-8")
+            text = str(error).encode()[:_TERMINATION_BYTES].decode(errors="ignore")
+            (termination_log or _TERMINATION_LOG).write_text(f"{text}\n", encoding="utf-8")
     return error.reason.exit_code

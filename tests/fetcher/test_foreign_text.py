@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from modelstage import stage
+from modelstage import ModelstageError, Reason, stage
+from modelstage.logs import report_failure
 from tests.fetcher.outcomes import logged
 from tests.support import faults
 from tests.support.accounts import create_session, create_user
@@ -83,6 +84,14 @@ def test_a_message_is_one_bounded_line_that_keeps_its_remedy(uri, bucket, relay,
     relay.inject(faults.error(400, "Odd", text))
     messages.append(refused("store_refused", uri))
     assert all(message.isprintable() and len(message) < 4000 and message[-1] == "." for message in messages)
+
+
+def test_a_termination_message_fits_what_kubernetes_keeps(tmp_path):
+    assert (
+        report_failure(ModelstageError(Reason.KEY_UNSAFE, "模" * 2000, "Rename it."), tmp_path / "note") == 4
+    )
+    assert (tmp_path / "note").read_text().startswith("key_unsafe: 模")
+    assert (tmp_path / "note").stat().st_size <= 4096
 
 
 def test_a_log_line_is_never_broken_by_a_key(moto, uri, bucket, dest, capsys):

@@ -18,6 +18,7 @@ from modelstage.s3.trust import bundle_file
 from modelstage.tasks import in_thread
 
 MAX_CONNECTIONS = 64
+_MIN_CREDENTIAL_SECONDS = 10.0  # On a busy node, walking the chain can outlast a short --timeout.
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Clients:
 
     async def _resolve(self, connection: Connection) -> None:
         try:
-            async with asyncio.timeout(max(self._timeout, 1)):
+            async with asyncio.timeout(max(self._timeout, _MIN_CREDENTIAL_SECONDS)):
                 self.credentials = await in_thread(lambda: resolve_credentials(connection))
         except TimeoutError:
             raise ModelstageError(

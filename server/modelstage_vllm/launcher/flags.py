@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,11 @@ class Flags:
         """A size that defaults to 1. vLLM reports a value that is no number."""
         text = self.value(name) or ""
         return int(text) if text.isdecimal() else 1
+
+    @property
+    def local_ranks(self) -> int:
+        sizes = (self.count(f"{kind}-parallel-size") for kind in ("tensor", "pipeline", "data"))
+        return max(1, math.prod(sizes) // max(1, self.count("nnodes")))
 
     def member(self, name: str, key: str) -> Any:
         """One key of a JSON flag, which may also be written --name.key VALUE."""

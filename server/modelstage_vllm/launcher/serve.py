@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.head_start.prefetch import give_head_start
+from modelstage.host import memory_headroom, usable_cores
 from modelstage.lifecycle import exit_now, run_command, until_signalled
 from modelstage.logs import log, report_failure
 from modelstage.monitor import monitored
@@ -19,7 +20,7 @@ from modelstage.s3.uri import is_uri
 from modelstage.sizes import GIB
 from modelstage.staged import StagedModel
 from modelstage.status import summarise
-from modelstage.tasks import cancel
+from modelstage.tasks import cancel, in_thread
 from modelstage_vllm import compat
 from modelstage_vllm.engine_setup import check_load_format, prepare_environment
 from modelstage_vllm.fit import check_ranks
@@ -30,6 +31,7 @@ from modelstage_vllm.launcher.state import forget_earlier_run, state_directory
 from modelstage_vllm.launcher.supervisor import Ending, supervise
 from modelstage_vllm.names import LOAD_FORMAT, MIDDLEWARE
 from modelstage_vllm.prepare import prepare_companion, prepare_model
+from modelstage_vllm.streaming.tuning import Host, check_ring, tune
 from modelstage_vllm.warm.cache import WarmCache
 
 # What vLLM's own processes take before the weights, which head start must leave them.
@@ -76,9 +78,8 @@ async def _serve(model: str, flags: Flags, options: Options, progress: Progress)
             return await supervise(arguments, environment, options, progress, lambda: start(warm.publish()))
 
         if progress.record.wants_head_start:
-            ranks = flags.count("tensor-parallel-size") * flags.count("pipeline-parallel-size")
-            ranks = max(1, ranks * flags.count("data-parallel-size") // max(1, flags.count("nnodes")))
-            start(give_head_start(staged, options, progress, reserved=_SERVER_MEMORY + ranks * _RANK_MEMORY))
+            reserved = _SERVER_MEMORY + flags.local_ranks * _RANK_MEMORY
+            start(give_head_start(staged, options, progress, reserved=reserved))
         ending = await run()
         if ending.code and not ending.served and not ending.error and warm.discard():
             forget_earlier_run(progress, keep=SERVER)
@@ -95,11 +96,24 @@ async def _prepare(model: str, flags: Flags, options: Options, progress: Progres
     check_ranks(
         staged, stages=flags.count("pipeline-parallel-size"), ranks=flags.count("tensor-parallel-size")
     )
+    await in_thread(lambda: _check_memory(staged, flags))
     connection = staged.manifest.connection
     await stage_companions(
         flags, lambda name, kind: prepare_companion(name, kind, connection, options, progress)
     )
     return staged
+
+
+def _check_memory(staged: StagedModel, flags: Flags) -> None:
+    """The loader decides with what is free then. This spares a boot where the answer is already no."""
+    sizes = [tensor.size for path in staged.main_shards for tensor in staged.reads([path])[0].tensors]
+    limit = flags.member("model-loader-extra-config", "memory_limit")
+    if str(limit).isdecimal():
+        check_ring(int(limit), max(sizes))
+    else:
+        # One rank, since there is no telling yet which of them will share this container.
+        host = Host(cores=usable_cores(), memory=memory_headroom(), ranks=1)
+        tune(host, latency=0, largest=max(sizes), total=sum(sizes))
 
 
 def _suits_head_start(flags: Flags) -> bool:
@@ -131,7 +145,9 @@ def _environment(staged: StagedModel, options: Options) -> dict[str, str]:
 def _exit_code(ending: Ending, options: Options, progress: Progress) -> int:
     if ending.error:  # Whoever found it has counted it.
         return report_failure(ending.error, options.termination_log)
-    if ending.code:
+    # When its engine dies, vLLM's API server shuts down in good order, with 0. Nobody asked it to.
+    code = ending.code or int(ending.served)
+    if code:
         hint = " Something killed it, most often for lack of memory." if ending.code == 137 else ""
         error = ModelstageError(
             Reason.VLLM_FAILED,
@@ -140,4 +156,4 @@ def _exit_code(ending: Ending, options: Options, progress: Progress) -> int:
         )
         progress.failed(error)
         report_failure(error, options.termination_log)
-    return ending.code
+    return code

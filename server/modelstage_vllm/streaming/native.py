@@ -4,7 +4,9 @@ A blocked native read cannot be interrupted, and while it blocks the main thread
 So the streamer lives in a thread of its own, and the caller waits for it with a deadline.
 """
 
+import atexit
 import contextlib
+import ctypes
 import os
 import queue
 import threading
@@ -26,6 +28,7 @@ from modelstage_vllm.streaming.tuning import Tuning
 
 _MIN_CONNECTION_RATE = 2048  # Bytes a second; below it, the streamer makes the request again.
 _POLL = 0.1
+_EXIT_PATIENCE = 0.5
 # When one S3 streamer closes, any other in the process ends early without an error.
 _only_streamer = threading.Lock()
 
@@ -39,6 +42,14 @@ class Range:
 
 class AttemptFailed(Exception):
     """The streamer gave up, and has closed. Its own message names neither the object nor the cause."""
+
+
+@atexit.register
+def _leave_blocked_reads() -> None:
+    """The streamer's C++ destructors would wait for its reads. End with the same status before they run."""
+    if not _only_streamer.acquire(timeout=_EXIT_PATIENCE):
+        libc = ctypes.CDLL(None)
+        libc.on_exit(libc._exit, None)
 
 
 class Attempt:

@@ -34,9 +34,10 @@ def stream_tensors(
     ]
     for due in dues:
         torch_layout(due.tensor)  # Refuses an unusable dtype before anything is read.
-    load = progress.record.load = progress.record.load or Load(settings.rank, settings.local_ranks)
+    load = progress.record.load or Load(settings.rank, settings.local_ranks)
     load.expected_bytes += sum(due.tensor.size for due in dues)
     load.active, load.position = True, None
+    progress.record.load = load  # Not before, or an idle rank would seem to have passed every piece.
     progress.staged(manifest)
     progress.enter("loading")  # Head start stops fetching when it sees this.
     began = time.monotonic() - load.seconds

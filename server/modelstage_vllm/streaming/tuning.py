@@ -60,12 +60,7 @@ def tune(host: Host, *, latency: float, largest: int, total: int) -> Tuning:
     request_seconds = latency + min(0.1, 0.05 + 2.5 * latency)
     ring, clients, in_flight = _set_by_user(RING, -1), _set_by_user(CLIENTS), _set_by_user(IN_FLIGHT)
     clients = clients or _set_by_user(_LEGACY_CLIENTS)
-    if ring is not None and 0 < ring < largest:
-        raise ModelstageError(
-            Reason.MEMORY_TOO_SMALL,
-            f"The memory limit is {ring} bytes, but the largest tensor has {largest}.",
-            f"Raise memory_limit or {RING}, or leave it unset.",
-        )
+    check_ring(ring or 0, largest)
 
     share = host.memory // host.ranks
     scale = 1.0
@@ -94,6 +89,15 @@ def tune(host: Host, *, latency: float, largest: int, total: int) -> Tuning:
             "Raise the container's memory limit, or lower memory_limit and concurrency if you set them.",
         )
     return tuning
+
+
+def check_ring(ring: int, largest: int) -> None:
+    if 0 < ring < largest:
+        raise ModelstageError(
+            Reason.MEMORY_TOO_SMALL,
+            f"The memory limit is {ring} bytes, but the largest tensor has {largest}.",
+            f"Raise memory_limit or {RING}, or leave it unset.",
+        )
 
 
 def _set_by_user(name: str, least: int = 1) -> int | None:

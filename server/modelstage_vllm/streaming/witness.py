@@ -98,7 +98,8 @@ class Witness:
             ) as store:
                 answers = await together(store.touch(stored, once=once) for stored in shards)
                 if not self.latency:  # Again, alone and on a warm connection.
-                    self.latency = (await store.touch(shards[0], once=once))[1]
+                    again = await store.touch(shards[0], once=once)
+                    self.latency = min(seconds for _, seconds in [*answers, again])
                 self.credentials = store.credentials
                 return answers
 

@@ -1,0 +1,54 @@
+"""Ray Data LLM. Its libraries are imported late, as they take seconds and a staging task needs none."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import ray
+
+from modelstage.errors import ModelstageError, Reason
+from modelstage_vllm.ray.nodes import stage_on_nodes
+from modelstage_vllm.ray.pins import Pin
+from modelstage_vllm.ray.plan import make_plan
+
+_TOKENIZING_STAGES = ("ChatTemplateStage", "TokenizeStage", "DetokenizeStage")
+
+
+def build_processor(config: Any, *args: Any, **kwargs: Any) -> Any:
+    """`ray.data.llm.build_processor` for a `vLLMEngineProcessorConfig`. Every row meets today's revision.
+
+    `model_source` is an s3:// URI, or a directory that a fetcher stages on every node. `engine_kwargs`
+    takes what `engine_args` takes. Raises ModelstageError.
+    """
+    from ray.data import llm
+
+    if not isinstance(config, llm.vLLMEngineProcessorConfig):
+        raise ModelstageError(
+            Reason.BAD_SETTING,
+            f"The config is a {type(config).__name__}.",
+            "Pass a ray.data.llm.vLLMEngineProcessorConfig.",
+        )
+    plan = make_plan(config.model_source, config.engine_kwargs, config.runtime_env)
+    changes = {name: getattr(plan, name) for name in ("model_source", "engine_kwargs", "runtime_env")}
+    processor = llm.build_processor(config.model_copy(update=changes, deep=True), *args, **kwargs)
+
+    tokenizer = plan.engine_kwargs.get("tokenizer")
+    for name, stage in processor.stages.items():
+        arguments = stage.fn_constructor_kwargs
+        # Ray would tokenize with the model's own files, whatever the engine is told.
+        if tokenizer and name in _TOKENIZING_STAGES and arguments["model"] == plan.model_source:
+            arguments["model"] = tokenizer
+        # A copy, because assigning to a stage validates it again, which forgets its placement.
+        processor.stages[name] = stage.model_copy(update={"fn": _staging_first(stage.fn, plan.pins)})
+    return processor
+
+
+def _staging_first(actor: Any, pins: Sequence[Pin]) -> Any:
+    """Ray Data has no hook before a stage reads the model, and may start its actors on any node."""
+
+    class Staging(actor):  # type: ignore[misc]
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            stage_on_nodes(pins, ray.util.get_current_placement_group())
+            super().__init__(*args, **kwargs)
+
+    Staging.__name__ = Staging.__qualname__ = actor.__name__  # Progress bars and metrics show it.
+    return Staging

@@ -1,0 +1,77 @@
+"""What one node has staged, in a form from which any other node can stage exactly the same."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelstage.errors import ModelstageError, Reason
+from modelstage.manifest import check_revision
+from modelstage.options import Options
+from modelstage.progress import Progress
+from modelstage.s3.connection import Connection
+from modelstage.s3.uri import parse_source
+from modelstage.staged import StagedModel
+from modelstage.staging import stage_model
+from modelstage.survey import Request
+from modelstage.tasks import in_thread
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pin:
+    """It travels in Ray's config, so like the manifest it holds no secret: each node has its own."""
+
+    path: Path
+    request: Request
+    connection: Connection
+    timeout: float
+    fetched: bool
+    """A fetcher owns the directory on each node, so it is checked and never written."""
+
+    @classmethod
+    def of(cls, staged: StagedModel, options: Options, *, fetched: bool) -> "Pin":
+        manifest = staged.manifest
+        request = Request(
+            source=parse_source(manifest.source),
+            selection=manifest.selection,
+            max_staged_size=options.max_staged_size,
+            expect_revision=staged.revision,
+            tokenizer=manifest.kind == "tokenizer",
+        )
+        return cls(
+            path=staged.path,
+            request=request,
+            connection=manifest.connection,
+            timeout=options.timeout,
+            fetched=fetched,
+        )
+
+    async def stage(self) -> None:
+        """Make this node hold the pinned revision, at the pinned path."""
+        try:
+            if self.fetched:
+                staged = await in_thread(lambda: StagedModel.open(self.path))
+                check_revision(staged.revision, self.request.expect_revision, self.path)
+            elif not await in_thread(self._is_in_place):
+                await stage_model(self.request, self.path, self.connection, self.timeout, Progress())
+        except ModelstageError as error:
+            if remedy := self._remedy(error.reason):
+                raise ModelstageError(error.reason, error.problem, remedy) from None
+            raise
+
+    def _is_in_place(self) -> bool:
+        """Many actors start on one node, and only the first needs the store."""
+        try:
+            manifest = StagedModel.open(self.path).manifest
+        except ModelstageError:
+            return False
+        # The loader takes the endpoint and the CA from the manifest, and an earlier job's may be stale.
+        return self.request.is_met_by(manifest) and manifest.connection == self.connection
+
+    def _remedy(self, reason: Reason) -> str | None:
+        """The usual remedies name flags, which nobody has passed here."""
+        if reason is Reason.REVISION_MISMATCH and self.fetched:
+            return "Recreate all pods of the Ray cluster together. Give each revision its own folder."
+        if reason is Reason.REVISION_MISMATCH:
+            return "The model has changed since this application or job began. Restore it, or start anew."
+        if reason is Reason.VOLUME_UNWRITABLE:
+            return "Set cache_dir in engine_kwargs to a folder that every node can write."
+        return None

@@ -1,0 +1,94 @@
+"""Decides once, where the application or the job is built, what every node will load."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from modelstage.errors import ModelstageError, Reason
+from modelstage.manifest import check_revision
+from modelstage.model.paths import MANIFEST_NAME
+from modelstage.options import OPTION_NAMES, Options
+from modelstage.s3.uri import is_uri
+from modelstage.staged import StagedModel
+from modelstage_vllm.api import engine_args
+from modelstage_vllm.names import EXTRA_CONFIG_KEY, PLUGIN
+from modelstage_vllm.ray.pins import Pin
+
+_SECRETS = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_CONTAINER_AUTHORIZATION_TOKEN")
+_NOT_FOR_RAY = {
+    "model": "Name the model in model_source.",
+    "served_model_name": "Leave it out. Ray Serve uses model_id.",
+    "lora_modules": "Ray sends no request to such adapters. Use its dynamic_lora_loading_path.",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Ray's own settings, rewritten, and what a node must stage before it acts on them."""
+
+    model_source: str
+    engine_kwargs: dict[str, Any]
+    runtime_env: dict[str, Any] | None
+    pins: tuple[Pin, ...]
+
+
+def make_plan(source: object, engine_kwargs: Mapping[str, Any], runtime_env: dict[str, Any] | None) -> Plan:
+    """Stages on this node too, so that a bad model is refused before any GPU is claimed."""
+    if not isinstance(source, str) or not (is_uri(source) or os.path.isabs(source)):
+        raise ModelstageError(
+            Reason.BAD_SOURCE,
+            f"model_source is {source!r}.",
+            "Give an s3:// URI, or the absolute path of a directory that a fetcher stages on every node.",
+        )
+    for name, remedy in _NOT_FOR_RAY.items():
+        if name in engine_kwargs:
+            raise ModelstageError(Reason.BAD_SETTING, f"engine_kwargs has {name}.", remedy)
+    refuse_secrets(runtime_env)
+
+    options = Options.read({name: engine_kwargs[name] for name in OPTION_NAMES & engine_kwargs.keys()})
+    arguments = engine_args(source, **engine_kwargs)
+    pins = {
+        path: Pin.of(StagedModel.open(path), options, fetched=not is_uri(given))
+        for given, path in _staged_paths({**engine_kwargs, "model": source}, arguments)
+    }
+    path = arguments.pop("model")
+    if for_loader := arguments["model_loader_extra_config"].get(EXTRA_CONFIG_KEY):
+        # Another job on this node may have staged a newer revision in between.
+        check_revision(pins[path].request.expect_revision or "", for_loader["expect_revision"], path)
+    del arguments["served_model_name"]
+    return Plan(
+        model_source=path,
+        engine_kwargs=arguments,
+        runtime_env=_allowing_our_plugin(runtime_env),
+        pins=tuple(pins.values()),
+    )
+
+
+def refuse_secrets(runtime_env: Mapping[str, Any] | None) -> None:
+    for name in _SECRETS:
+        if name in ((runtime_env or {}).get("env_vars") or {}):
+            raise ModelstageError(
+                Reason.BAD_SETTING,
+                f"runtime_env has {name}, which Ray would log and show on its dashboard.",
+                "Give each node its credentials: a role, a profile, or the environment of `ray start`.",
+            )
+
+
+def _staged_paths(given: Any, result: Any) -> Iterator[tuple[str, str]]:
+    """Each staged directory among the arguments, at any depth, with the name that it was given by."""
+    if isinstance(given, Mapping) and isinstance(result, Mapping):
+        for key in filter(result.__contains__, given):
+            yield from _staged_paths(given[key], result[key])
+    elif isinstance(result, str) and os.path.isabs(result) and os.path.exists(f"{result}/{MANIFEST_NAME}"):
+        yield str(given), result
+
+
+def _allowing_our_plugin(runtime_env: dict[str, Any] | None) -> dict[str, Any] | None:
+    """vLLM's Ray workers take their variables from their own node, not from the engine's process."""
+    variables = (runtime_env or {}).get("env_vars") or {}
+    allowed = variables.get("VLLM_PLUGINS", os.environ.get("VLLM_PLUGINS"))
+    if allowed is None:
+        return runtime_env
+    plugins = dict.fromkeys(filter(None, [*allowed.split(","), PLUGIN]))
+    return {**(runtime_env or {}), "env_vars": {**variables, "VLLM_PLUGINS": ",".join(plugins)}}

@@ -1,0 +1,22 @@
+"""The examples of docs/ray.md and deploy/kuberay, as they are written."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tests.support.process import ROOT
+
+
+def save_example(name: str, folder: Path) -> Path:
+    """Write out the block of docs/ray.md whose first line is the comment `# name`."""
+    page = (ROOT / "docs/ray.md").read_text()
+    (block,) = re.findall(rf"^```\w+\n(# {re.escape(name)}\n.*?)^```", page, re.DOTALL | re.MULTILINE)
+    (folder / name).write_text(block)
+    return folder / name
+
+
+def kuberay(name: str) -> dict[str, Any]:
+    """The manifests of one file, by kind."""
+    return {each["kind"]: each for each in yaml.safe_load_all((ROOT / "deploy/kuberay" / name).read_text())}

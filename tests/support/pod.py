@@ -1,0 +1,72 @@
+"""What a pod gives its containers, made from namespaces and cgroups: volumes and limits."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.process import http, wait_until
+
+
+@contextlib.contextmanager
+def memory_volume() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(dir="/dev/shm", prefix="test-") as folder:
+        yield Path(folder)
+
+
+def with_read_only(folder: Path, command: list[object]) -> list[object]:
+    """The command, seeing `folder` as a read-only mount."""
+    script = 'mount --bind -o ro "$0" "$0" && exec "$@"'
+    return [
+        "unshare",
+        "--mount",
+        *(["--map-root-user"] if os.getuid() else []),
+        "sh",
+        "-c",
+        script,
+        folder,
+        *command,
+    ]
+
+
+class MemoryLimit:
+    """A memory cgroup below our own. It takes root and cgroup v1; elsewhere the test is skipped."""
+
+    def __init__(self, limit: int) -> None:
+        lines = (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines())
+        ours = next((path for _, controllers, path in lines if controllers == "memory"), None)
+        if ours is None or not os.access(parent := f"/sys/fs/cgroup/memory{ours}", os.W_OK):
+            pytest.skip("needs a writable v1 memory cgroup")
+        self._folder = Path(tempfile.mkdtemp(dir=parent, prefix="test-"))
+        (self._folder / "memory.limit_in_bytes").write_text(str(limit))
+
+    def around(self, command: list[object]) -> list[object]:
+        return ["sh", "-c", 'echo $$ > "$0" && exec "$@"', self._folder / "cgroup.procs", *command]
+
+    def __enter__(self) -> "MemoryLimit":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        wait_until(lambda: not (self._folder / "cgroup.procs").read_text())
+        self._folder.rmdir()
+
+
+def samples(text: str) -> dict[str, float]:
+    """Our series in an exposition, as {"phase/loading": 1.0, "staged": 1.0}. None may come twice."""
+    found = {}
+    for family in text_string_to_metric_families(text):
+        for sample in family.samples:
+            if sample.name.startswith("modelstage_"):
+                name = "/".join([sample.name.removeprefix("modelstage_"), *sample.labels.values()])
+                assert name not in found
+                found[name] = sample.value
+    return found
+
+
+def scrape(port: int) -> dict[str, float]:
+    status, text = http(f"http://127.0.0.1:{port}/metrics")
+    return samples(text) if status == 200 else {}
