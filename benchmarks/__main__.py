@@ -65,6 +65,7 @@ def measure(lab: Lab, scenario: Scenario, contenders: list[str], runs: int) -> d
         # Otherwise the first run would compete with the kernel writing out what was uploaded.
         os.sync()
         samples: dict[str, list[Sample]] = {name: [] for name in contenders}
+        runs = 1 if scenario.is_count else runs
         for number in range(runs):
             # Each round begins with another contender, so that none always follows the same one.
             shift = number % len(contenders)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from benchmarks.lab import Lab, Sample, WrongOutputError, s5cmd_copy, succeeded
-from benchmarks.reference import PROMPTS, acceptable_tokens
+from benchmarks.reference import PROMPTS, acceptable_tokens, check_tokens, next_tokens
 from tests.support import engine
 from tests.support.process import BIN, MODELSTAGE, Process, free_port, http, run, wait_until
 from tests.support.stores import Store
@@ -103,15 +103,15 @@ class Starts:
             [*command, *engine.engine_flags(port, eager=self.eager)], env=env, cwd=lab.home
         ) as server:
             ends |= _watch(server, port)
-            tokens = _next_tokens(port, PROMPTS[:1])
+            tokens = next_tokens(port, PROMPTS[:1])
             ends["first request"] = time.monotonic()
-            tokens += _next_tokens(port, PROMPTS[1:])
+            tokens += next_tokens(port, PROMPTS[1:])
             if then:
                 then(server, port)
         (lab.disk / "last.log").write_text(server.result().stdout + server.result().stderr)
 
-        if real_weights and not all(token in good for token, good in zip(tokens, acceptable, strict=True)):
-            raise WrongOutputError(f"{command} gave the tokens {tokens}; expected were {acceptable}.")
+        if real_weights:
+            check_tokens(command, tokens, acceptable)
         times = [began, *(ends[phase] for phase in PHASES)]
         phases = dict(zip(PHASES, (b - a for a, b in itertools.pairwise(times)), strict=True))
         sample = {"seconds": times[-1] - began, "phases": phases, "tokens": tokens}
@@ -139,8 +139,3 @@ def _watch(server: Process, port: int) -> dict[str, float]:
     if ends.keys() != PHASE_ENDS.keys():
         raise WrongOutputError(f"This vLLM's log lacks a line that PHASE_ENDS expects: {server.result()}")
     return ends | {"warm-up": time.monotonic()}
-
-
-def _next_tokens(port: int, prompts: list[list[int]]) -> list[int]:
-    body = {"prompt": prompts, "max_tokens": 1, "temperature": 0, "return_token_ids": True}
-    return [choice["token_ids"][0] for choice in engine.ask(port, "/v1/completions", body)["choices"]]

@@ -3,6 +3,9 @@
 import json
 from pathlib import Path
 
+from benchmarks.lab import WrongOutputError
+from tests.support import engine
+
 TOKENS = [504, 3575, 282, 4649, 314, 7042]
 PROMPTS = [TOKENS[:length] for length in range(3, len(TOKENS) + 1)]
 # In bfloat16, a token whose logit is this close to the best may win. That admits a few of 49,152.
@@ -16,6 +19,16 @@ def acceptable_tokens(model: Path) -> list[list[int]]:
     if not saved.exists() or json.loads(saved.read_text())["key"] != key:
         saved.write_text(json.dumps({"key": key, "tokens": _compute(model)}))
     return json.loads(saved.read_text())["tokens"]
+
+
+def next_tokens(port: int, prompts: list[list[int]]) -> list[int]:
+    body = {"prompt": prompts, "max_tokens": 1, "temperature": 0, "return_token_ids": True}
+    return [choice["token_ids"][0] for choice in engine.ask(port, "/v1/completions", body)["choices"]]
+
+
+def check_tokens(command: list[object], tokens: list[int], acceptable: list[list[int]]) -> None:
+    if not all(token in good for token, good in zip(tokens, acceptable, strict=True)):
+        raise WrongOutputError(f"{command} gave the tokens {tokens}; expected were {acceptable}.")
 
 
 def _compute(model: Path) -> list[list[int]]:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from benchmarks.results import FIGURES, Results
-from benchmarks.scenarios import LABELS
+from benchmarks.results import FIGURES, READS, Results
+from benchmarks.scenarios import LABELS, SCENARIOS
 from benchmarks.targets import TARGETS
 
 
@@ -19,6 +19,8 @@ def _table(header: list[str], rows: Iterable[list[str]]) -> str:
 
 
 def _amount(figure: str, value: float) -> tuple[str, str]:
+    if figure == READS:
+        return f"{value:.2f}", "checkpoints"
     if figure == "seconds":
         return f"{value:.{1 if value >= 10 else 2}f}", "s"
     return f"{value / 1e6:.{1 if value < 1e8 else 0}f}", "MB" if figure == "memory_bytes" else "MB/s"
@@ -32,7 +34,7 @@ def _spread(entry: dict[str, Any], figure: str) -> str:
 
 
 def _run_rows(results: Results) -> Iterator[list[str]]:
-    for result in results.values():
+    for result in (result for name, result in results.items() if not SCENARIOS[name].is_count):
         title = result["title"]
         if len({entry["measured_at"] for entry in result["contenders"].values()}) > 1:
             title += " (not interleaved)"

@@ -17,6 +17,7 @@ from benchmarks.scenarios import SCENARIOS
 from tests.support.process import ROOT
 
 FIGURES = ("seconds", "memory_bytes", "bytes_per_second")
+READS = "checkpoints_read"
 Results = dict[str, dict[str, Any]]
 
 
@@ -48,7 +49,7 @@ def save(directory: Path, name: str, samples: dict[str, list[Sample]], *, small:
 
 def _summary(runs: list[Sample]) -> dict[str, Any]:
     summary = {}
-    for figure in FIGURES:
+    for figure in (*FIGURES, READS):
         if values := [run[figure] for run in runs if figure in run]:
             summary[figure] = {"median": statistics.median(values), "min": min(values), "max": max(values)}
     return summary | {"runs": runs}

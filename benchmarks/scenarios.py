@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from benchmarks import fetches
 from benchmarks.first_token import Starts
 from benchmarks.lab import Contender
+from benchmarks.ranks import two_ranks
 from benchmarks.streams import Streams
 
 CAP = 50e6
@@ -19,6 +20,8 @@ class Scenario:
     bytes_per_second: float | None = None
     latency: float = 0
     needs_gpu: bool = False
+    is_count: bool = False
+    """It counts bytes, so one run tells all and its time means nothing."""
 
 
 eager, compiled = Starts(eager=True), Starts(eager=False)
@@ -68,6 +71,17 @@ SCENARIOS = {
         {"50-shards": fetches.modelstage_with_shards(50), "500-shards": fetches.modelstage_with_shards(500)},
         latency=0.02,
     ),
+    "ranks": Scenario(
+        "Two ranks",
+        {
+            "stock-tensor": two_ranks("tensor", stock=True),
+            "tensor": two_ranks("tensor"),
+            "distributed": two_ranks("tensor", "--model-loader-extra-config", '{"distributed": true}'),
+            "stock-pipeline": two_ranks("pipeline", stock=True),
+            "pipeline": two_ranks("pipeline", "--head-start", "0"),
+        },
+        is_count=True,
+    ),
     # Last, because its 15 GB push everything else out of the page cache.
     "stream-tenfold": Scenario(
         "Stream alone, loopback, ten times the size", {"modelstage": to_cpu.modelstage_tenfold}
@@ -82,4 +96,6 @@ LABELS = {
     "floor": "floor: dummy weights, warm",
     "streamer": "streamer defaults",
     "kserve": "kserve-storage, skipping weights",
+    "stock-tensor": "stock, tensor parallel",
+    "stock-pipeline": "stock, pipeline parallel",
 }

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from benchmarks.results import READS
 from benchmarks.scenarios import CAP
 
 
@@ -42,4 +43,8 @@ TARGETS = (
     Target("`fetch` of SmolLM2, memory", "fetch-smollm2/modelstage", 150e6, 1.00, MEMORY),
     Target("`fetch` of 300,000 tensors", "fetch-many/500-shards", "fetch-many/50-shards", 10.0),
     Target("`fetch` of 300,000 tensors, memory", "fetch-many/500-shards", 512e6, 1.00, MEMORY),
+    # Stock reads it twice, so this is 1.2 checkpoints.
+    Target("Read by two tensor ranks, head start", "ranks/tensor", "ranks/stock-tensor", 0.60, READS),
+    Target("Read by two tensor ranks, distributed", "ranks/distributed", "ranks/stock-tensor", 0.60, READS),
+    Target("Read by two pipeline stages", "ranks/pipeline", "ranks/stock-pipeline", 0.60, READS),
 )

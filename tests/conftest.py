@@ -97,7 +97,8 @@ def relay(bucket):
 @pytest.fixture(scope="session")
 def engine_env(tmp_path_factory):
     """The variables for a real engine. Its starts share vLLM's cache, which saves each over ten seconds."""
-    return engine_environment() | {"VLLM_CACHE_ROOT": str(tmp_path_factory.mktemp("vllm-cache"))}
+    cache = os.environ.get("TEST_VLLM_CACHE") or str(tmp_path_factory.mktemp("vllm-cache"))
+    return engine_environment() | {"VLLM_CACHE_ROOT": cache}
 
 
 def _refuse_skip(report):

@@ -111,7 +111,11 @@ monitoring:
       grafana_dashboard: "1"
 
 replicas: 1
-# The default rolling update needs a spare GPU. Without one, use {type: Recreate}.
+# Pods for each replica. More than 1 needs LeaderWorkerSet, and makes each pod a pipeline stage whose
+# server.gpus are tensor parallel. Head start is then off.
+nodes: 1
+# A Deployment's strategy: the default rolling update needs a spare GPU; without one, use {type: Recreate}.
+# With several nodes, the LeaderWorkerSet's rolloutStrategy.
 strategy: {}
 
 # Together these meet Pod Security `restricted`. No UID is fixed: the images have one, and any other works.

@@ -117,4 +117,4 @@ tests:
           - exp_labels: {namespace: ml, source: "s3://m/x", severity: warning}
             exp_annotations:
               summary: Replicas serve 2 revisions of s3://m/x.
-              description: The bucket changed between their starts. Restart the Deployment to align them.
+              description: The bucket changed between their starts. Restart the pods to align them.

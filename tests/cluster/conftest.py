@@ -17,8 +17,11 @@ from tests.support.stores import Credentials, Store, program
 from tests.support.tls import Authority
 
 CRDS = [
+    "leaderworkerset.x-k8s.io_leaderworkersets",
     "monitoring.coreos.com_podmonitors",
     "monitoring.coreos.com_prometheusrules",
+    "ray.io_rayjobs",
+    "ray.io_rayservices",
     "serving.kserve.io_clusterstoragecontainers",
 ]
 

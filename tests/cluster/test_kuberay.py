@@ -1,13 +1,9 @@
 """deploy/kuberay, as the API server and Pod Security `restricted` judge it. tests/ray has Ray's verdict."""
 
-import contextlib
-from pathlib import Path
-
 import pytest
 
-from tests.cluster.kube import CommandError, eventually, run
+from tests.cluster.kube import CommandError
 from tests.cluster.platforms import pod
-from tests.cluster.settings import setting
 from tests.ray.examples import kuberay
 
 pytestmark = pytest.mark.cluster
@@ -25,20 +21,9 @@ def pod_specs():
 
 @pytest.fixture(scope="module")
 def namespace(new_namespace):
-    """One for all, as nothing is created in it. Adds KubeRay's CRDs where the cluster lacks them."""
-    with contextlib.ExitStack() as stack:
-        for plural in ("rayservices", "rayjobs"):
-            crd = f"crd/{plural}.ray.io"
-            if not run("kubectl", "get", crd, "--ignore-not-found"):
-                run(
-                    "kubectl",
-                    "create",
-                    "--filename",
-                    Path(setting("CLUSTER_CRD_DIR"), f"ray.io_{plural}.yaml"),
-                )
-                stack.callback(run, "kubectl", "delete", crd, "--wait=false")
-                eventually(lambda crd=crd: "Established" in run("kubectl", "get", crd, "--output=yaml"), crd)
-        yield stack.enter_context(new_namespace())
+    """One for all, as nothing is created in it."""
+    with new_namespace() as namespace:
+        yield namespace
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -91,6 +91,7 @@ def test_the_chart_lints():
         ({"model": {"uri": "https://models/llm"}}, "model.uri"),
         ({"s3": {"credentialSecret": "s3"}}, "credentialSecret"),
         ({"s3": {"caBundles": [{"key": "ca.crt"}]}}, "caBundles"),
+        ({"nodes": 0}, "nodes"),
         ({"fetcher": {"mode": "job"}}, "fetcher.mode"),
         ({"headStart": {"size": "4GB"}}, "headStart.size"),
         ({"monitoring": {"interval": "60s"}}, "monitoring.interval"),

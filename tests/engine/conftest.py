@@ -1,8 +1,11 @@
+import dataclasses
 import json
 import sys
 
 import pytest
 
+from tests.support import models
+from tests.support.engine import ask
 from tests.support.process import ROOT, run
 
 
@@ -20,3 +23,21 @@ def run_jobs(default_store, engine_env, tmp_path_factory):
         return {name: json.loads((folder / name).read_text()) for name in jobs}
 
     return run_jobs
+
+
+@dataclasses.dataclass(frozen=True)
+class Answer:
+    tokens: list[int]
+
+    def asked_of(self, port):
+        """What a server answers to the prompt of tests/engine/jobs.py."""
+        body = {"prompt": "The capital of France is", "temperature": 0, "max_tokens": len(self.tokens)}
+        body |= {"ignore_eos": True, "return_token_ids": True}
+        return ask(port, "/v1/completions", body)["choices"][0]["token_ids"]
+
+
+@pytest.fixture(scope="session")
+def one_rank_answer(run_jobs):
+    """Asks stock vLLM, on the local tiny Llama. In float32, where the ranks' rounding changes no token."""
+    job = {"do": "generate", "model": models.llama(), "dtype": "float32"}
+    return lambda: Answer(run_jobs({"one": job})["one"]["value"])

@@ -110,6 +110,17 @@ def test_a_draft_model_streams_too(shelf, run_jobs, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_draft_inside_the_checkpoint_streams_from_it(shelf, run_jobs, tmp_path):
+    uri, local = shelf("mtp", variants.with_draft_inside())
+    job = {"do": "generate", "speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
+    jobs = pair("mtp", (uri, local), **job)
+    jobs["mtp ours"]["state_dir"] = tmp_path
+    assert agreed(run_jobs(jobs), "mtp")
+    (record,) = read_records(tmp_path).values()
+    assert record.load.loaded_bytes == record.load.expected_bytes > 50e6
+
+
+@pytest.mark.slow
 def test_a_presharded_checkpoint_with_tied_embeddings_loads(shelf, run_jobs, tmp_path):
     files = variants.llama_without("lm_head", tie_word_embeddings=True)
     saved = run_jobs({"save": {"do": "save_sharded", "model": shelf("tied", files)[1], "to": tmp_path}})[

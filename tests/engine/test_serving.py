@@ -44,12 +44,8 @@ def serving(process, port):
     wait_for_http(f"http://127.0.0.1:{port}/health", START_TIMEOUT, process=process)
 
 
-def weight_bytes(directory):
-    return json.loads((directory / "model.safetensors.index.json").read_text())["metadata"]["total_size"]
-
-
 def test_a_pod_answers_a_chat_request_and_shows_its_load(bucket, relay, engine_env, state, tmp_path):
-    uri, size = bucket.upload(models.smollm2(), "org/SmolLM2"), weight_bytes(models.smollm2())
+    uri, size = bucket.upload(models.smollm2(), "org/SmolLM2"), models.weight_bytes(models.smollm2())
     side, port, shared = free_port(), free_port(), ["--state-dir", state]
     relay.link = Link(60e6)
     fetch = [
@@ -132,7 +128,10 @@ def test_a_shard_replaced_in_the_load_stops_the_server_and_a_restart_serves_the_
         ]["revision"]
         series = scrape(port)
         assert series[f"model_info/{revision}/{bucket.uri('model')}"] == 1
-        assert (series["errors_total/source_changed"], series["load_bytes_total/0"]) == (1, weight_bytes(new))
+        assert (series["errors_total/source_changed"], series["load_bytes_total/0"]) == (
+            1,
+            models.weight_bytes(new),
+        )
         body = {"prompt": "Once", "temperature": 0, "max_tokens": 16}
         answers = [
             ask(port, "/v1/completions", body | {"model": name})["choices"][0]["text"]
@@ -184,8 +183,6 @@ def test_plain_vllm_serve_takes_a_staged_directory_and_the_stock_options(bucket,
         [BIN / "vllm", "serve", tmp_path, "--load-format", "modelstage", *extra, *engine_flags(port)], env=env
     ) as server:
         serving(server, port)
-        assert scrape(port)["load_bytes_total/0"] == weight_bytes(models.llama())
-        streaming = json.loads(
-            "{" + server.result().stderr.partition('"event": "streaming"')[0].rpartition("{")[2] + '"":0}'
-        )
+        assert scrape(port)["load_bytes_total/0"] == models.weight_bytes(models.llama())
+        (streaming,) = server.result().named("streaming")
     assert (streaming["clients"], streaming["ring"]) == (3, 20_000_000)

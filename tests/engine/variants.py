@@ -30,6 +30,24 @@ def llama_without(part, **config):
     return _in_one_file(files, {name: t for name, t in _tensors(files).items() if part not in name})
 
 
+def with_draft_inside():
+    """The tiny Llama as a MiMo, whose checkpoint also holds a layer for multi-token prediction."""
+    files, hidden = read_files(models.llama()), models.TINY.hidden
+    config = {"architectures": ["MiMoForCausalLM"], "model_type": "qwen2", "num_nextn_predict_layers": 1}
+    files["config.json"] = to_json(json.loads(files["config.json"]) | config)
+    tensors = _tensors(files)
+    projections = [
+        name for name in tensors if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight"))
+    ]
+    tensors |= {name.replace("weight", "bias"): _noise(hidden).bfloat16() for name in projections}
+    first = {name: t.clone() for name, t in tensors.items() if ".layers.0." in name}
+    tensors |= {name.replace(".layers.", ".mtp_layers."): t for name, t in first.items()}
+    for name in ("token", "hidden", "final"):
+        tensors[f"model.mtp_layers.0.{name}_layernorm.weight"] = torch.ones(hidden)
+    tensors["model.mtp_layers.0.input_proj.weight"] = _noise(hidden, 2 * hidden)
+    return _in_one_file(files, tensors)
+
+
 def adapter():
     """A LoRA for the tiny Llama, strong enough to change what it says."""
     hidden, tensors = models.TINY.hidden, {}

@@ -4,6 +4,7 @@ import re
 
 from modelstage import Reason
 from modelstage.model import limits
+from modelstage.options import OPTION_NAMES, flag_of
 from modelstage.sizes import MIB
 from tests.support.process import ROOT
 
@@ -14,6 +15,21 @@ def test_troubleshooting_has_message_cause_and_fix_for_exactly_the_reasons_there
     for slug, text in zip(parts[::2], parts[1::2], strict=True):
         for part in (f"Exit {Reason[slug.upper()].exit_code}.", f"\n> {slug}: ", "**Cause.**", "**Fix.**"):
             assert part in text, slug
+
+
+def test_every_option_is_described():
+    text = (ROOT / "docs/configuration.md").read_text()
+    assert [name for name in OPTION_NAMES if not re.search(f"`{flag_of(name)}[ `]", text)] == []
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
+                assert anchor in [each.lower().replace(" ", "-") for each in headings], (page, anchor)
 
 
 def test_every_limit_is_stated():

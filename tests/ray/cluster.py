@@ -7,22 +7,17 @@ def test_something(home, engine_env):
 """
 
 import contextlib
-import functools
-import json
-import os
 import signal
-import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.support.process import ROOT, Process, Result, run, wait_until
-from tests.support.stores import MissingProgramError, program
+from tests.support.pod import with_own_folders
+from tests.support.process import Process, Result, run, wait_until
 
 # Not 127.0.0.1, which Ray replaces with the address of its default route.
 HEAD = "127.0.0.2"
-_INSIDE = "RAY_TEST_IS_ISOLATED"
 _SETTINGS = {
     "RAY_ADDRESS": f"{HEAD}:6379",
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -35,38 +30,6 @@ _SETTINGS = {
     "RAY_raylet_start_wait_time_s": "300",
     "RAY_memory_monitor_refresh_ms": "0",
 }
-
-
-def isolated(test: Callable[..., None]) -> Callable[..., None]:
-    """Run the test in a pytest of its own, in new namespaces. Ray listens on every interface that it finds.
-
-    The end of the PID namespace also ends whatever Ray leaves behind.
-    """
-
-    @functools.wraps(test)
-    def wrapper(**fixtures: object) -> None:
-        if _INSIDE in os.environ:
-            assert run([program("ip"), "link", "set", "lo", "up"]).code == 0
-            if "engine_env" in fixtures:  # The outer session's, whose cache other engines have filled.
-                fixtures["engine_env"] = json.loads(os.environ[_INSIDE])
-            return test(**fixtures)
-        for name in ("ip", "minio"):
-            program(name)
-        unshare = [program("unshare"), "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
-        if (probe := run([*unshare, "true"])).code:
-            raise MissingProgramError(f"unshare cannot make namespaces here: {probe.stderr}")
-        node = os.environ["PYTEST_CURRENT_TEST"].rpartition(" ")[0]
-        with tempfile.TemporaryDirectory() as scratch:
-            command = [*unshare, sys.executable, "-m", "pytest", "--tb=short", f"--basetemp={scratch}", node]
-            result = run(
-                command, env={_INSIDE: json.dumps(fixtures.get("engine_env"))}, cwd=ROOT, timeout=900
-            )
-        print(result.stdout, result.stderr)
-        assert result.code == 0
-        assert "1 passed" in result.stdout
-        return None
-
-    return wrapper
 
 
 @dataclass(frozen=True)
@@ -103,7 +66,7 @@ def ray_cluster(home: Path, env: dict[str, str], *, workers: int = 1) -> Iterato
     (home / ".cache").mkdir(exist_ok=True)
     env = env | _SETTINGS | {"HOME": str(home)}
     start = ["ray", "start", "--block", "--object-store-memory=200000000"]
-    own_disk = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$HOME/.cache" && exec "$@"', "-"]
+    own_disk = with_own_folders([home / ".cache"], [])
 
     with contextlib.ExitStack() as stack:
         # Not pytest's folder, whose name is too long for a socket.

@@ -1,19 +1,17 @@
 """The examples of docs/ray.md and deploy/kuberay, as they are written."""
 
-import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from tests.support.docs import example
 from tests.support.process import ROOT
 
 
 def save_example(name: str, folder: Path) -> Path:
     """Write out the block of docs/ray.md whose first line is the comment `# name`."""
-    page = (ROOT / "docs/ray.md").read_text()
-    (block,) = re.findall(rf"^```\w+\n(# {re.escape(name)}\n.*?)^```", page, re.DOTALL | re.MULTILINE)
-    (folder / name).write_text(block)
+    (folder / name).write_text(example("ray.md", name))
     return folder / name
 
 

@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from tests.ray.cluster import HEAD, isolated, ray_cluster
+from tests.ray.cluster import HEAD, ray_cluster
 from tests.ray.examples import save_example
 from tests.support.engine import START_TIMEOUT, on_gpu
+from tests.support.isolation import isolated
 from tests.support.models import smollm2
 from tests.support.process import http, wait_until
 from tests.support.stores import minio_server

@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from tests.ray.cluster import HEAD, isolated, ray_cluster
+from tests.ray.cluster import HEAD, ray_cluster
 from tests.ray.examples import kuberay
 from tests.support.checkpoints import checkpoint
+from tests.support.isolation import isolated
 from tests.support.process import ROOT
 from tests.support.stores import minio_server
 

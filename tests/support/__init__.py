@@ -10,5 +10,7 @@ tls          throw-away certificate authorities
 checkpoints  small model layouts as {path: bytes}, without torch
 models       models that a real engine can run
 process      the installed command, other child processes, ports and HTTP
+isolation    a test in a network of its own
+pod          volumes, memory limits and scrapes, as in a pod
 engine       the environment and flags of a vLLM engine, and requests to it
 """

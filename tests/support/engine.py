@@ -11,6 +11,10 @@ from typing import Any
 from tests.support.process import http
 
 START_TIMEOUT = 600
+# With the default batch size, one warm-up pass takes minutes on a CPU.
+_SMALL_BATCHES = ["--max-num-batched-tokens", "16", "--max-num-seqs", "4"]
+# The CPU build's pipeline stages die under --enforce-eager.
+PIPELINE_ON_CPU = [*_SMALL_BATCHES, "-cc", '{"mode": 2, "backend": "eager"}']
 
 
 @functools.cache
@@ -41,8 +45,13 @@ def engine_flags(port: int, *, eager: bool = True) -> list[str]:
     flags = ["--host", "127.0.0.1", "--port", str(port), "--max-model-len", "256"]
     if eager:
         return [*flags, "--enforce-eager"]
-    # With the default batch size, one warm-up pass takes minutes on a CPU.
-    return flags if on_gpu() else [*flags, "--max-num-batched-tokens", "16", "--max-num-seqs", "4"]
+    return flags if on_gpu() else [*flags, *_SMALL_BATCHES]
+
+
+def pipeline_flags(port: int) -> list[str]:
+    """The same for an engine with several pipeline stages."""
+    *flags, eager = engine_flags(port)
+    return [*flags, eager] if on_gpu() else [*flags, *PIPELINE_ON_CPU]
 
 
 def ask(port: int, path: str, body: object = None) -> dict[str, Any]:

@@ -102,6 +102,10 @@ def minilm_with_dense() -> Path:
     return _cached("minilm-dense", build)
 
 
+def weight_bytes(directory: Path) -> int:
+    return json.loads((directory / INDEX).read_text())["metadata"]["total_size"]
+
+
 def _cached(name: str, build: Callable[[Path], None]) -> Path:
     directory = TOOLS / "models" / name
     directory.parent.mkdir(parents=True, exist_ok=True)

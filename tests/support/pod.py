@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from shlex import quote
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -20,17 +21,18 @@ def memory_volume() -> Iterator[Path]:
 
 def with_read_only(folder: Path, command: list[object]) -> list[object]:
     """The command, seeing `folder` as a read-only mount."""
-    script = 'mount --bind -o ro "$0" "$0" && exec "$@"'
-    return [
-        "unshare",
-        "--mount",
-        *(["--map-root-user"] if os.getuid() else []),
-        "sh",
-        "-c",
-        script,
-        folder,
-        *command,
-    ]
+    return _after_mounting([f"--bind -o ro {quote(str(folder))} {quote(str(folder))}"], command)
+
+
+def with_own_folders(folders: list[Path], command: list[object]) -> list[object]:
+    """The command, seeing each folder as an empty one that nobody else sees."""
+    return _after_mounting([f"-t tmpfs none {quote(str(folder))}" for folder in folders], command)
+
+
+def _after_mounting(mounts: list[str], command: list[object]) -> list[object]:
+    script = " && ".join([*(f"mount {mount}" for mount in mounts), 'exec "$@"'])
+    as_root = ["--map-root-user"] if os.getuid() else []
+    return ["unshare", "--mount", *as_root, "sh", "-c", script, "-", *command]
 
 
 class MemoryLimit:

@@ -63,9 +63,9 @@ class Result:
         """The JSON log lines of stderr, in order. Other lines, such as vLLM's, are left out."""
         events = []
         for line in self.stderr.splitlines():
-            if line.startswith("{"):
-                with contextlib.suppress(ValueError):
-                    events.append(json.loads(line))
+            with contextlib.suppress(ValueError):
+                # vLLM puts the name of the process before each line of its workers.
+                events.append(json.loads(line[line.index('{"') :]))
         return events
 
     def named(self, name: str) -> list[dict[str, Any]]:

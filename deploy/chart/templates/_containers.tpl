@@ -103,6 +103,7 @@ livenessProbe:
 
 {{- define "modelstage.server" -}}
 {{- $sidecar := eq .Values.fetcher.mode "sidecar" }}
+{{- $headless := eq (.role | default "") "worker" }}
 {{- $resources := deepCopy .Values.server.resources }}
 {{- with .Values.server.gpus | int }}
 {{- $resources = merge $resources (dict "limits" (dict $.Values.server.gpuResource .)) }}
@@ -112,6 +113,17 @@ image: {{ include "modelstage.image" (list . .Values.images.server) | quote }}
 args:
   - /mnt/models
   - --port=8000
+  {{- if .role }}
+  # LeaderWorkerSet sets these variables, and the kubelet puts them in.
+  - --nnodes=$(LWS_GROUP_SIZE)
+  - --node-rank=$(LWS_WORKER_INDEX)
+  - --master-addr=$(LWS_LEADER_ADDRESS)
+  - --pipeline-parallel-size={{ .Values.nodes | int }}
+  - --tensor-parallel-size={{ max 1 .Values.server.gpus }}
+  {{- end }}
+  {{- if $headless }}
+  - --headless
+  {{- end }}
   {{- if not $sidecar }}
   - --listen=:9400
   {{- end }}
@@ -141,10 +153,14 @@ volumeMounts:
   - {name: shm, mountPath: /dev/shm}
   {{- include "modelstage.mounts" . | nindent 2 }}
 ports:
+  {{- if not $headless }}
   - {name: http, containerPort: 8000}
+  {{- end }}
   {{- if not $sidecar }}
   - {name: status, containerPort: 9400}
   {{- end }}
+{{- /* A worker has no port to ask. It exits when it fails, and the leader's probes cover the group. */}}
+{{- if not $headless }}
 startupProbe:
   httpGet: {path: /health, port: http}
   periodSeconds: 1
@@ -156,4 +172,5 @@ readinessProbe:
 livenessProbe:
   httpGet: {path: /health, port: http}
   {{- toYaml .Values.probes.liveness | nindent 2 }}
+{{- end }}
 {{- end }}

@@ -1,6 +1,11 @@
 {{/* Short enough that Kubernetes never truncates a pod's name: the alerts match on it. */}}
 {{- define "modelstage.name" -}}
-{{ .Release.Name | trunc 46 | trimSuffix "-" }}
+{{ .Release.Name | trunc 40 | trimSuffix "-" }}
+{{- end }}
+
+{{/* Not empty if a replica is a group of pods. Their templates then have a role: leader or worker. */}}
+{{- define "modelstage.grouped" -}}
+{{ if gt (int .Values.nodes) 1 }}yes{{ end }}
 {{- end }}
 
 {{- define "modelstage.selectorLabels" -}}
@@ -38,6 +43,8 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 
 {{- define "modelstage.headStartMiB" -}}
 {{- $size := toString .Values.headStart.size }}
+{{- /* In a group, the buffer would hold the layers of other pods. */}}
+{{- if include "modelstage.grouped" . }}{{ $size = "0" }}{{ end }}
 {{- mul (regexFind "^[0-9]+" $size | atoi) (ternary 1024 1 (hasSuffix "Gi" $size)) }}
 {{- end }}
 

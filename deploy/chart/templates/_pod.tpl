@@ -1,6 +1,8 @@
 {{- define "modelstage.pod" -}}
+{{- $labels := include "modelstage.labels" . | fromYaml }}
+{{- with .role }}{{ $labels = set $labels "app.kubernetes.io/component" . }}{{ end -}}
 metadata:
-  labels: {{- merge (include "modelstage.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 4 }}
+  labels: {{- merge $labels .Values.podLabels | toYaml | nindent 4 }}
   annotations: {{- merge (dict) .Values.podAnnotations (dict "kubectl.kubernetes.io/default-container" "server") | toYaml | nindent 4 }}
 spec:
   # A Service named vllm would set VLLM_PORT=tcp://..., which breaks vLLM.

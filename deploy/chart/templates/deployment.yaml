@@ -1,3 +1,4 @@
+{{- if not (include "modelstage.grouped" .) }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -14,3 +15,4 @@ spec:
   selector:
     matchLabels: {{- include "modelstage.selectorLabels" . | nindent 6 }}
   template: {{- include "modelstage.pod" . | nindent 4 }}
+{{- end }}

@@ -1,6 +1,7 @@
 {{- if and (include "modelstage.monitored" .) .Values.monitoring.alerts.enabled }}
 {{- $alerts := .Values.monitoring.alerts }}
-{{- $pods := $alerts.pods | default (printf "%s-[^-]+-[^-]+" (include "modelstage.name" .)) }}
+{{- $suffix := ternary "[^-]+-[^-]+" "group-[0-9]+(-[0-9]+)?" (empty (include "modelstage.grouped" .)) }}
+{{- $pods := $alerts.pods | default (printf "%s-%s" (include "modelstage.name" .) $suffix) }}
 {{- $ours := printf "namespace=%q, pod=~%q" .Release.Namespace $pods }}
 {{- $pod := "{{ $labels.namespace }}/{{ $labels.pod }}" }}
 apiVersion: monitoring.coreos.com/v1
@@ -82,5 +83,5 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: {{ "Replicas serve {{ $value }} revisions of {{ $labels.source }}." | quote }}
-            description: The bucket changed between their starts. Restart the Deployment to align them.
+            description: The bucket changed between their starts. Restart the pods to align them.
 {{- end }}

@@ -10,5 +10,8 @@ metadata:
 spec:
   type: {{ .Values.service.type }}
   selector: {{- include "modelstage.selectorLabels" . | nindent 4 }}
+    {{- if include "modelstage.grouped" . }}
+    app.kubernetes.io/component: leader
+    {{- end }}
   ports:
     - {name: http, port: {{ .Values.service.port | int }}, targetPort: http}

@@ -38,6 +38,7 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
         # The parent checks its own options, and exports them to the streamer.
         super().__init__(dataclasses.replace(load_config, model_loader_extra_config=extra))
         self._is_draft = False
+        self._is_main_checkpoint = True
         self._ranks = Ranks.alone(self._options)
 
     def download_model(self, model_config: Any) -> None:
@@ -48,6 +49,7 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
         speculative = vllm_config.speculative_config
         self._is_draft = bool(speculative) and model_config is speculative.draft_model_config
         self._is_draft = self._is_draft and model_config is not speculative.target_model_config
+        self._is_main_checkpoint = not self._is_draft or model_config.model == vllm_config.model_config.model
         if self._is_draft and not os.path.exists(os.path.join(model_config.model, MANIFEST_NAME)):
             # A draft from the Hub or from a disk inherits our load format, but is none of ours.
             return sources.stock_loader(self.load_config).load_model(
@@ -89,7 +91,7 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
             )
         staged = StagedModel.open(model_config.model)
         check_kind(staged, "model")
-        if not self._is_draft:
+        if self._is_main_checkpoint:
             # vLLM has read the config by now, so it must not get the weights of a later staging.
             check_revision(staged.revision, self._options.expect_revision, staged.path)
         return staged

@@ -15,6 +15,7 @@ _SHORT = {
     "-dp": "data-parallel-size",
     "-n": "nnodes",
     "-r": "node-rank",
+    "-dpa": "data-parallel-address",
     "-sc": "speculative-config",
     "-cc": "compilation-config",
 }

@@ -26,6 +26,7 @@ from modelstage_vllm.engine_setup import check_load_format, prepare_environment
 from modelstage_vllm.fit import check_ranks
 from modelstage_vllm.launcher.companions import stage_companions
 from modelstage_vllm.launcher.flags import Flags
+from modelstage_vllm.launcher.headless import follow_leader
 from modelstage_vllm.launcher.refresh import refreshed
 from modelstage_vllm.launcher.state import forget_earlier_run, state_directory
 from modelstage_vllm.launcher.supervisor import Ending, supervise
@@ -80,11 +81,13 @@ async def _serve(model: str, flags: Flags, options: Options, progress: Progress)
         if progress.record.wants_head_start:
             reserved = _SERVER_MEMORY + flags.local_ranks * _RANK_MEMORY
             start(give_head_start(staged, options, progress, reserved=reserved))
+        if headless := flags.values("headless") not in (None, ["False"]):
+            start(follow_leader(flags, progress))
         ending = await run()
         if ending.code and not ending.served and not ending.error and warm.discard():
             forget_earlier_run(progress, keep=SERVER)
             ending = await run()
-        return _exit_code(ending, options, progress)
+        return _exit_code(ending, options, progress, headless=headless)
 
 
 async def _prepare(model: str, flags: Flags, options: Options, progress: Progress) -> StagedModel:
@@ -142,11 +145,11 @@ def _environment(staged: StagedModel, options: Options) -> dict[str, str]:
     return os.environ | {variable_of(name): "" if v is None else str(v) for name, v in for_workers.items()}
 
 
-def _exit_code(ending: Ending, options: Options, progress: Progress) -> int:
+def _exit_code(ending: Ending, options: Options, progress: Progress, *, headless: bool) -> int:
     if ending.error:  # Whoever found it has counted it.
         return report_failure(ending.error, options.termination_log)
-    # When its engine dies, vLLM's API server shuts down in good order, with 0. Nobody asked it to.
-    code = ending.code or int(ending.served)
+    # When an engine or a worker dies, vLLM shuts down in good order, with 0. Nobody asked it to.
+    code = ending.code or int(ending.served or headless)
     if code:
         hint = " Something killed it, most often for lack of memory." if ending.code == 137 else ""
         error = ModelstageError(

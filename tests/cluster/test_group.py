@@ -1,0 +1,76 @@
+"""The chart with `nodes: 2`. LeaderWorkerSet's controller is not installed, so the test makes its pods."""
+
+import re
+
+import pytest
+
+from tests.cluster.kube import eventually, merged, only, render
+from tests.cluster.pods import Pod
+from tests.cluster.settings import ENGINE_ENV, MODEL, chart_values
+from tests.support.engine import PIPELINE_ON_CPU
+
+pytestmark = pytest.mark.cluster
+
+GROUP = {"model": {"uri": "s3://models/llm"}, "nodes": 3, "monitoring": {"enabled": True}}
+
+
+def as_pod(manifests, index, leader_address):
+    """What the controller makes of the leader's or a worker's template."""
+    group = only("LeaderWorkerSet", manifests)
+    templates = group["spec"]["leaderWorkerTemplate"]
+    pod = merged(
+        templates["workerTemplate" if index else "leaderTemplate"], {"apiVersion": "v1", "kind": "Pod"}
+    )
+    pod["metadata"]["name"] = f"{group['metadata']['name']}-0" + (f"-{index}" if index else "")
+    added = {
+        "LWS_LEADER_ADDRESS": leader_address,
+        "LWS_GROUP_SIZE": templates["size"],
+        "LWS_WORKER_INDEX": index,
+    }
+    pod["spec"]["containers"][0]["env"][:0] = [{"name": k, "value": str(v)} for k, v in added.items()]
+    return pod
+
+
+@pytest.mark.parametrize("mode", ["sidecar", "init"])
+def test_the_group_and_its_pods_are_accepted(namespace, mode):
+    changes = {"fetcher": {"mode": mode}, "strategy": {"type": "RollingUpdate"}}
+    manifests = render(merged(GROUP, changes), namespace=namespace.name)
+    assert "Deployment" not in {manifest["kind"] for manifest in manifests}
+    namespace.dry_run(*manifests, as_pod(manifests, 0, "leader"), as_pod(manifests, 1, "leader"))
+
+
+def test_only_the_leader_is_asked_and_the_alerts_watch_all():
+    manifests = render(GROUP)
+    pods = [as_pod(manifests, index, "leader") for index in (0, 2)]
+    selector = only("Service", manifests)["spec"]["selector"]
+    assert [selector.items() <= pod["metadata"]["labels"].items() for pod in pods] == [True, False]
+    assert ["readinessProbe" in pod["spec"]["containers"][0] for pod in pods] == [True, False]
+    rule = only("PrometheusRule", manifests)["spec"]["groups"][0]["rules"][0]
+    watched = re.search(r'pod=~"(.*?)"', rule["expr"])[1]
+    assert all(re.fullmatch(watched, pod["metadata"]["name"]) for pod in pods)
+
+
+@pytest.mark.slow
+def test_two_pods_serve_one_model(namespace, images, model_uri):
+    own_address = {"name": "VLLM_HOST_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+    env = {"GLOO_SOCKET_IFNAME": "eth0", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+    kept = [each for each in ENGINE_ENV if each["name"] not in (*env, "VLLM_HOST_IP")]
+    changes = {
+        "nodes": 2,
+        "server": {"extraArgs": ["--max-model-len=256", *PIPELINE_ON_CPU]},
+        "extraEnv": [*kept, own_address, *({"name": name, "value": value} for name, value in env.items())],
+    }
+    manifests = render(chart_values(images, model_uri, changes), namespace=namespace.name)
+    leader, worker = Pod(namespace, "llm-group-0"), Pod(namespace, "llm-group-0-1")
+
+    # The cluster may have no DNS, so the leader's address is its IP.
+    first = as_pod(manifests, 0, "")
+    first["spec"]["containers"][0]["env"][0] = own_address | {"name": "LWS_LEADER_ADDRESS"}
+    namespace.apply(first)
+    address = eventually(lambda: leader.read()["status"].get("podIP"), "the leader's address")
+    namespace.apply(as_pod(manifests, 1, address))
+
+    leader.wait_until_ready()
+    assert "Paris" in leader.capital_of_france(MODEL)
+    eventually(lambda: worker.status()["phase"] == "serving", "the worker to report serving")
+    assert [list(pod.status()["ranks"]) for pod in (leader, worker)] == [["0"], ["1"]]

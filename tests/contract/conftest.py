@@ -1,0 +1,23 @@
+"""These tests start no engine, so they also run on the official wheel without a GPU: `make test-contract`."""
+
+import pytest
+
+from modelstage import stage
+from tests.support.engine import engine_environment
+
+
+@pytest.fixture(scope="session")
+def vllm_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("vllm-cache")
+
+
+@pytest.fixture(autouse=True)
+def _offline(setenv, vllm_cache):
+    setenv(engine_environment() | {"VLLM_CACHE_ROOT": vllm_cache})
+
+
+@pytest.fixture
+def staged(bucket, setenv, tmp_path):
+    """staged(files) uploads and stages a model."""
+    setenv(bucket.store.env)
+    return lambda files: stage(bucket.upload(files), tmp_path / "staged")

@@ -1,0 +1,55 @@
+"""What `serve` and `engine_args` assume about vLLM's arguments."""
+
+import dataclasses
+
+import pytest
+
+from modelstage.cli import serve
+from modelstage.options import OPTION_NAMES
+from modelstage_vllm import engine_args
+from modelstage_vllm.launcher.flags import _SHORT
+from tests.support import models
+
+pytestmark = [pytest.mark.contract, pytest.mark.engine]
+
+
+@pytest.fixture(scope="module")
+def parser():
+    from vllm.entrypoints.cli.serve import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    return make_arg_parser(FlexibleArgumentParser())
+
+
+def test_no_flag_of_ours_is_one_of_vllms(parser):
+    ours = {flag for parameter in serve.params for flag in parameter.opts if flag.startswith("--")}
+    assert "--timeout" in ours
+    assert "--revision" in parser._option_string_actions
+    assert not ours & parser._option_string_actions.keys()
+
+
+def test_the_flags_that_we_read_exist_under_both_names(parser):
+    actions = parser._option_string_actions
+    for short, name in _SHORT.items():
+        assert actions[short] is actions[f"--{name}"]
+    read = "config headless load-format lora-modules master-addr model-loader-extra-config port tokenizer"
+    assert {f"--{name}" for name in read.split()} <= actions.keys()
+
+
+def test_the_users_middleware_joins_ours_and_the_last_size_wins(parser):
+    flags = ["--middleware=ours.A", "--middleware", "theirs.B", "--pipeline-parallel-size=3", "-pp", "1"]
+    parsed = parser.parse_args(["model", *flags])
+    assert (parsed.middleware, parsed.pipeline_parallel_size, parsed.port) == (
+        ["ours.A", "theirs.B"],
+        1,
+        8000,
+    )
+
+
+def test_engine_args_are_vllms_and_hide_none_of_them(staged):
+    from vllm import AsyncEngineArgs
+
+    arguments = AsyncEngineArgs(**engine_args(staged(models.llama()).path, timeout=5, max_model_len=64))
+    assert arguments.create_model_config().served_model_name == "model"
+    assert arguments.create_load_config().load_format == "modelstage"
+    assert not OPTION_NAMES & {field.name for field in dataclasses.fields(AsyncEngineArgs)}
