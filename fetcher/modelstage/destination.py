@@ -6,6 +6,7 @@ a journal of the paths that are ours tells the next run what a killed one may ha
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 import shutil
 from collections.abc import AsyncIterator
@@ -58,13 +59,15 @@ class Destination:
                 "Enlarge the volume, or --exclude files that the model does not need.",
             )
 
-    def publish(self, manifest: Manifest, incoming: dict[str, Path]) -> None:
+    def publish(self, manifest: Manifest, incoming: dict[str, Path]) -> Manifest:
         """Move the new files in, remove what no longer belongs, and write the manifest last."""
         stale = self._owned - manifest.files.keys()
-        if not incoming and not stale and self.previous and self.previous.manifest == manifest:
-            return
-        make_folder(self.scratch)
         incoming = {name: file for name, file in incoming.items() if self._may_write(name, manifest, stale)}
+        borrowed = manifest.files.keys() - self._owned - incoming.keys()
+        manifest = dataclasses.replace(manifest, borrowed=tuple(sorted(borrowed)))
+        if not incoming and not stale and self.previous and self.previous.manifest == manifest:
+            return manifest
+        make_folder(self.scratch)
         self._write_journal(self._owned | incoming.keys())
         (self.path / MANIFEST_NAME).unlink(missing_ok=True)
         sync_folder(self.path)
@@ -83,6 +86,7 @@ class Destination:
         self._write_journal(self._owned - stale)
         write_whole(self.path / MANIFEST_NAME, manifest.encode(), scratch=self.scratch, durable=True)
         sync_folder(self.path)
+        return manifest
 
     def strangers(self, manifest: Manifest) -> list[str]:
         """Top-level files that are not ours. They stay, and vLLM may read them."""
@@ -121,7 +125,8 @@ class Destination:
         try:
             names = msgspec.json.decode(self._journal.read_bytes(), type=set[str])
         except (FileNotFoundError, NotADirectoryError, ValueError):
-            return set(self.previous.manifest.files) if self.previous else set()
+            manifest = self.previous.manifest if self.previous else None
+            return manifest.files.keys() - manifest.borrowed if manifest else set()
         return {name for name in names if is_safe(name) and not is_ours(name)}
 
     def _write_journal(self, owned: set[str]) -> None:

@@ -80,7 +80,7 @@ async def _stage(
     from modelstage.staging import stage_model
     from modelstage.survey import Request
 
-    request = Request.of(source, options, pinned=first)
+    request, connection = Request.of(source, options, pinned=first), resolve_connection(options)
     if options.sidecar:
         # vLLM may be running on these files, and the store may be down: neither may disturb the other.
         try:
@@ -88,7 +88,7 @@ async def _stage(
         except ModelstageError:
             pass
         else:
-            if request.is_met_by(model.manifest):
+            if request.is_met_by(model.manifest) and connection.has_settings_of(model.manifest.connection):
                 log.info("adopted", source=model.manifest.source, dest=dest, revision=model.revision)
                 return model
-    return await stage_model(request, dest, resolve_connection(options), options.timeout, progress)
+    return await stage_model(request, dest, connection, options.timeout, progress)

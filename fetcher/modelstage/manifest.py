@@ -53,6 +53,8 @@ class Manifest:
     selection: Selection
     files: dict[str, StagedFile]
     shards: dict[str, Shard]
+    borrowed: tuple[str, ...] = ()
+    """Files that somebody else had put there with the right content. They are never deleted."""
 
     def encode(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"

@@ -1,7 +1,10 @@
 """Keeps secrets out of what we print, and keeps foreign text from acting on a terminal or a log."""
 
+import re
+
 _MAX_LENGTH = 3000  # Kubernetes keeps 4096 bytes of a termination message.
 _MIN_SECRET_LENGTH = 6  # Masking a shorter value would shred ordinary words.
+_URL_PASSWORD = re.compile(r"(?<=://)[^\s/@:]*:[^\s/]*@")  # As in a proxy's address.
 _secrets: set[str] = set()
 
 
@@ -14,6 +17,7 @@ def safe_text(text: str) -> str:
     """One bounded, printable line without any known secret."""
     for secret in sorted(_secrets, key=len, reverse=True):
         text = text.replace(secret, "***")
+    text = _URL_PASSWORD.sub("***@", text)
     if not text.isprintable():
         text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
     return text if len(text) <= _MAX_LENGTH else text[: _MAX_LENGTH - 1] + "…"

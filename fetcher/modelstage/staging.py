@@ -74,8 +74,7 @@ async def _stage(store: Store, request: Request, destination: Destination) -> St
     await survey.confirm()
     with survey.in_context():
         warnings = plan.warnings + await in_thread(lambda: review(plan, read))
-    manifest = survey.manifest(plan, files)
-    destination.publish(manifest, incoming)
+    manifest = destination.publish(survey.manifest(plan, files), incoming)
 
     if strangers := destination.strangers(manifest):
         warnings.append(f"{destination.path} also holds {some(strangers)}, which vLLM may read.")

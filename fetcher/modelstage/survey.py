@@ -147,9 +147,12 @@ class Survey:
 
     def already_staged(self, path: str, stored: Stored) -> StagedFile | None:
         """The earlier run's record of this very object. Its file may since have been damaged."""
-        if self._known is None or self._known.manifest.source != str(self._request.source):
-            return None  # Not every store's ETags depend on the content alone.
+        if self._known is None:
+            return None
         manifest = self._known.manifest
+        place = str(self._request.source), self._store.connection.endpoint
+        if (manifest.source, manifest.connection.endpoint) != place:
+            return None  # Not every store's ETags depend on the content alone.
         staged = manifest.files.get(path)
         origin = manifest.shards.get(path) or staged
         return staged if origin and (origin.etag, origin.size) == (stored.etag, stored.size) else None

@@ -7,11 +7,9 @@ from typing import Any
 
 from modelstage.options import OPTION_NAMES, Options
 from modelstage.tasks import run_blocking, together
-from modelstage_vllm.engine_setup import check_load_format, prepare_environment
+from modelstage_vllm.engine_setup import WORKER_OPTIONS, check_load_format, prepare_environment
 from modelstage_vllm.fit import check_kind, check_ranks
 from modelstage_vllm.names import EXTRA_CONFIG_KEY, LOAD_FORMAT
-
-_FOR_WORKERS = ("timeout", "state_dir", "head_start_dir", "device_ring")
 
 
 def engine_args(model: str | os.PathLike[str], **overrides: Any) -> dict[str, Any]:
@@ -68,7 +66,7 @@ async def _engine_args(model: str, ours: Mapping[str, Any], arguments: dict[str,
         ]
     )
 
-    for_workers = {name: str(ours[name]) for name in _FOR_WORKERS if ours.get(name) is not None}
+    for_workers = {name: str(ours[name]) for name in WORKER_OPTIONS if ours.get(name) is not None}
     extra = dict(arguments.get("model_loader_extra_config") or {})
     if str(arguments.get("load_format")).lower() != "dummy":  # That loader takes no extra config.
         extra[EXTRA_CONFIG_KEY] = for_workers | {"expect_revision": staged.revision}

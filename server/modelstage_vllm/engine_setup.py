@@ -6,6 +6,9 @@ from modelstage.environment import tidy_environment
 from modelstage.errors import ModelstageError, Reason
 from modelstage_vllm.names import LOAD_FORMAT, PLUGIN
 
+WORKER_OPTIONS = ("timeout", "state_dir", "head_start_dir", "device_ring")
+"""The options that the loader needs, which must reach vLLM's worker processes."""
+
 
 def check_load_format(given: object) -> None:
     if given is not None and str(given).lower() not in (LOAD_FORMAT, "dummy"):

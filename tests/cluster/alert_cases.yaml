@@ -101,6 +101,26 @@ tests:
               summary: server of ml/llm-a-bad keeps exiting.
               description: kubectl describe pod shows the message, and docs/troubleshooting.md the fix.
 
+  - name: a group that keeps being made again is seen, and one that has recovered is not
+    interval: 10s
+    input_series:
+      - {series: 'kube_pod_created{namespace="ml", pod="llm-a-bad", uid="1"}', values: 1x5 stale}
+      - {series: 'kube_pod_created{namespace="ml", pod="llm-a-bad", uid="2"}', values: _x6 60x5 stale}
+      - {series: 'kube_pod_created{namespace="ml", pod="llm-a-bad", uid="3"}', values: _x12 120x48}
+      - {series: 'kube_pod_status_ready{namespace="ml", pod="llm-a-bad", condition="true"}', values: 0x60}
+      - {series: 'kube_pod_created{namespace="ml", pod="llm-a-mended"}', values: 1x5 60x5 120x48}
+      - {series: 'kube_pod_status_ready{namespace="ml", pod="llm-a-mended", condition="true"}', values: 0x17 1x42}
+      - {series: 'kube_pod_created{namespace="ml", pod="llm-a-once"}', values: 1x5 60x54}
+    alert_rule_test:
+      - {alertname: ModelstageGroupFailing, eval_time: 3m, exp_alerts: []}
+      - alertname: ModelstageGroupFailing
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {namespace: ml, pod: llm-a-bad, severity: critical}
+            exp_annotations:
+              summary: ml/llm-a-bad keeps being made again.
+              description: Look for the failed event in the logs of its group's earlier pods.
+
   - name: revisions may differ for the length of a rollout, and between models
     interval: 1m
     input_series:

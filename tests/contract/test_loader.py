@@ -127,6 +127,21 @@ def test_secondary_weights_come_as_the_default_loader_gives_them(staged):
     assert dict(loader().get_all_weights(model_config(path), model))["head.weight"].tolist() == [1, 1]
 
 
+def test_a_model_can_build_a_default_loader_from_the_engines_config(staged):
+    import torch
+    from vllm.config import LoadConfig
+    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+    config = LoadConfig(load_format="modelstage", model_loader_extra_config={"modelstage": {}})
+
+    class Model(torch.nn.Module):
+        def load_weights(self, weights):
+            DefaultModelLoader(config)
+
+    type(loader())(config).load_weights(Model(), model_config(staged(models.llama()).path))
+    assert config.model_loader_extra_config == {"modelstage": {}}
+
+
 def test_the_sharded_loader_reads_through_the_method_that_we_replace():
     from vllm.model_executor.model_loader.sharded_state_loader import ShardedStateLoader
 

@@ -20,6 +20,7 @@ def run_jobs(default_store, engine_env, tmp_path_factory):
         command = [sys.executable, "-m", "tests.engine.jobs", folder / "jobs.json", folder]
         result = run(command, env=env, cwd=ROOT, timeout=300 * len(jobs))
         assert all((folder / name).exists() for name in jobs), result
+        print(result.stdout[-20_000:], result.stderr[-20_000:])  # Shown only after a failure.
         return {name: json.loads((folder / name).read_text()) for name in jobs}
 
     return run_jobs

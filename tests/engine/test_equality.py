@@ -97,7 +97,6 @@ def test_the_async_engine_generates(results):
     assert results["async"] == {"value": results["lora local"]["value"][0]}
 
 
-@pytest.mark.slow
 def test_a_draft_model_streams_too(shelf, run_jobs, tmp_path):
     (uri, local), draft = shelf("target", models.llama()), shelf("draft", models.llama(seed=1))[0]
     speculation = {"method": "draft_model", "model": draft, "num_speculative_tokens": 2}

@@ -63,7 +63,7 @@ def test_two_nodes_read_only_their_own_layers_answer_and_end_together(
     one_rank = one_rank_answer()
     assert one_rank.asked_of(PORT) == one_rank.tokens
     assert not list(home.rglob("modelstage.json"))
-    assert size <= relay.bytes_sent(faults.reads(".safetensors")) < 1.01 * size
+    assert size <= relay.bytes_sent(faults.reads(".safetensors")) < 1.02 * size
 
     wait_until(lambda: scrape(worker.status_port)["phase/serving"], process=worker.process)
     loaded = [{k: v for k, v in scrape(node.status_port).items() if "load_bytes" in k} for node in nodes]

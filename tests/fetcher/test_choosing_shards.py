@@ -28,6 +28,16 @@ def test_a_missing_shard_is_named():
     assert FIRST in refusal("shard_missing", without(MODEL, *SHARDS))
 
 
+def test_ignoring_the_index_is_offered_only_where_other_shards_could_stand_in():
+    assert "--ignore-index" not in refusal("shard_missing", without(MODEL, SECOND))
+    merged = without(MODEL, *SHARDS) | {"model.safetensors": shard(list(WEIGHT_MAP))}
+    assert "--ignore-index" in refusal("shard_missing", merged)
+
+
+def test_a_side_file_that_is_an_lfs_pointer_is_refused():
+    assert "mtp.safetensors" in refusal("placeholder_file", MODEL | {"mtp.safetensors": LFS})
+
+
 @pytest.mark.parametrize("target", ["../other/model.safetensors", "/etc/passwd", "s3://other/x", ""])
 def test_an_index_cannot_point_outside_the_model(target):
     assert "1 missing" in refusal("shard_missing", MODEL | index(WEIGHT_MAP | {NAME: target}))

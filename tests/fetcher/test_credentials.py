@@ -7,6 +7,7 @@ import pytest
 
 from modelstage import ModelstageError, stage
 from modelstage.options import Options
+from modelstage.redaction import safe_text
 from modelstage.s3.credentials import _Session
 from modelstage.s3.settings import resolve_connection
 from tests.fetcher.outcomes import assert_streams, logged, on_disk, staged_form
@@ -137,8 +138,20 @@ def test_fresh_keys_without_permission_are_not_tried_for_ever(keyless, sts, buck
     assert len(relay.requests) == 3
 
 
-def test_a_failing_helper_is_named_without_its_output(keyless, uri, home, refused):
-    helper = b"[default]\ncredential_process = sh -c 'echo hunter2-secret >&2; exit 1'\n"
+def test_a_refusal_says_where_the_keys_came_from(minio, uri, setenv, refused):
+    setenv({"AWS_SECRET_ACCESS_KEY": "not-the-secret"})
+    assert refused("credentials_rejected", uri).endswith("came from: env.")
+
+
+def test_an_identity_token_is_masked_like_a_key(keyless, sts, uri, setenv, dest):
+    setenv(sts.web_identity_env)
+    stage(uri, dest)
+    assert safe_text(f"Bad token {sts.token}") == "Bad token ***"
+
+
+@pytest.mark.parametrize("script", ["echo hunter2-secret >&2; exit 1", "echo null", "echo [1]"])
+def test_a_failing_helper_is_named_without_its_output(keyless, uri, home, refused, script):
+    helper = f"[default]\ncredential_process = sh -c '{script}'\n".encode()
     write_files({".aws/config": helper}, home)
     message = refused("credentials_missing", uri)
     assert "credential_process" in message

@@ -39,6 +39,7 @@ def test_a_uri_may_be_pasted_or_typed(text):
     [
         *("", "s3://", "org/llama", "gs://b/m", "s3://host:9000/b/m", "s3://$BUCKET/m", "s3://b/\udcff"),
         *("s3://key:hunter2/x@b/m", "https://b.s3.amazonaws.com/m?X-Amz-Signature=hunter2"),
+        "s3://b/m?X-Amz-Signature=hunter2",
     ],
     ids=ascii,
 )

@@ -75,9 +75,13 @@ def test_a_restart_adopts_the_directory_without_asking_the_store(sidecar, url, u
     assert StagedModel.open(dest) == first
 
 
-@pytest.mark.parametrize("change", ["damage", "source", "selection"])
-def test_a_restart_adopts_nothing_else(sidecar, url, uri, files, bucket, dest, change):
-    stage(uri, dest, exclude=["generation_config.json"] if change == "selection" else [])
+@pytest.mark.parametrize("change", ["damage", "source", "selection", "store"])
+def test_a_restart_adopts_nothing_else(sidecar, url, uri, files, bucket, relay, dest, change):
+    earlier = {
+        "selection": {"exclude": ["generation_config.json"]},
+        "store": {"endpoint_url": bucket.store.env["AWS_ENDPOINT_URL"]},
+    }
+    stage(uri, dest, **earlier.get(change, {}))
     if change == "damage":
         (dest / "config.json").write_bytes(b"{}")
     src = bucket.upload(files, "other") if change == "source" else uri
@@ -85,6 +89,7 @@ def test_a_restart_adopts_nothing_else(sidecar, url, uri, files, bucket, dest, c
         wait_for_http(f"{url}/readyz", process=process)
     assert not process.result().named("adopted")
     assert StagedModel.open(dest).manifest.source == src
+    assert StagedModel.open(dest).manifest.connection.endpoint == relay.env["AWS_ENDPOINT_URL"]
     assert on_disk(dest) == staged_form(files)
 
 

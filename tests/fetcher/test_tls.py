@@ -1,7 +1,9 @@
 """Private certificate authorities, with real TLS."""
 
 import json
+import socketserver
 import ssl
+import threading
 
 import pytest
 
@@ -94,3 +96,30 @@ def test_http_to_a_tls_port_is_named(ca, uri, relay, refused):
 def test_tls_to_a_plain_port_is_named(store, uri, refused, scheme):
     endpoint = store.endpoint.replace("http://", scheme)
     assert "begin the endpoint with http://" in refused("scheme_mismatch", uri, endpoint_url=endpoint)
+
+
+def test_a_damaged_system_certificate_does_not_spoil_the_others(ca, uri, dest, tmp_path, setenv):
+    damaged = "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n"
+    (tmp_path / "system.pem").write_text(damaged + ca.bundle.read_text())
+    setenv({"SSL_CERT_FILE": tmp_path / "system.pem"})
+    trusted = stage(uri, dest).manifest.connection.ca
+    assert ca.bundle.read_text() in trusted
+    assert damaged not in trusted
+
+
+@pytest.mark.parametrize(("status", "reason"), [(407, "store_refused"), (502, "store_unreachable")])
+def test_a_proxys_refusal_is_named_without_its_password(ca, uri, relay, dest, status, reason):
+    class Proxy(socketserver.BaseRequestHandler):
+        def handle(self):
+            self.request.recv(65536)
+            self.request.sendall(f"HTTP/1.1 {status} No\r\nContent-Length: 0\r\n\r\n".encode())
+
+    with socketserver.TCPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        address = f"http://me:hunter2@127.0.0.1:{proxy.server_address[1]}"
+        env = relay.env | {"https_proxy": address, "no_proxy": "", "NO_PROXY": ""}
+        result = modelstage("fetch", uri, dest, "--timeout", 1, env=env)
+        proxy.shutdown()
+    assert result.reason == reason, result
+    assert str(status) in result.named("failed")[0]["message"]
+    assert "hunter2" not in result.stderr

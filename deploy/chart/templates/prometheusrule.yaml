@@ -50,7 +50,7 @@ spec:
             summary: {{ printf "%s failed with {{ $labels.reason }} and is not serving." $pod | quote }}
             description: kubectl describe pod shows the message, and docs/troubleshooting.md the fix.
 
-        # A container that has exited cannot be scraped. These two need kube-state-metrics.
+        # A container that has exited cannot be scraped. These three need kube-state-metrics.
         - alert: ModelstageFetcherFailing
           expr: |
             max by (namespace, pod, container) (kube_pod_init_container_status_restarts_total{ {{- $ours -}} }) > 0
@@ -73,6 +73,18 @@ spec:
           annotations:
             summary: {{ printf "{{ $labels.container }} of %s keeps exiting." $pod | quote }}
             description: kubectl describe pod shows the message, and docs/troubleshooting.md the fix.
+
+        - alert: ModelstageGroupFailing
+          # A LeaderWorkerSet restarts no container. It makes the pods again, under the same names.
+          expr: |
+            changes((max by (namespace, pod) (kube_pod_created{ {{- $ours -}} }))[30m:30s]) > 1
+            unless
+            max by (namespace, pod) (kube_pod_status_ready{ {{- $ours }}, condition="true"}) == 1
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: {{ printf "%s keeps being made again." $pod | quote }}
+            description: Look for the failed event in the logs of its group's earlier pods.
 
         - alert: ModelstageRevisionsDiffer
           expr: |

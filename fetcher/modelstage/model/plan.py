@@ -96,10 +96,12 @@ def main_shards(layout: Layout, weight_map: Mapping[str, str] | None) -> dict[st
     named = sorted(set(weight_map.values()))
     if missing := [path for path in named if path not in present]:
         shown = [f"{path} ({layout.skipped[path]})" if path in layout.skipped else path for path in missing]
+        # With no other shard to take its place, ignoring the index would only hide the gap.
+        replaced = any(_USUAL_SHARD.fullmatch(path) for path in layout.candidates.keys() - named)
         raise ModelstageError(
             Reason.SHARD_MISSING,
             f"{layout.index} names {len(named)} shards, and {len(missing)} missing: {some(shown)}.",
-            f"Upload what is missing. {_STALE_REMEDY}",
+            "Upload what is missing." + (f" {_STALE_REMEDY}" if replaced else ""),
         )
     return {path: present[path] for path in named}
 
@@ -132,12 +134,11 @@ def make_plan(
         if path in main:
             continue
         header = headers[path]
+        usual = _USUAL_SHARD.fullmatch(path)
+        if isinstance(header, ModelstageError) and header.reason is Reason.PLACEHOLDER_FILE and not usual:
+            raise header  # It is part of the repository, so the model may need it.
         # A side file may repeat some indexed tensors, such as the embeddings that a draft head shares.
-        if (
-            isinstance(header, ModelstageError)
-            or _USUAL_SHARD.fullmatch(path)
-            or homes.keys() >= {*header.names}
-        ):
+        if isinstance(header, ModelstageError) or usual or homes.keys() >= {*header.names}:
             why = header.problem if isinstance(header, ModelstageError) else "It is left from another upload."
             skipped[path] = "leftover shard"
             warnings.append(f"Ignoring {path}, which the index does not name. {why}")
@@ -156,7 +157,7 @@ def _count_warnings(paths: list[str]) -> list[str]:
     count = max((int(m["count"] or 0) for path in paths if (m := _USUAL_SHARD.fullmatch(path))), default=0)
     if len(paths) >= count:
         return []
-    return [f"There is no index, and only {len(paths)} of {count} numbered shards. Is the upload finished?"]
+    return [f"No index is in use, and only {len(paths)} of {count} shards are there. Is the upload finished?"]
 
 
 def _assign(

@@ -21,3 +21,7 @@ class Connection:
     @property
     def tls(self) -> bool:
         return self.url.startswith("https:")
+
+    def has_settings_of(self, other: "Connection") -> bool:
+        """The same but for the region and the addressing, which the store may have corrected."""
+        return (self.endpoint, self.anonymous, self.ca) == (other.endpoint, other.anonymous, other.ca)

@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import botocore.session
@@ -23,6 +24,7 @@ from modelstage.s3.connection import Connection
 from modelstage.s3.profile import Profile
 from modelstage.s3.trust import bundle_file
 
+_BAD_ANSWER = (ValueError, KeyError, AttributeError, TypeError)  # botocore trusts what a helper prints.
 _REMEDY = (
     "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, a profile or a service account role. "
     "For a public bucket, pass --anonymous."
@@ -85,21 +87,31 @@ def _fits_a_header(text: str) -> bool:
 
 
 def _from_chain(connection: Connection) -> tuple[tuple[str, str, str | None], str]:
+    _remember_identity_tokens()
     try:
         with contextlib.ExitStack() as cleanup:
             chain = _Session(connection, cleanup).get_credentials()
             frozen = chain.get_frozen_credentials() if chain else None
-    except (BotoCoreError, ClientError, OSError, ValueError, KeyError, RuntimeError) as error:
+    except (BotoCoreError, ClientError, OSError, RuntimeError, *_BAD_ANSWER) as error:
         raise _explain(error) from None
     if frozen is None:
         raise ModelstageError(Reason.CREDENTIALS_MISSING, "No S3 credentials were found.", _REMEDY)
     return (frozen.access_key, frozen.secret_key, frozen.token), chain.method
 
 
+def _remember_identity_tokens() -> None:
+    """A service that refuses one may quote it."""
+    remember_secrets(variable("AWS_CONTAINER_AUTHORIZATION_TOKEN"))
+    identity = variable("AWS_WEB_IDENTITY_TOKEN_FILE") or Profile().get("web_identity_token_file")
+    for path in filter(None, [identity, variable("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE")]):
+        with contextlib.suppress(OSError, ValueError):
+            remember_secrets(Path(path).read_text().strip())
+
+
 def _explain(error: Exception) -> ModelstageError:
     problem = f"Could not get credentials: {error}."
     provider = error.kwargs["provider"] if isinstance(error, CredentialRetrievalError) else None
-    if provider == "custom-process" or isinstance(error, ValueError | KeyError):
+    if provider == "custom-process" or isinstance(error, _BAD_ANSWER):
         # These quote the helper's output, which may hold a secret that we cannot recognise.
         return ModelstageError(
             Reason.CREDENTIALS_MISSING,

@@ -8,9 +8,12 @@ import ssl
 import time
 from collections.abc import Iterator
 
+import aiohttp
+
 from modelstage.errors import ModelstageError, Reason
 from modelstage.redaction import safe_text
 from modelstage.s3.connection import Connection
+from modelstage.s3.credentials import Credentials
 from modelstage.s3.settings import is_region, verification_is_off
 from modelstage.s3.trust import presented_certificate
 
@@ -57,12 +60,16 @@ class Refusal(Exception):
         return region if region and is_region(region) else None
 
 
-def explain_refusal(refusal: Refusal, action: str, connection: Connection) -> ModelstageError:
+def explain_refusal(
+    refusal: Refusal, action: str, connection: Connection, credentials: Credentials | None
+) -> ModelstageError:
     code, text = refusal.field("Code"), refusal.field("Message")
     answer = f"{refusal.status} {code}".strip()
     # Masked before it is shortened, or the cut could leave half a secret unrecognised.
     answer = safe_text(answer + (f" ({text})" if text else ""))[:400]
     reason, remedy = _classify(refusal, code, text, connection)
+    if credentials and reason in (Reason.CREDENTIALS_REJECTED, Reason.ACCESS_DENIED):
+        remedy += f" The credentials came from: {credentials.origin}."
     return ModelstageError(reason, f"Could not {action} at {connection.url}: it answered {answer}.", remedy)
 
 
@@ -129,6 +136,12 @@ def explain_transport(error: Exception, action: str, connection: Connection) -> 
                 Reason.SCHEME_MISMATCH,
                 f"{failed}: that port does not speak TLS.",
                 "If the store uses plain HTTP, begin the endpoint with http://.",
+            )
+        if isinstance(cause, aiohttp.ClientHttpProxyError) and cause.status in (401, 403, 407):
+            return ModelstageError(
+                Reason.STORE_REFUSED,
+                f"{failed}: the proxy answered {cause.status}.",
+                "Check the user and password in HTTPS_PROXY, or put the store's host in NO_PROXY.",
             )
         if isinstance(cause, socket.gaierror):
             return ModelstageError(

@@ -7,6 +7,7 @@ import re
 from urllib.parse import urlsplit
 
 from modelstage.errors import ModelstageError, Reason
+from modelstage.logs import log
 from modelstage.s3.answers import Page
 from modelstage.s3.store import Store
 
@@ -24,6 +25,8 @@ _GUESS_SECONDS = 3.0  # The other style's host may never answer, and the refusal
 async def first_page(store: Store, prefix: str) -> Page:
     """List the prefix, and leave `store.connection` at what worked."""
     first, *others = _styles(store)
+    if store.connection.addressing not in ("auto", first):
+        log.warning("addressing_overruled", message="This bucket's name or endpoint allows only path style.")
     try:
         return await _list(store, prefix, first, once=False)
     except ModelstageError as error:

@@ -183,7 +183,7 @@ class Store:
                 log.info("region_corrected", region=region)
             if self.connection != connection:
                 raise _Corrected from None
-            raise explain_refusal(refusal, action, connection) from None
+            raise explain_refusal(refusal, action, connection, client.credentials) from None
         except ResponseParserError:
             raise answers.not_s3(f"Could not {action} at {connection.url}: the answer is not S3's.") from None
         except (BotoCoreError, aiohttp.ClientError, TimeoutError, ConnectionError, ssl.SSLError) as error:

@@ -1,6 +1,7 @@
 """One set of trusted certificates for both clients, and a look at a certificate that is not among them."""
 
 import contextlib
+import functools
 import os
 import re
 import socket
@@ -90,11 +91,22 @@ def _public_certificates() -> list[str]:
 
 
 def _system_certificates() -> list[str]:
-    found = []
+    """Those that are not among the public roots."""
+    found = set()
     for name in {variable("SSL_CERT_FILE"), variable("REQUESTS_CA_BUNDLE"), *_SYSTEM_BUNDLES}:
         with contextlib.suppress(OSError):
-            found += _certificates(Path(name).read_bytes()) if name else []
-    return found
+            found.update(_certificates(Path(name).read_bytes()) if name else [])
+    return list(filter(_is_sound, found.difference(_public_certificates())))
+
+
+@functools.cache
+def _is_sound(certificate: str) -> bool:
+    """One damaged certificate would make the whole bundle unusable."""
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=certificate)
+    except ssl.SSLError:
+        return False
+    return True
 
 
 def _certificates(data: bytes) -> list[str]:

@@ -11,6 +11,8 @@ _S3 = re.compile(r"(s3[an]?:/+|arn:aws[a-z-]*:s3:::)(?P<bucket>[^/]*)(?P<path>.*
 _VIRTUAL_URL = re.compile(r"https://(?P<bucket>[^/]+)\.s3[.a-z0-9-]*\.amazonaws\.com(?P<path>/[^?]*)?")
 _PATH_URL = re.compile(r"https://s3([.-][a-z0-9-]+)?\.amazonaws\.com/(?P<bucket>[^/?]+)(?P<path>/[^?]*)?")
 _CONSOLE_URL = re.compile(r"https://[a-z0-9.-]*console\.aws\.amazon\.com/s3/buckets/([^/?]+)\??([^#]*).*")
+# An argument that is not UTF-8 arrives as surrogates. A presigned URL's query is a secret, not a folder.
+_NO_KEY = re.compile("[\\ud800-\\udfff]|[?&](X-Amz-[A-Za-z-]+|Signature)=")
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,254}")
 
 
@@ -49,8 +51,7 @@ def parse_source(text: str) -> Source:
     if console := _CONSOLE_URL.fullmatch(text):
         text = f"s3://{console[1]}/{parse_qs(console[2]).get('prefix', [''])[0]}"
     match = _S3.fullmatch(text) or _VIRTUAL_URL.fullmatch(text) or _PATH_URL.fullmatch(text)
-    # Arguments that are not UTF-8 arrive as surrogates, which no key can hold.
-    if not match or not _BUCKET.fullmatch(match["bucket"]) or re.search("[\ud800-\udfff]", text):
+    if not match or not _BUCKET.fullmatch(match["bucket"]) or _NO_KEY.search(match["path"] or ""):
         # A pasted URL may carry a password or a signature.
         shown = re.sub(r"(?<=/)[^/].*@", "***@", text.partition("?")[0])
         raise ModelstageError(

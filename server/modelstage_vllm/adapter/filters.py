@@ -29,7 +29,8 @@ def _on_another_stage(model: Any, model_config: Any) -> Callable[[str], bool]:
     mapper = getattr(model, "hf_to_vllm_mapper", None)
 
     def elsewhere(name: str) -> bool:
-        if not missing:
+        # Engram tables are named after one layer, and may be used on another stage.
+        if not missing or ".engram." in name:
             return False
         parts = ((mapper.map_name(name) if mapper else name) or "").split(".")
         return any(".".join(parts[:length]) in missing for length in range(1, len(parts)))

@@ -37,6 +37,7 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
         self._tracks = bool(extra.pop(_TRACK, True))
         # The parent checks its own options, and exports them to the streamer.
         super().__init__(dataclasses.replace(load_config, model_loader_extra_config=extra))
+        self._shared_config = load_config
         self._is_draft = False
         self._is_main_checkpoint = True
         self._ranks = Ranks.alone(self._options)
@@ -49,7 +50,10 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
         speculative = vllm_config.speculative_config
         self._is_draft = bool(speculative) and model_config is speculative.draft_model_config
         self._is_draft = self._is_draft and model_config is not speculative.target_model_config
-        self._is_main_checkpoint = not self._is_draft or model_config.model == vllm_config.model_config.model
+        # For a draft, vllm_config.model_config is the draft's own.
+        self._is_main_checkpoint = (
+            not self._is_draft or model_config.model == speculative.target_model_config.model
+        )
         if self._is_draft and not os.path.exists(os.path.join(model_config.model, MANIFEST_NAME)):
             # A draft from the Hub or from a disk inherits our load format, but is none of ours.
             return sources.stock_loader(self.load_config).load_model(
@@ -68,7 +72,8 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
                     return
                 with contextlib.closing(self._weights(staged, model_config, model)) as weights:
                     # Wrapped, so that a model which drops its iterator early does not close ours.
-                    loaded = model.load_weights(item for item in weights)
+                    with _without_extra_config(self._shared_config):
+                        loaded = model.load_weights(item for item in weights)
                     for _ in weights:  # Only the stream's end shows that the shards did not change.
                         pass
                 if self._tracks and loaded is not None:
@@ -128,3 +133,14 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
         yield from stream_tensors(staged.manifest, reads, settings, self._ranks.progress)
         if on_device:
             torch.cuda.empty_cache()  # vLLM sizes its KV cache from what is free.
+
+
+@contextlib.contextmanager
+def _without_extra_config(load_config: Any) -> Iterator[None]:
+    """Some models build a default loader from the engine's config, and it refuses options such as ours."""
+    extra = load_config.model_loader_extra_config
+    load_config.model_loader_extra_config = {}
+    try:
+        yield
+    finally:
+        load_config.model_loader_extra_config = extra

@@ -55,6 +55,10 @@ class Flags:
         return int(text) if text.isdecimal() else 1
 
     @property
+    def headless(self) -> bool:
+        return self.values("headless") not in (None, ["False"])
+
+    @property
     def local_ranks(self) -> int:
         sizes = (self.count(f"{kind}-parallel-size") for kind in ("tensor", "pipeline", "data"))
         return max(1, math.prod(sizes) // max(1, self.count("nnodes")))
@@ -98,6 +102,8 @@ def _read_config(path: Path) -> dict[str, list[str]]:
     except (OSError, ValueError, AttributeError, yaml.YAMLError) as error:
         # A parser's message quotes the file, which may hold an API key.
         cause = error.strerror if isinstance(error, OSError) else "it is not a YAML mapping"
+        if mark := getattr(error, "problem_mark", None):
+            cause = f"it is not valid YAML at line {mark.line + 1}"
         raise ModelstageError(
             Reason.BAD_SETTING, f"Cannot read {path}: {cause}.", "Correct --config."
         ) from None

@@ -22,7 +22,7 @@ from modelstage.staged import StagedModel
 from modelstage.status import summarise
 from modelstage.tasks import cancel, in_thread
 from modelstage_vllm import compat
-from modelstage_vllm.engine_setup import check_load_format, prepare_environment
+from modelstage_vllm.engine_setup import WORKER_OPTIONS, check_load_format, prepare_environment
 from modelstage_vllm.fit import check_ranks
 from modelstage_vllm.launcher.companions import stage_companions
 from modelstage_vllm.launcher.flags import Flags
@@ -81,13 +81,13 @@ async def _serve(model: str, flags: Flags, options: Options, progress: Progress)
         if progress.record.wants_head_start:
             reserved = _SERVER_MEMORY + flags.local_ranks * _RANK_MEMORY
             start(give_head_start(staged, options, progress, reserved=reserved))
-        if headless := flags.values("headless") not in (None, ["False"]):
+        if flags.headless:
             start(follow_leader(flags, progress))
         ending = await run()
         if ending.code and not ending.served and not ending.error and warm.discard():
             forget_earlier_run(progress, keep=SERVER)
             ending = await run()
-        return _exit_code(ending, options, progress, headless=headless)
+        return _exit_code(ending, options, progress, headless=flags.headless)
 
 
 async def _prepare(model: str, flags: Flags, options: Options, progress: Progress) -> StagedModel:
@@ -135,12 +135,8 @@ def _command(staged: StagedModel, flags: Flags) -> list[str]:
 
 
 def _environment(staged: StagedModel, options: Options) -> dict[str, str]:
-    for_workers = {
-        "expect_revision": staged.revision,
-        "timeout": options.timeout,
-        "state_dir": options.state_dir,
-        "head_start_dir": options.head_start_dir,
-        "device_ring": options.device_ring,
+    for_workers = {name: getattr(options, name) for name in WORKER_OPTIONS} | {
+        "expect_revision": staged.revision
     }
     return os.environ | {variable_of(name): "" if v is None else str(v) for name, v in for_workers.items()}
 

@@ -65,6 +65,8 @@ class Attempt:
     ) -> None:
         self._ranges = ranges
         self._device = settings.device
+        # Copies and broadcasts must be ordered with the caller's, and vLLM does not use the default stream.
+        self._stream = torch.cuda.current_stream(self._device) if self._device != "cpu" else None
         self._distributed = settings.distributed
         self._wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._arrived: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -113,8 +115,9 @@ class Attempt:
         self._arrived.put(ending)
 
     def _pump(self, streamer: Any) -> None:
-        if self._device.startswith("cuda:"):
-            torch.cuda.set_device(self._device)  # The current device is per thread.
+        if self._stream is not None:  # The current device and stream are per thread.
+            torch.cuda.set_device(self._stream.device)
+            torch.cuda.set_stream(self._stream)
         files: list[Any] = []
         firsts = []
         for number, item in enumerate(self._ranges):

@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from modelstage import ModelstageError
 from modelstage_vllm.launcher.companions import stage_companions
 from modelstage_vllm.launcher.flags import Flags
 
@@ -24,6 +25,13 @@ def test_the_command_line_wins_over_the_config_file(tmp_path):
     flags = Flags(["--config", str(tmp_path / "c.yaml"), "-tp", "2"])
     assert (flags.count("nnodes"), flags.count("tensor-parallel-size")) == (3, 2)
     assert flags.member("model-loader-extra-config", "distributed") is True
+
+
+def test_a_broken_config_file_is_refused_with_its_line_but_not_its_text(tmp_path):
+    (tmp_path / "c.yaml").write_text("port: 1\napi-key: hunter2: x\n")
+    with pytest.raises(ModelstageError, match="line 2") as caught:
+        Flags(["--config", str(tmp_path / "c.yaml")])
+    assert "hunter2" not in str(caught.value)
 
 
 def rewritten(*arguments):

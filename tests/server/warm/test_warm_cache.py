@@ -70,6 +70,14 @@ def test_a_later_replica_gets_what_the_first_published(replica, place):
     assert read_files(second.folder) == CACHES
 
 
+def test_it_is_off_across_nodes(staged, tmp_path, capsys):
+    options = Options.read({"warm_cache": str(tmp_path / "shelf"), "cache_dir": tmp_path / "disk"})
+    cache = WarmCache(staged, Flags(["--nnodes", "2"]), options, Progress())
+    asyncio.run(cache.restore())
+    assert cache.environment == {}
+    assert events(capsys, "warm_cache_off")
+
+
 def test_a_miss_says_what_differed(replica, place, bucket, setenv, tmp_path, capsys):
     replica(place, "-tp", "2").serve()
     changed = stage(bucket.upload(checkpoint() | small_files(hidden_size=8)), tmp_path / "model")
