@@ -144,5 +144,5 @@ def test_a_buckets_name_in_the_endpoint_is_named(minio, uri, bucket, relay, refu
 )
 def test_an_endpoint_that_is_not_s3_is_named(uri, relay, refused, answer):
     relay.inject(answer)
-    assert "web console" in refused("store_refused", uri)
+    assert "web console" in refused("store_refused", uri, timeout=2)
     assert len(relay.requests) == 1

@@ -134,8 +134,7 @@ def test_the_fetcher_neither_sends_nor_believes_checksum_headers(uri, files, rel
 def test_whole_object_checksums_on_ranges_do_not_stop_the_streamer(uri, files, relay, dest):
     relay.inject(WRONG_CHECKSUM, when=faults.from_streamer)
     requests = assert_streams(stage(uri, dest), files, relay)
-    sent = {name.lower() for request in requests for name in request.headers if "checksum" in name.lower()}
-    assert sent <= {"x-amz-checksum-mode"}  # No setting turns this one off.
+    assert not any("checksum" in name.lower() for request in requests for name in request.headers)
 
 
 def test_a_store_that_ignores_range_is_named_before_a_shard_is_downloaded(bucket, uri, relay, refused):

@@ -2,13 +2,17 @@
 
 import asyncio
 import contextlib
+import functools
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import aiobotocore.session
 import botocore
 from aiobotocore.config import AioConfig
+from aiobotocore.httpsession import AIOHTTPSession
 from botocore.exceptions import BotoCoreError
+from botocore.parsers import ResponseParserError
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.s3.connection import Connection
@@ -66,6 +70,14 @@ class Clients:
             ) from None
 
 
+class _DirectSession(AIOHTTPSession):  # type: ignore[misc]
+    """Follows no redirect: the streamer would not, and the session token must go to no other host."""
+
+    async def _get_session(self, proxy_url: str | None) -> Any:
+        session = await super()._get_session(proxy_url)
+        return SimpleNamespace(request=functools.partial(session.request, allow_redirects=False))
+
+
 async def _open(
     connection: Connection, credentials: Credentials | None, cleanup: contextlib.AsyncExitStack
 ) -> Any:
@@ -73,6 +85,7 @@ async def _open(
         signature_version="s3v4" if credentials else botocore.UNSIGNED,
         s3={"addressing_style": connection.addressing},
         ignore_configured_endpoint_urls=True,
+        http_session_cls=_DirectSession,
         max_pool_connections=MAX_CONNECTIONS,
         read_timeout=None,  # Each request has our own deadline, which follows --timeout.
         retries={"total_max_attempts": 1, "mode": "standard"},
@@ -100,7 +113,15 @@ async def _open(
             Reason.BAD_SETTING, f"Cannot set up the S3 client: {error}.", "Correct that setting."
         ) from None
     client.meta.events.register("before-parse.s3", _raise_refusal)
+    client.meta.events.register_first("before-parse.s3.ListObjectsV2", _refuse_other_documents)
     return client
+
+
+def _refuse_other_documents(response_dict: dict[str, Any], **_: Any) -> None:
+    """botocore would take a login page for a server error, which is retried."""
+    body = response_dict["body"]
+    if response_dict["status_code"] == 200 and b"ListBucketResult" not in body and b"<Error" not in body:
+        raise ResponseParserError
 
 
 def _raise_refusal(response_dict: dict[str, Any], **_: Any) -> None:

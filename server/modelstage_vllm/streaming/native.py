@@ -149,6 +149,8 @@ class Attempt:
 def _streamer_environment(connection: Connection, tuning: Tuning, timeout: float) -> Iterator[None]:
     """The streamer takes most settings from the environment alone. They are put back afterwards."""
     defaults = {
+        # Some Ceph releases answer a range with the whole object's checksum, which would fail each read.
+        "AWS_RESPONSE_CHECKSUM_VALIDATION": "when_required",
         "RUNAI_STREAMER_S3_LOW_SPEED_LIMIT": str(_MIN_CONNECTION_RATE),
         "RUNAI_STREAMER_S3_REQUEST_TIMEOUT_MS": str(int(1000 * stall_window(timeout))),
     }
