@@ -113,7 +113,8 @@ async def _open(
             Reason.BAD_SETTING, f"Cannot set up the S3 client: {error}.", "Correct that setting."
         ) from None
     client.meta.events.register("before-parse.s3", _raise_refusal)
-    client.meta.events.register_first("before-parse.s3.ListObjectsV2", _refuse_other_documents)
+    # The wildcard puts it ahead of botocore's own handlers for S3.
+    client.meta.events.register("before-parse.*.ListObjectsV2", _refuse_other_documents)
     return client
 
 
