@@ -8,6 +8,7 @@ Imports and staging come before the clock starts. Setting up the clients comes a
 
 import json
 import re
+import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -27,10 +28,12 @@ def with_streamer_defaults(shards: list[str]) -> Iterator[tuple[str, torch.Tenso
 
 
 def with_modelstage(uri: str) -> Iterator[tuple[str, torch.Tensor]]:
-    from modelstage import stage
+    from modelstage import StagedModel
     from modelstage_vllm.streaming.stream import stream_model
 
-    staged = stage(uri, Path.home() / "staged")
+    # In another process, as for a worker of vLLM, so that nothing of the S3 client is warm.
+    subprocess.run([sys.executable, "-m", "modelstage", "fetch", uri, Path.home() / "staged"], check=True)
+    staged = StagedModel.open(Path.home() / "staged")
 
     def tensors() -> Iterator[tuple[str, torch.Tensor]]:
         yield from stream_model(staged)

@@ -12,6 +12,7 @@ import botocore
 from aiobotocore.config import AioConfig
 from aiobotocore.httpsession import AIOHTTPSession
 from botocore.exceptions import BotoCoreError
+from botocore.loaders import create_loader
 from botocore.parsers import ResponseParserError
 
 from modelstage.errors import ModelstageError, Reason
@@ -23,6 +24,7 @@ from modelstage.tasks import in_thread
 
 MAX_CONNECTIONS = 64
 _MIN_CREDENTIAL_SECONDS = 10.0  # On a busy node, walking the chain can outlast a short --timeout.
+_DESCRIPTIONS = create_loader()  # Shared, or each client would parse megabytes of JSON again.
 
 
 @dataclass(frozen=True)
@@ -95,9 +97,11 @@ async def _open(
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
     )
+    session = aiobotocore.session.get_session()
+    session.register_component("data_loader", _DESCRIPTIONS)
     try:
         client = await cleanup.enter_async_context(
-            aiobotocore.session.get_session().create_client(
+            session.create_client(
                 "s3",
                 endpoint_url=connection.endpoint,
                 region_name=connection.region,
