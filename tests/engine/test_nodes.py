@@ -72,6 +72,7 @@ def test_two_nodes_read_only_their_own_layers_answer_and_end_together(
 
     os.killpg(leader.process.wait_for_event("vllm_started")["pid"], signal.SIGKILL)
     assert (leader.process.wait().code, leader.process.result().reason) == (137, "vllm_failed")
+    assert worker.process.wait(60).reason == "vllm_failed"
 
 
 @pytest.mark.slow
