@@ -44,4 +44,6 @@ def test_a_new_pip_check_error_fails_the_build(tmp_path):
 def test_a_torch_that_will_not_do_is_not_replaced(tmp_path):
     result = install_on(tmp_path, {"vllm==0.35.0": "", "torch==1.0.0": ""})
     assert result.code == 1
-    assert "(constraint) torch==1.0.0" in result.stdout + result.stderr
+    assert "depends on torch" in result.stdout
+    assert result.stderr.endswith("beside the base image's vLLM and torch.\n")
+    assert [path.name for path in tmp_path.glob("lib/*/site-packages/torch*")] == ["torch-1.0.0.dist-info"]
