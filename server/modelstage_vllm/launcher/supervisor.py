@@ -15,7 +15,7 @@ from modelstage.errors import ModelstageError, Reason
 from modelstage.logs import log
 from modelstage.options import Options
 from modelstage.progress import Progress
-from modelstage.records import FETCHER, Record
+from modelstage.records import FETCHER, SERVER, Record
 from modelstage.status import error_of, first_final_failure, summarise
 
 _TICK = 0.1
@@ -57,6 +57,7 @@ async def supervise(
             await asyncio.sleep(_SERVING_TICK if served else _TICK)
             if served:
                 _reap_orphans(child)
+                error = _recorded_failure({SERVER: progress.record})
                 continue
             records = _of_this_run(progress)
             error = _recorded_failure(records) or _frozen_rank(records, options.timeout, progress)
