@@ -24,4 +24,9 @@ def prepare_environment() -> None:
     # Where an image sets this, vLLM loads only the plugins that it lists.
     allowed = os.environ.get("VLLM_PLUGINS")
     if allowed is not None and PLUGIN not in allowed.split(","):
-        os.environ["VLLM_PLUGINS"] = ",".join(filter(None, [allowed, PLUGIN]))
+        os.environ["VLLM_PLUGINS"] = with_our_plugin(allowed)
+
+
+def with_our_plugin(allowed: str) -> str:
+    """A value for VLLM_PLUGINS."""
+    return ",".join(dict.fromkeys(filter(None, [*allowed.split(","), PLUGIN])))

@@ -39,7 +39,7 @@ def private_certificates(bundles: list[Path]) -> str:
                 "Mount a PEM file there, or correct --ca-bundle or AWS_CA_BUNDLE.",
             ) from None
         found += certificates
-    return "".join(sorted(set(found) - set(_public_certificates())))
+    return "".join(sorted(set(found) - _public_certificates()))
 
 
 @contextlib.contextmanager
@@ -86,8 +86,9 @@ def _handshake(url: str, context: ssl.SSLContext) -> ssl.SSLSocket:
         return context.wrap_socket(plain, server_hostname=parts.hostname)
 
 
-def _public_certificates() -> list[str]:
-    return _certificates(Path(get_cert_path(True)).read_bytes())
+@functools.cache
+def _public_certificates() -> frozenset[str]:
+    return frozenset(_certificates(Path(get_cert_path(True)).read_bytes()))
 
 
 def _system_certificates() -> list[str]:
@@ -96,7 +97,7 @@ def _system_certificates() -> list[str]:
     for name in {variable("SSL_CERT_FILE"), variable("REQUESTS_CA_BUNDLE"), *_SYSTEM_BUNDLES}:
         with contextlib.suppress(OSError):
             found.update(_certificates(Path(name).read_bytes()) if name else [])
-    return list(filter(_is_sound, found.difference(_public_certificates())))
+    return list(filter(_is_sound, found - _public_certificates()))
 
 
 @functools.cache

@@ -12,7 +12,8 @@ from modelstage.options import OPTION_NAMES, Options
 from modelstage.s3.uri import is_uri
 from modelstage.staged import StagedModel
 from modelstage_vllm.api import engine_args
-from modelstage_vllm.names import EXTRA_CONFIG_KEY, PLUGIN
+from modelstage_vllm.engine_setup import with_our_plugin
+from modelstage_vllm.names import EXTRA_CONFIG_KEY
 from modelstage_vllm.ray.pins import Pin
 
 _SECRETS = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_CONTAINER_AUTHORIZATION_TOKEN")
@@ -90,5 +91,4 @@ def _allowing_our_plugin(runtime_env: dict[str, Any] | None) -> dict[str, Any] |
     allowed = variables.get("VLLM_PLUGINS", os.environ.get("VLLM_PLUGINS"))
     if allowed is None:
         return runtime_env
-    plugins = dict.fromkeys(filter(None, [*allowed.split(","), PLUGIN]))
-    return {**(runtime_env or {}), "env_vars": {**variables, "VLLM_PLUGINS": ",".join(plugins)}}
+    return {**(runtime_env or {}), "env_vars": {**variables, "VLLM_PLUGINS": with_our_plugin(allowed)}}
