@@ -25,6 +25,11 @@ def results(report):
     return {step["step"]: step["result"] for step in json.loads(report)["steps"]}
 
 
+def ignore_range_of_one_shard(bucket, relay):
+    """Of several shards that fail together, the message names whichever is answered first."""
+    relay.inject(faults.ignore_range(bucket.store), when=faults.reads(SHARD))
+
+
 def test_a_sound_model_is_read_by_both_clients_and_described(uri, files, bucket, relay, home, tmp_path):
     relay.use_tls(Authority(tmp_path).issue())
     bucket.put("model/logo.png", b"x")
@@ -76,7 +81,7 @@ def test_the_text_report_shows_what_passed_the_model_and_the_remedy(uri, bucket,
         ("listing", "access_denied", lambda _, relay: relay.inject(faults.error(403, "AccessDenied"))),
         ("layout", "model_not_found", lambda bucket, _: bucket.clear()),
         ("headers", "shard_missing", lambda bucket, _: bucket.delete(f"model/{SHARD}")),
-        ("headers", "range_ignored", lambda bucket, relay: relay.inject(faults.ignore_range(bucket.store))),
+        ("headers", "range_ignored", ignore_range_of_one_shard),
         ("files", "json_invalid", lambda bucket, _: bucket.put("model/config.json", b"{")),
         ("files", "shard_corrupt", lambda bucket, _: bucket.put("model/d/m.safetensors", shard("a")[:-1])),
     ],
