@@ -34,8 +34,10 @@ def launched(command, env):
     """The supervisor, and the arguments and environment that it gave vLLM."""
     with Process(command, env=env) as process:
         child = Path(f"/proc/{process.wait_for_event('vllm_started')['pid']}")
+        # Popen returns while both are still empty. The kernel fills in the environment last.
+        environ = wait_until((child / "environ").read_text, process=process, what="the exec to finish")
+        variables = dict(item.split("=", 1) for item in environ.split("\0")[:-1])
         arguments = (child / "cmdline").read_text().split("\0")[:-1]
-        variables = dict(item.split("=", 1) for item in (child / "environ").read_text().split("\0")[:-1])
         yield process, arguments[arguments.index("serve") + 1 :], variables
 
 
