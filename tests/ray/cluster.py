@@ -30,6 +30,8 @@ _SETTINGS = {
     "RAY_raylet_start_wait_time_s": "300",
     "RAY_memory_monitor_refresh_ms": "0",
 }
+# An agent that chooses its own port must report it within a fixed time, or the raylet aborts.
+_AGENTS = ("dashboard-agent-listen", "dashboard-agent-grpc", "metrics-export", "runtime-env-agent")
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ def ray_cluster(home: Path, env: dict[str, str], *, workers: int = 1) -> Iterato
             # All are on one host, so each needs ports of its own.
             first = 10000 + 1000 * int(address.rpartition(".")[2])
             ports = [f"--min-worker-port={first}", f"--max-worker-port={first + 900}"]
-            ports.append(f"--dashboard-agent-listen-port={first + 901}")
+            ports += [f"--{name}-port={port}" for port, name in enumerate(_AGENTS, first + 901)]
             command = [*prefix, *start, f"--node-ip-address={address}", *ports, *flags]
             process = stack.enter_context(Process(command, env=env | {"PYTHONUNBUFFERED": "1"}, cwd=home))
             stack.callback(process.stop, signal.SIGKILL)  # An orderly shutdown would only cost time.

@@ -179,10 +179,12 @@ def start_modelstage(*args: object, env: Env | None = None, **popen: Any) -> Pro
 
 
 def free_port() -> int:
-    """A loopback port that is free now, and that this process has not been given before."""
+    """A loopback port that is free now, and that no process of this test run has been given before."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     while True:
-        # Below the kernel's ephemeral range, so that no outgoing connection takes it in the meantime.
-        port = random.SystemRandom().randrange(15000, 32000)
+        # Below vLLM's 29500s and the kernel's ephemeral range, so that nothing takes it in the meantime.
+        port = random.SystemRandom().randrange(15000 + worker, 29000, workers)
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", port))
             if port not in _ports_given:
