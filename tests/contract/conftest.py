@@ -3,6 +3,7 @@
 import pytest
 
 from modelstage import stage
+from tests.support import models
 from tests.support.engine import engine_environment
 
 
@@ -11,8 +12,14 @@ def vllm_cache(tmp_path_factory):
     return tmp_path_factory.mktemp("vllm-cache")
 
 
+@pytest.fixture(scope="session")
+def _downloaded():
+    """First, because huggingface_hub reads HF_HUB_OFFLINE once, when it is imported."""
+    models.llama()
+
+
 @pytest.fixture(autouse=True)
-def _offline(setenv, vllm_cache):
+def _offline(_downloaded, setenv, vllm_cache):
     setenv(engine_environment() | {"VLLM_CACHE_ROOT": vllm_cache})
 
 
