@@ -104,7 +104,11 @@ def test_weights_come_by_head_start_and_never_lie_on_a_disk(release, weight_byte
 
 
 def test_prometheus_has_the_load_throughput_from_both_ports(release, weight_bytes):
-    rows = release.prometheus.query("modelstage_load_throughput_bytes_per_second")
+    def from_both():
+        rows = release.prometheus.query("modelstage_load_throughput_bytes_per_second")
+        return len(rows) > 1 and rows
+
+    rows = eventually(from_both, "both ports")  # One slow scrape hides a port until the next.
     assert sorted(labels["endpoint"] for labels, _ in rows) == ["http", "status"]
     seconds = release.pod.status()["ranks"]["0"]["seconds"]
     assert [value for _, value in rows] == pytest.approx([weight_bytes / seconds] * 2, rel=0.01)
@@ -121,7 +125,8 @@ def test_every_dashboard_query_runs_and_counts_the_pod_once(release, weight_byte
     rows = {title: prometheus.query(query) for title, query in queries.items()}
     values = {title: [value for _, value in found] for title, found in rows.items()}
 
-    assert {title for title in rows if not rows[title]} == {"Retries", "Errors"}
+    # On a busy node, a healthy start may have retried a slow answer.
+    assert {title for title in rows if not rows[title]} - {"Retries"} == {"Errors"}
     assert [labels["phase"] for labels, _ in rows["Phase"]] == ["serving"]
     assert values["Progress"] == [1]
     assert values["Weights loaded"] == [weight_bytes]

@@ -59,7 +59,9 @@ def test_a_pod_answers_a_chat_request_and_shows_its_load(bucket, relay, engine_e
         "64Mi",
         *shared,
     ]
-    serve = with_read_only(tmp_path, [MODELSTAGE, "serve", tmp_path, *shared, *engine_flags(port)])
+    # Otherwise whichever of the two came first would fill the buffer.
+    flags = [*shared, "--head-start", "0", *engine_flags(port)]
+    serve = with_read_only(tmp_path, [MODELSTAGE, "serve", tmp_path, *flags])
     with (
         start_modelstage(*fetch, env=relay.env) as sidecar,
         Process(serve, env=bucket.store.credentials.env | engine_env) as server,

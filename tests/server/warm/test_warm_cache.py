@@ -26,7 +26,7 @@ CACHES = {"vllm/modelinfos/llama.json": b"{}", "inductor/ab/kernel.so": b"\x7fEL
 class Replica:
     def __init__(self, staged, place, disk, flags=(), **options):
         self.progress = Progress()
-        options = Options.read({"warm_cache": place, "cache_dir": disk, "timeout": 1, **options})
+        options = Options.read({"warm_cache": place, "cache_dir": disk, **options})
         self.cache = WarmCache(staged, Flags(list(flags)), options, self.progress)
         asyncio.run(self.cache.restore())
         self.result = self.progress.record.warm_cache
@@ -136,7 +136,7 @@ def test_a_broken_cache_is_not_used_and_is_replaced(damage, replica, tmp_path):
 @pytest.mark.parametrize("fault", [faults.error(403, "AccessDenied"), faults.error(503), faults.stall()])
 def test_a_store_that_fails_costs_only_the_cache(fault, replica, bucket, relay, capsys):
     relay.inject(fault)
-    failed = replica(bucket.uri("warm"))
+    failed = replica(bucket.uri("warm"), timeout=1)
     failed.serve()
     assert failed.result == "broken"
     assert events(capsys, "warm_cache_unpublished")
