@@ -46,7 +46,7 @@ lint: $(CPU)/.ready ## ruff, mypy and import-linter
 	$(CPU)/bin/mypy
 	$(CPU)/bin/lint-imports
 
-bench: $(ENGINE)/.ready $(KSERVE)/.requirements programs ## Measure against stock vLLM, s5cmd and kserve-storage
+bench: $(ENGINE)/.ready $(OFFICIAL)/.ready $(KSERVE)/.requirements programs ## Measure against stock vLLM, s5cmd and kserve-storage
 	$(ENGINE)/bin/python -m benchmarks $(ARGS)
 
 programs: ## Install MinIO, SeaweedFS and s5cmd into .tools, unless they are on the PATH

@@ -1,4 +1,4 @@
-"""Measure modelstage beside its peers, against a real MinIO. Every run's output is checked.
+"""Measure modelstage beside its peers, against MinIO (without it, moto). Every run's output is checked.
 
 Progress goes to stderr, Markdown tables to stdout, and JSON and a chart to the results directory.
 """
@@ -10,12 +10,12 @@ import signal
 import sys
 from pathlib import Path
 
-from benchmarks import chart, report, results
+from benchmarks import report, results
 from benchmarks.lab import Lab, Sample, WrongOutputError, open_lab
 from benchmarks.scenarios import SCENARIOS, Scenario
-from tests.support.engine import on_gpu
 from tests.support.process import ROOT, TOOLS
 from tests.support.relay_process import behind_link
+from tests.support.stores import MissingProgramError
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -42,7 +42,7 @@ def parse_arguments() -> argparse.Namespace:
     args.plan = {}
     for name, scenario in SCENARIOS.items():
         contenders = [item for item in scenario.contenders if not args.contenders or item in args.contenders]
-        if name in chosen and contenders and (on_gpu() or not scenario.needs_gpu):
+        if name in chosen and contenders:
             args.plan[name] = contenders
     unknown = set(args.contenders or ()).difference(*args.plan.values())
     if unknown or not args.plan or args.runs < 1:
@@ -61,14 +61,18 @@ def measure(lab: Lab, scenario: Scenario, contenders: list[str], runs: int) -> d
         ready = {}
         for name in contenders:
             say(f"  preparing {name}")
-            ready[name] = scenario.contenders[name](lab, front)
+            try:
+                ready[name] = scenario.contenders[name](lab, front)
+            except MissingProgramError as error:
+                say(f"  left out: {error}")
+        contenders = list(ready)
         # Otherwise the first run would compete with the kernel writing out what was uploaded.
         os.sync()
         samples: dict[str, list[Sample]] = {name: [] for name in contenders}
         runs = 1 if scenario.is_count else runs
         for number in range(runs):
             # Each round begins with another contender, so that none always follows the same one.
-            shift = number % len(contenders)
+            shift = number % max(1, len(contenders))
             for name in contenders[shift:] + contenders[:shift]:
                 samples[name].append(ready[name]())
                 say(f"  run {number + 1} of {runs}, {name}: {samples[name][-1]['seconds']:.2f} s")
@@ -91,10 +95,13 @@ def main() -> None:
                     say(f"  FAILED: {error}")
                     failed.append(name)
                 else:
-                    results.save(args.results, name, samples, small=args.small)
+                    results.save(args.results, name, samples, small=args.small, store=lab.bucket.store.name)
     saved = {name: result for name, result in results.load(args.results).items() if name not in failed}
     print(report.markdown(saved))
-    if chart.draw(saved, args.results / "phases.svg"):
+    if any(name.startswith("start-") for name in saved.keys() & args.plan.keys()):
+        from benchmarks import chart  # Late, so that the streams need no matplotlib.
+
+        chart.draw(saved, args.results / "phases.svg")
         say(f"Drew {args.results / 'phases.svg'}")
     if failed:
         sys.exit(f"These scenarios failed, and nothing of them was saved: {', '.join(failed)}")

@@ -14,11 +14,9 @@ COLOURS = ("#E69F00", "#B8C4CE", "#D55E00", "#0072B2", "#009E73")
 STYLE = {"svg.fonttype": "none", "svg.hashsalt": "modelstage", "font.size": 10}
 
 
-def draw(results: Results, path: Path) -> bool:
-    """Write the chart, in the format of `path`'s suffix. Returns False if no start has been measured."""
+def draw(results: Results, path: Path) -> None:
+    """Write the chart, in the format of `path`'s suffix."""
     starts = [result for name, result in results.items() if name.startswith("start-")]
-    if not starts:
-        return False
     bars = [len(result["contenders"]) for result in starts]
     longest = max(entry["seconds"]["max"] for result in starts for entry in result["contenders"].values())
     with matplotlib.rc_context(STYLE):
@@ -34,7 +32,6 @@ def draw(results: Results, path: Path) -> bool:
             frameon=False,
         )
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
-    return True
 
 
 def _draw_scenario(panel, result: dict, longest: float) -> None:

@@ -3,16 +3,21 @@
 import json
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 # Prime, and far below any request's size, so that a missing or misplaced range shows.
 STRIDE = 16381
+READ_WHOLE = 64 * 1024
 
 
-def fingerprint(data: np.ndarray) -> list[int]:
-    """Of a flat array of bytes."""
-    return [data.size, zlib.crc32(data[::STRIDE].tobytes() + data[-8:].tobytes())]
+def fingerprint(data: Any) -> list[int]:
+    """Of a flat array of bytes: numpy's, or torch's on a GPU."""
+    checksum = 0
+    for part in (data,) if len(data) <= READ_WHOLE else (data[::STRIDE], data[-8:]):
+        checksum = zlib.crc32(np.ascontiguousarray(part.cpu() if hasattr(part, "cpu") else part), checksum)
+    return [len(data), checksum]
 
 
 def fingerprints_in(directory: Path) -> dict[str, list[int]]:

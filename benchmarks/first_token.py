@@ -5,12 +5,13 @@ import re
 import shutil
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from benchmarks.lab import Lab, Sample, WrongOutputError, s5cmd_copy, succeeded
 from benchmarks.reference import PROMPTS, acceptable_tokens, check_tokens, next_tokens
 from tests.support import engine
-from tests.support.process import BIN, MODELSTAGE, Process, free_port, http, run, wait_until
+from tests.support.process import BIN, MODELSTAGE, Process, descendants, free_port, http, run, wait_until
 from tests.support.stores import Store
 
 PHASES = ("download", "boot", "weights", "warm-up", "first request")
@@ -21,6 +22,7 @@ PHASE_ENDS = {
 }
 # modelstage is installed beside vLLM, and must cost its peers nothing.
 NO_PLUGINS = {"VLLM_PLUGINS": ""}
+DECODED_TOKENS = 96
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,9 @@ class Starts:
     """The contenders. Each method prepares, and returns a function that makes one measured start."""
 
     eager: bool
+    measures_serving: bool = False
+    """Afterwards, also the decoding rate and the memory."""
+    env: dict[str, str] = field(default_factory=dict)
 
     def stock(self, lab: Lab, store: Store) -> Callable[[], Sample]:
         command = [BIN / "vllm", "serve", lab.llama_uri, "--load-format", "runai_streamer"]
@@ -41,6 +46,10 @@ class Starts:
 
     def defaults(self, lab: Lab, store: Store) -> Callable[[], Sample]:
         command = [MODELSTAGE, "serve", lab.llama_uri]
+        return lambda: self._start(lab, command, lab.wipe() | store.env)
+
+    def spawn(self, lab: Lab, store: Store) -> Callable[[], Sample]:
+        command = [MODELSTAGE, "serve", lab.llama_uri, "--boot", "spawn"]
         return lambda: self._start(lab, command, lab.wipe() | store.env)
 
     def everything(self, lab: Lab, store: Store) -> Callable[[], Sample]:
@@ -90,7 +99,7 @@ class Starts:
         then: Callable[[Process, int], None] | None = None,
     ) -> Sample:
         acceptable, port = acceptable_tokens(lab.llama), free_port()
-        env = env | engine.engine_environment()
+        env = env | engine.engine_environment() | self.env
         if not self.eager and not engine.on_gpu():
             # The CPU build cannot reload its ahead-of-time artifact, so no cache could help it.
             env["VLLM_USE_AOT_COMPILE"] = "0"
@@ -106,6 +115,7 @@ class Starts:
             tokens = next_tokens(port, PROMPTS[:1])
             ends["first request"] = time.monotonic()
             tokens += next_tokens(port, PROMPTS[1:])
+            serving = _while_serving(server, port) if self.measures_serving and real_weights else {}
             if then:
                 then(server, port)
         (lab.disk / "last.log").write_text(server.result().stdout + server.result().stderr)
@@ -114,10 +124,26 @@ class Starts:
             check_tokens(command, tokens, acceptable)
         times = [began, *(ends[phase] for phase in PHASES)]
         phases = dict(zip(PHASES, (b - a for a, b in itertools.pairwise(times)), strict=True))
-        sample = {"seconds": times[-1] - began, "phases": phases, "tokens": tokens}
+        sample = {"seconds": times[-1] - began, "phases": phases, "tokens": tokens, **serving}
         for event in server.result().named("serving"):
             sample["reported_phases"] = event["phase_seconds"]
+            sample["reported_boot"] = event["boot"]
+            if event["boot"]["fallbacks"]:
+                raise WrongOutputError(f"The fast boot failed: {server.result()}")
         return sample
+
+
+def _while_serving(server: Process, port: int) -> Sample:
+    body = {"prompt": PROMPTS[0], "max_tokens": DECODED_TOKENS, "temperature": 0, "ignore_eos": True}
+    began = time.monotonic()
+    count = engine.ask(port, "/v1/completions", body)["usage"]["completion_tokens"]
+    rate = count / (time.monotonic() - began)
+    # PSS divides each shared page among its users, so the sum counts it once.
+    rollups = (
+        Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in (server.pid, *descendants(server.pid))
+    )
+    sizes = (int(size) for text in rollups for size in re.findall(r"^Pss:\s+(\d+) kB", text, re.MULTILINE))
+    return {"tokens_per_second": rate, "memory_bytes": 1024 * sum(sizes)}
 
 
 def _watch(server: Process, port: int) -> dict[str, float]:

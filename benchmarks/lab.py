@@ -13,7 +13,7 @@ from typing import Any
 
 from tests.support import checkpoints, models
 from tests.support.process import Result
-from tests.support.stores import Bucket, Store, minio_server, program
+from tests.support.stores import Bucket, Store, is_installed, minio_server, moto_server, program
 
 # One run's figures. Each has "seconds".
 Sample = dict[str, Any]
@@ -75,12 +75,27 @@ class Lab:
     def smollm2_uri(self) -> str:
         return self.bucket.upload(models.smollm2(), "SmolLM2")
 
-    def repeat_llama(self, copies: int) -> str:
+    @functools.cached_property
+    def weights(self) -> tuple[Path, str]:
+        """The Llama's tensors, for which no Hub is needed: a folder, and the URI of its copy."""
+        folder = models.llama_weights(models.TINY if self.small else models.LARGE)
+        return folder, self.bucket.upload(folder, "weights")
+
+    @functools.cached_property
+    def many_tensors(self) -> tuple[Path, str]:
+        """The same for 100,000 tensors of 8 KiB."""
+        files = checkpoints.checkpoint(
+            shards=10, tensors_per_shard=100 if self.small else 10_000, tensor_bytes=8192
+        )
+        folder = checkpoints.write_files(files, self.disk / "many")
+        return folder, self.bucket.upload(folder, "many")
+
+    def repeat_weights(self, copies: int) -> str:
         """A model that has each tensor `copies` times, as "N.NAME". The store copies nearly all of it."""
         client, bucket, prefix = self.bucket.store.client, self.bucket.name, f"llama-x{copies}"
-        source = self.llama_uri.removeprefix("s3://")
+        folder, source = self.weights[0], self.weights[1].removeprefix("s3://")
         weight_map = {}
-        for shard in sorted(self.llama.glob("*.safetensors")):
+        for shard in sorted(folder.glob("*.safetensors")):
             with shard.open("rb") as file:
                 header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
                 first_data = file.read(SMALLEST_PART)
@@ -107,7 +122,7 @@ class Lab:
 @contextlib.contextmanager
 def open_lab(*, small: bool) -> Iterator[Lab]:
     with (
-        minio_server() as store,
+        minio_server() if is_installed("minio") else moto_server() as store,
         tempfile.TemporaryDirectory(prefix="bench-") as disk,
         tempfile.TemporaryDirectory(prefix="bench-", dir="/dev/shm") as memory,
     ):

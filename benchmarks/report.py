@@ -9,7 +9,9 @@ from benchmarks.targets import TARGETS
 
 
 def markdown(results: Results) -> str:
-    runs = _table(["Scenario", "Contender", "Runs", "Time", "Ratio", "Memory", "Rate"], _run_rows(results))
+    runs = _table(
+        ["Scenario", "Contender", "Runs", "Time", "Ratio", "Memory", "Rate", "Decoding"], _run_rows(results)
+    )
     targets = _table(["Measure", "modelstage", "Peer", "Ratio", "Target", "Met"], _target_rows(results))
     return f"Medians, with the least and the most in brackets.\n\n{runs}\n\n{targets}"
 
@@ -21,6 +23,8 @@ def _table(header: list[str], rows: Iterable[list[str]]) -> str:
 def _amount(figure: str, value: float) -> tuple[str, str]:
     if figure == READS:
         return f"{value:.2f}", "checkpoints"
+    if figure == "tokens_per_second":
+        return f"{value:.1f}", "tokens/s"
     if figure == "seconds":
         return f"{value:.{1 if value >= 10 else 2}f}", "s"
     return f"{value / 1e6:.{1 if value < 1e8 else 0}f}", "MB" if figure == "memory_bytes" else "MB/s"

@@ -16,7 +16,7 @@ from benchmarks.lab import Sample
 from benchmarks.scenarios import SCENARIOS
 from tests.support.process import ROOT
 
-FIGURES = ("seconds", "memory_bytes", "bytes_per_second")
+FIGURES = ("seconds", "memory_bytes", "bytes_per_second", "tokens_per_second")
 READS = "checkpoints_read"
 Results = dict[str, dict[str, Any]]
 
@@ -27,9 +27,9 @@ def load(directory: Path) -> Results:
     return {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
 
 
-def save(directory: Path, name: str, samples: dict[str, list[Sample]], *, small: bool) -> None:
+def save(directory: Path, name: str, samples: dict[str, list[Sample]], *, small: bool, store: str) -> None:
     """Replace these contenders' results. Those of the others stay, if they were taken on the same set-up."""
-    setup = _setup() | {"small_models": small}
+    setup = _setup() | {"small_models": small, "store": store}
     earlier = load(directory).get(name, {})
     entries = earlier["contenders"] if earlier.get("setup") == setup else {}
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 from benchmarks import fetches
 from benchmarks.first_token import Starts
+from benchmarks.gpu_boot import until_cuda
 from benchmarks.lab import Contender
 from benchmarks.ranks import two_ranks
 from benchmarks.streams import Streams
+from tests.support.devices import gpus
 
 CAP = 50e6
 
@@ -19,13 +21,33 @@ class Scenario:
     contenders: dict[str, Contender]
     bytes_per_second: float | None = None
     latency: float = 0
-    needs_gpu: bool = False
     is_count: bool = False
     """It counts bytes, so one run tells all and its time means nothing."""
 
 
 eager, compiled = Starts(eager=True), Starts(eager=False)
-to_cpu, to_cuda = Streams("cpu"), Streams("cuda")
+to_cpu, many = Streams(), Streams(many=True)
+serving = Starts(eager=True, measures_serving=True)
+# As on a CPU with many cores: each worker has several OpenMP threads to pin.
+bound = Starts(eager=True, measures_serving=True, env={"VLLM_CPU_OMP_THREADS_BIND": "0-1"})
+# As on a single GPU: the engine is its own worker.
+in_engine = Starts(eager=True, env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
+
+
+def _into(gpu: str) -> dict[str, Scenario]:
+    large, small, ring = Streams(gpu), Streams(gpu, many=True), Streams(gpu, device_ring=True)
+    name = gpu.replace(":", "")
+    return {
+        f"stream-{name}": Scenario(
+            f"Stream alone, loopback, into {gpu}",
+            {"streamer": large.streamer, "modelstage": large.modelstage, "device-ring": ring.modelstage},
+        ),
+        f"stream-many-{name}": Scenario(
+            f"100,000 tensors of 8 KiB, into {gpu}",
+            {"streamer": small.streamer, "modelstage": small.modelstage, "buffered": small.buffered},
+        ),
+    }
+
 
 SCENARIOS = {
     "start-capped": Scenario(
@@ -44,17 +66,42 @@ SCENARIOS = {
         "First token, loopback, compiled", {"stock": compiled.stock, "everything": compiled.everything}
     ),
     "start-loopback": Scenario(
-        "First token, loopback, eager", {"stock": eager.stock, "defaults": eager.defaults}
+        "First token, loopback, eager",
+        {
+            "stock": serving.stock,
+            "spawn": serving.spawn,
+            "defaults": serving.defaults,
+            "floor": serving.floor,
+        },
     ),
+    "start-in-engine": Scenario(
+        "First token, loopback, eager, no worker process",
+        {"stock": in_engine.stock, "defaults": in_engine.defaults},
+    ),
+    "start-bound": Scenario(
+        "First token, loopback, eager, two pinned threads", {"stock": bound.stock, "defaults": bound.defaults}
+    ),
+    **{
+        f"boot-cuda-{ranks}": Scenario(
+            f"vLLM 0.35 with {ranks} of a stand-in driver's GPUs, until CUDA is initialised",
+            {"stock": until_cuda(ranks, stock=True), "defaults": until_cuda(ranks)},
+        )
+        for ranks in (1, 8)
+    },
     "stream-loopback": Scenario(
         "Stream alone, loopback",
         {"streamer": to_cpu.streamer, "s5cmd": to_cpu.s5cmd, "modelstage": to_cpu.modelstage},
     ),
-    "stream-cuda": Scenario(
-        "Stream alone, loopback, into GPU memory",
-        {"streamer": to_cuda.streamer, "modelstage": to_cuda.modelstage},
-        needs_gpu=True,
+    "stream-many": Scenario(
+        "100,000 tensors of 8 KiB, loopback",
+        {
+            "cloning": many.cloning,
+            "streamer": many.streamer,
+            "modelstage": many.modelstage,
+            "buffered": many.buffered,
+        },
     ),
+    **{name: scenario for gpu in gpus() for name, scenario in _into(gpu).items()},
     "stream-capped": Scenario(
         "Stream alone, 50 MB/s and 20 ms", {"modelstage": to_cpu.modelstage}, CAP, 0.02
     ),
@@ -92,6 +139,10 @@ LABELS = {
     "stock": "stock vllm serve s3://",
     "s5cmd": "s5cmd to tmpfs",
     "defaults": "modelstage, defaults",
+    "spawn": "modelstage, --boot spawn",
+    "cloning": "streamer defaults, cloning each",
+    "buffered": "modelstage, from the buffer",
+    "device-ring": "modelstage, --device-ring",
     "everything": "modelstage, everything on",
     "floor": "floor: dummy weights, warm",
     "streamer": "streamer defaults",

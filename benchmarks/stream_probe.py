@@ -1,14 +1,14 @@
 """Streams one model once, in a fresh process, and prints its time, memory and fingerprints as JSON.
 
-python -m benchmarks.stream_probe DEVICE modelstage MODEL_URI
-python -m benchmarks.stream_probe DEVICE streamer SHARD_URI…
+python -m benchmarks.stream_probe DEVICE modelstage STAGED_DIRECTORY
+python -m benchmarks.stream_probe DEVICE streamer|cloning SHARD_URI…
 
-Imports and staging come before the clock starts. Setting up the clients comes after.
+Imports and staging come before the clock starts. Parsing the headers and setting up the clients come after.
 """
 
+import gc
 import json
 import re
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -18,44 +18,38 @@ import torch
 from runai_model_streamer import SafetensorsStreamer
 
 from benchmarks.fingerprints import fingerprint
+from modelstage_vllm import stream_weights
 
 
-def with_streamer_defaults(shards: list[str]) -> Iterator[tuple[str, torch.Tensor]]:
-    """vLLM's runai_streamer loader does this, and then copies each tensor once more."""
+def with_streamer_defaults(
+    shards: list[str], device: str, *, clone: bool
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """vLLM's runai_streamer loader does this. It clones where the streamer reuses its buffers."""
     with SafetensorsStreamer() as streamer:
         streamer.stream_files(shards)
-        yield from streamer.get_tensors()
-
-
-def with_modelstage(uri: str) -> Iterator[tuple[str, torch.Tensor]]:
-    from modelstage import StagedModel
-    from modelstage_vllm.streaming.stream import stream_model
-
-    # In another process, as for a worker of vLLM, so that nothing of the S3 client is warm.
-    subprocess.run([sys.executable, "-m", "modelstage", "fetch", uri, Path.home() / "staged"], check=True)
-    staged = StagedModel.open(Path.home() / "staged")
-
-    def tensors() -> Iterator[tuple[str, torch.Tensor]]:
-        yield from stream_model(staged)
-
-    return tensors()
+        for name, tensor in streamer.get_tensors():
+            yield name, (tensor.clone() if clone else tensor).to(device)
 
 
 def memory(field: str) -> int:
     return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
 
 
-def main(device: str, contender: str, *uris: str) -> None:
-    tensors = with_modelstage(*uris) if contender == "modelstage" else with_streamer_defaults(list(uris))
+def main(device: str, contender: str, *places: str) -> None:
+    if contender == "modelstage":
+        tensors = stream_weights(*places, device=device)
+    else:
+        tensors = with_streamer_defaults(list(places), device, clone=contender == "cloning")
     torch.zeros(1, device=device)
+    gc.collect()  # Or the imports' garbage would be collected in the time of whoever came to trigger it.
     # Resets VmHWM, the peak of resident memory.
     Path("/proc/self/clear_refs").write_text("5")
     before, began = memory("VmRSS"), time.monotonic()
     found = {}
     for name, tensor in tensors:
-        tensor.to(device)
-        found[name] = fingerprint(tensor.reshape(-1).view(torch.uint8).numpy())
-        del tensor
+        data = tensor.reshape(-1).view(torch.uint8)
+        found[name] = fingerprint(data.numpy() if data.is_cpu else data)
+        del tensor, data
     if device != "cpu":
         torch.cuda.synchronize()
     seconds = time.monotonic() - began

@@ -1,14 +1,15 @@
-"""The weights alone, from the store into memory, without vLLM and without head start."""
+"""The weights alone, into the memory of a device, without vLLM."""
 
+import contextlib
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from benchmarks.fingerprints import fingerprints_in
 from benchmarks.lab import Lab, Sample, WrongOutputError, s5cmd_copy, succeeded
 from benchmarks.timing import timed
-from tests.support.process import ROOT, run
+from tests.support.process import ROOT, Env, free_port, modelstage, run, start_modelstage
 from tests.support.stores import Store
 
 Fingerprints = dict[str, list[int]]
@@ -20,21 +21,43 @@ class Streams:
     """The contenders. Each method prepares, and returns a function that makes one measured run."""
 
     device: str = "cpu"
+    many: bool = False
+    """100,000 small tensors, in place of the Llama's."""
+    device_ring: bool = False
 
-    def streamer(self, lab: Lab, store: Store) -> Callable[[], Sample]:
-        shards = [f"{lab.llama_uri}/{path.name}" for path in sorted(lab.llama.glob("*.safetensors"))]
-        return self._probe(lab, store, ["streamer", *shards], fingerprints_in(lab.llama))
+    def streamer(self, lab: Lab, store: Store, mode: str = "streamer") -> Callable[[], Sample]:
+        folder, uri = lab.many_tensors if self.many else lab.weights
+        shards = [f"{uri}/{path.name}" for path in sorted(folder.glob("*.safetensors"))]
+        expected = fingerprints_in(folder)
+        return lambda: self._probe([mode, *shards], lab.wipe() | store.env, expected)
+
+    def cloning(self, lab: Lab, store: Store) -> Callable[[], Sample]:
+        return self.streamer(lab, store, "cloning")
 
     def modelstage(self, lab: Lab, store: Store) -> Callable[[], Sample]:
-        return self._probe(lab, store, ["modelstage", lab.llama_uri], fingerprints_in(lab.llama))
+        folder, uri = lab.many_tensors if self.many else lab.weights
+        return self._ours(lab, store, uri, fingerprints_in(folder))
 
     def modelstage_tenfold(self, lab: Lab, store: Store) -> Callable[[], Sample]:
-        once = fingerprints_in(lab.llama)
+        once = fingerprints_in(lab.weights[0])
         expected = {f"{copy}.{name}": value for copy in range(10) for name, value in once.items()}
-        return self._probe(lab, store, ["modelstage", lab.repeat_llama(10)], expected)
+        return self._ours(lab, store, lab.repeat_weights(10), expected)
+
+    def buffered(self, lab: Lab, store: Store) -> Callable[[], Sample]:
+        """A sidecar has fetched all of it into the head start buffer."""
+        folder, uri = lab.many_tensors if self.many else lab.weights
+        expected = fingerprints_in(folder)
+
+        def stream() -> Sample:
+            env = lab.wipe() | store.env | {"MODELSTAGE_STATE_DIR": str(lab.memory)}
+            with _sidecar(lab, uri, env):
+                return self._probe(["modelstage", lab.home / "staged"], env, expected, all_buffered=True)
+
+        return stream
 
     def s5cmd(self, lab: Lab, store: Store) -> Callable[[], Sample]:
-        command, expected = s5cmd_copy(store, lab.llama_uri, lab.memory), fingerprints_in(lab.llama)
+        folder, uri = lab.weights
+        command, expected = s5cmd_copy(store, uri, lab.memory), fingerprints_in(folder)
 
         def copy() -> Sample:
             seconds = timed(command, lab.wipe() | store.env)["seconds"]
@@ -42,15 +65,32 @@ class Streams:
 
         return copy
 
-    def _probe(self, lab: Lab, store: Store, args: list[str], expected: Fingerprints) -> Callable[[], Sample]:
-        command = [sys.executable, "-m", "benchmarks.stream_probe", self.device, *args]
-
+    def _ours(self, lab: Lab, store: Store, uri: str, expected: Fingerprints) -> Callable[[], Sample]:
         def stream() -> Sample:
-            result = succeeded(run(command, env=lab.wipe() | store.env, cwd=ROOT, timeout=TIMEOUT))
-            sample = json.loads(result.stdout.splitlines()[-1])
-            return _checked(sample, sample.pop("fingerprints"), expected)
+            env = lab.wipe() | store.env | {"MODELSTAGE_DEVICE_RING": str(self.device_ring)}
+            # In another process, as for a worker of vLLM, so that nothing of the S3 client is warm.
+            succeeded(modelstage("fetch", uri, lab.home / "staged", env=env))
+            return self._probe(["modelstage", lab.home / "staged"], env, expected)
 
         return stream
+
+    def _probe(
+        self, args: list[object], env: Env, expected: Fingerprints, *, all_buffered: bool = False
+    ) -> Sample:
+        command = [sys.executable, "-m", "benchmarks.stream_probe", self.device, *args]
+        result = succeeded(run(command, env=env, cwd=ROOT, timeout=TIMEOUT))
+        if all_buffered and (event := result.named("streaming")[0])["head_start_bytes"] != event["bytes"]:
+            raise WrongOutputError(f"The buffer did not hold the whole model: {event}")
+        sample = json.loads(result.stdout.splitlines()[-1])
+        return _checked(sample, sample.pop("fingerprints"), expected)
+
+
+@contextlib.contextmanager
+def _sidecar(lab: Lab, uri: str, env: Env) -> Iterator[None]:
+    flags = ["--sidecar", "--listen", f"127.0.0.1:{free_port()}"]
+    with start_modelstage("fetch", uri, lab.home / "staged", *flags, env=env) as sidecar:
+        sidecar.wait_for_event("head_start_filled", TIMEOUT)
+        yield
 
 
 def _checked(sample: Sample, found: Fingerprints, expected: Fingerprints) -> Sample:

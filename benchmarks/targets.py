@@ -21,19 +21,28 @@ class Target:
 
     @property
     def higher_is_better(self) -> bool:
-        return self.figure == "bytes_per_second"
+        return self.figure.endswith("_per_second")
 
 
-MEMORY, RATE = "memory_bytes", "bytes_per_second"
+MEMORY, RATE, DECODING = "memory_bytes", "bytes_per_second", "tokens_per_second"
+START, STOCK = "start-loopback/defaults", "start-loopback/stock"
+TRANSFER_SECONDS = 1_497_444_352 / CAP
 STREAM = "stream-loopback/modelstage"
 
 TARGETS = (
     Target("First token, capped link, everything on", "start-capped/everything", "start-capped/stock", 0.60),
     Target("First token, capped link, defaults", "start-capped/defaults", "start-capped/stock", 0.75),
-    Target("First token, compiled, warm cache", "start-compiled/everything", "start-compiled/stock", 0.65),
-    Target("First token, loopback, defaults", "start-loopback/defaults", "start-loopback/stock", 1.00),
+    Target("First token, compiled, warm cache", "start-compiled/everything", "start-compiled/stock", 0.35),
+    Target("First token, loopback, defaults", START, STOCK, 0.35),
+    Target(
+        "First token, capped link, to the transfer alone", "start-capped/defaults", TRANSFER_SECONDS, 1.25
+    ),
+    Target("Decoding after the start", START, "start-loopback/spawn", 0.97, DECODING),
+    Target("Memory of all processes while serving", START, STOCK, 0.95, MEMORY),
+    Target("100,000 tensors from the store", "stream-many/modelstage", "stream-many/cloning", 1.00),
+    Target("100,000 tensors from the buffer", "stream-many/buffered", "stream-many/cloning", 1.00),
     Target("Stream, loopback", STREAM, "stream-loopback/streamer", 0.50),
-    Target("Stream, loopback", STREAM, "stream-loopback/s5cmd", 1.25),
+    Target("Stream, loopback", STREAM, "stream-loopback/s5cmd", 1.10),
     Target("Stream, share of the cap at 20 ms", "stream-capped/modelstage", CAP, 0.90, RATE),
     Target("Stream, share of the cap at 100 ms", "stream-distant/modelstage", CAP, 0.90, RATE),
     Target("Stream's extra memory", STREAM, "stream-loopback/streamer", 0.30, MEMORY),

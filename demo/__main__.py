@@ -79,7 +79,7 @@ def run(question: str) -> None:
             processes.append(stack.enter_context(start_modelstage(*command, "--state-dir", state, env=env)))
         fetcher, server = processes
         wait_for_http(f"http://{sidecar}/healthz", process=fetcher)
-        say(f"Starting vLLM on the {'GPU' if engine.on_gpu() else 'CPU'}, which takes about a minute")
+        say(f"Starting vLLM on the {'GPU' if engine.on_gpu() else 'CPU'}")
         status = follow(f"http://{sidecar}/status", fetcher, server)
 
         name = engine.ask(port, "/v1/models")["data"][0]["id"]

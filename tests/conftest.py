@@ -73,11 +73,7 @@ def store(request):
 @pytest.fixture(scope="session")
 def default_store(request):
     """MinIO where it is installed, else moto."""
-    try:
-        stores.program("minio")
-    except stores.MissingProgramError:
-        return request.getfixturevalue("moto")
-    return request.getfixturevalue("minio")
+    return request.getfixturevalue("minio" if stores.is_installed("minio") else "moto")
 
 
 @pytest.fixture

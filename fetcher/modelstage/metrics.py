@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from modelstage.errors import Reason
 from modelstage.records import Record
-from modelstage.status import FAILED, PHASES, Status, summarise
+from modelstage.status import BOOT_METHODS, BOOT_STEPS, FAILED, PHASES, Status, summarise
 
 WARM_CACHE_RESULTS = ("hit", "miss", "broken")
 
@@ -41,6 +41,14 @@ def _series(status: Status) -> Iterator[Metric]:
     yield _family("phase", "1 for the phase that the start is in.", "phase", current)
     seconds = {phase: status.phase_seconds.get(phase, 0) for phase in PHASES[:-1]}
     yield _family("phase_duration_seconds", "Time spent in each phase.", "phase", seconds)
+    boot = status.boot
+    methods = {method: method == boot.method for method in BOOT_METHODS}
+    yield _family("boot_method", "1 for how vLLM's engine and workers were started.", "method", methods)
+    steps = {step: boot.step_seconds.get(step, 0) for step in BOOT_STEPS}
+    yield _family("boot_step_duration_seconds", "Time spent in each step of vLLM's boot.", "step", steps)
+    yield _family(
+        "boot_fallbacks_total", "Fast boots that failed and were tried again.", None, {"": boot.fallbacks}
+    )
     yield _family(
         "fetch_bytes_total", "Bytes read by staging and head start.", None, {"": status.fetch_bytes}
     )

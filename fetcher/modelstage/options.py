@@ -103,6 +103,9 @@ class Options:
         None, _path, "FILE", "Where a failure's reason goes (/dev/termination-log).", _POD
     )
 
+    boot: str = _option(
+        "auto", _choice("auto", "fork", "spawn"), "auto|fork|spawn", "How vLLM's processes start.", _SERVE
+    )
     cache_dir: Path | None = _option(
         None, _path, "DIR", "Where s3:// models are staged (~/.cache/modelstage).", _SERVE
     )

@@ -18,9 +18,12 @@ _WRITE_INTERVAL = 0.2
 
 
 class Progress:
-    """Without a state directory, or with one that cannot be written, it only counts."""
+    """Without a state directory, or with one that cannot be written, it only counts.
 
-    def __init__(self, state_dir: Path | None = None, name: str = "") -> None:
+    Without `background` there is no thread, and the record is written only by the calls that flush it.
+    """
+
+    def __init__(self, state_dir: Path | None = None, name: str = "", *, background: bool = True) -> None:
         self.state_dir = state_dir
         self.name = name
         self.record = Record()
@@ -28,7 +31,7 @@ class Progress:
         self._written = b""
         self._warned = False
         self._closed = threading.Event()
-        if state_dir:
+        if state_dir and background:
             threading.Thread(target=self._keep_current, name="modelstage-progress", daemon=True).start()
 
     def inherit(self, earlier: Record) -> None:
@@ -36,9 +39,14 @@ class Progress:
         self.record.retries = dict(Counter(self.record.retries) + Counter(earlier.retries))
         self.record.errors = dict(Counter(self.record.errors) + Counter(earlier.errors))
         self.record.fetch_bytes += earlier.fetch_bytes
+        self.record.boot_fallbacks += earlier.boot_fallbacks
 
     def enter(self, phase: str) -> None:
         self.record.phases.setdefault(phase, time.time())
+        self.flush()
+
+    def begin_boot_step(self, step: str) -> None:
+        self.record.boot_steps.setdefault(step, time.time())
         self.flush()
 
     def staged(self, *manifests: Manifest) -> None:

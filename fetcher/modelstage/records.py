@@ -49,6 +49,13 @@ class Record(msgspec.Struct):
     errors: dict[str, int] = {}
     failure: Failure | None = None
     load: Load | None = None
+    boot_steps: dict[str, float] = {}
+    """When each step of the `booting` phase began."""
+    boot_method: str | None = None
+    """For an engine or a worker: fork or spawn."""
+    boot_blame: str | None = None
+    """What this process knows to be the cause of a failed boot: fork or settings."""
+    boot_fallbacks: int = 0
 
 
 def record_path(state_dir: Path, name: str) -> Path:

@@ -20,6 +20,8 @@ PHASES = (
     "serving",
 )
 FAILED = "failed"
+BOOT_STEPS = ("import", "wait", "plugins", "configure", "engine", "workers", "model")
+BOOT_METHODS = ("fork", "mixed", "spawn")
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,15 @@ class RankStatus:
     head_start_bytes: int
     seconds: float
     bytes_per_second: float
+
+
+@dataclass(frozen=True)
+class BootStatus:
+    """How vLLM's processes were started, and what took the time until the load."""
+
+    method: str | None
+    step_seconds: dict[str, float]
+    fallbacks: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +60,7 @@ class Status:
     retries: dict[str, int]
     errors: dict[str, int]
     warm_cache: str | None
+    boot: BootStatus
     last_error: dict[str, str] | None
 
 
@@ -62,16 +74,14 @@ def summarise(records: Mapping[str, Record]) -> Status:
     final = first_final_failure(records)
     last = final or max((r.failure for r in ordered if r.failure), key=lambda f: f.at, default=None)
     began = _phase_starts(ordered, loads)
-    ends = [*list(began.values())[1:], final.at if final else time.time()]
+    now = final.at if final else time.time()
     models = {source: revision for record in ordered for source, revision in record.models.items()}
     return Status(
         phase=FAILED if final else next(reversed(began), PHASES[0]),
         staged=any(record.staged for record in ordered),
         models=[{"source": source, "revision": revision} for source, revision in models.items()],
         phase_seconds={
-            phase: round(max(0.0, end - start), 3)
-            for (phase, start), end in zip(began.items(), ends, strict=False)
-            if phase != "serving"
+            phase: seconds for phase, seconds in _lengths(began, now).items() if phase != "serving"
         },
         fetch_bytes=sum(record.fetch_bytes for record in ordered),
         head_start_bytes=sum(record.head_start_bytes for record in ordered),
@@ -83,6 +93,7 @@ def summarise(records: Mapping[str, Record]) -> Status:
         retries=dict(sum((Counter(record.retries) for record in ordered), Counter[str]())),
         errors=dict(sum((Counter(record.errors) for record in ordered), Counter[str]())),
         warm_cache=next((record.warm_cache for record in ordered if record.warm_cache), None),
+        boot=_boot_status(ordered, began.get("loading") or began.get("serving") or now),
         last_error={"reason": last.reason, "message": f"{last.problem} {last.remedy}"} if last else None,
     )
 
@@ -112,6 +123,28 @@ def _phase_starts(records: list[Record], loads: list[Load]) -> dict[str, float]:
         elif times and all(not load.active and load.local_ranks <= len(times) for load in loads):
             began[phase] = max(times)
     return began
+
+
+def _lengths(began: dict[str, float], end: float) -> dict[str, float]:
+    """Each lasts until the next begins."""
+    ends = [*list(began.values())[1:], end]
+    return {
+        name: round(max(0.0, to - since), 3) for (name, since), to in zip(began.items(), ends, strict=False)
+    }
+
+
+def _boot_status(records: list[Record], end: float) -> BootStatus:
+    began = {
+        step: min(times)
+        for step in BOOT_STEPS
+        if (times := [record.boot_steps[step] for record in records if step in record.boot_steps])
+    }
+    methods = {record.boot_method for record in records if record.boot_method}
+    return BootStatus(
+        method="mixed" if len(methods) > 1 else next(iter(methods), None),
+        step_seconds=_lengths(began, end),
+        fallbacks=sum(record.boot_fallbacks for record in records),
+    )
 
 
 def _rank_status(load: Load) -> RankStatus:

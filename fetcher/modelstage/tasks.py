@@ -8,6 +8,8 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+THREAD_PREFIX = "modelstage"
+"""How the name of each thread of ours begins."""
 
 
 async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
@@ -37,7 +39,7 @@ def in_background(function: Callable[[], T]) -> Future[T]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=work, name="modelstage", daemon=True).start()
+    threading.Thread(target=work, name=THREAD_PREFIX, daemon=True).start()
     return future
 
 

@@ -1,5 +1,6 @@
 """Stream a staged model into vLLM."""
 
 from modelstage_vllm.api import engine_args, lora_request
+from modelstage_vllm.weights import stream_weights
 
-__all__ = ["engine_args", "lora_request"]
+__all__ = ["engine_args", "lora_request", "stream_weights"]

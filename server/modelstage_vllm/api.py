@@ -1,7 +1,9 @@
 """vLLM from Python."""
 
+import contextlib
 import copy
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,7 +24,9 @@ def engine_args(model: str | os.PathLike[str], **overrides: Any) -> dict[str, An
     ours = {name: overrides.pop(name) for name in OPTION_NAMES & overrides.keys()}
     check_load_format(overrides.get("load_format"))
     prepare_environment()
-    return run_blocking(_engine_args(os.fspath(model), ours, overrides))
+    arguments = run_blocking(_engine_args(os.fspath(model), ours, overrides))
+    _shorten_boot(Options.read(ours).boot)
+    return arguments
 
 
 def lora_request(name: str, adapter: str | os.PathLike[str], lora_id: int = 1, **options: Any) -> Any:
@@ -35,6 +39,19 @@ def lora_request(name: str, adapter: str | os.PathLike[str], lora_id: int = 1, *
     staged = stage(str(adapter), **options) if is_uri(os.fspath(adapter)) else StagedModel.open(adapter)
     check_kind(staged, "adapter")
     return LoRARequest(name, lora_id, str(staged.path))
+
+
+def _shorten_boot(boot: str) -> None:
+    """The caller's process is theirs: its garbage collector, its imports and, unless they ask, its forks."""
+    from modelstage_vllm.boot.method import VARIABLE
+
+    if boot != "auto":
+        os.environ.setdefault(VARIABLE, boot)
+    if boot != "spawn" and "vllm" in sys.modules:
+        with contextlib.suppress(ImportError):  # A vLLM outside the tested range boots as it always does.
+            from modelstage_vllm.boot.inspection import inspect_models_in_a_fork
+
+            inspect_models_in_a_fork()
 
 
 async def _engine_args(model: str, ours: Mapping[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:

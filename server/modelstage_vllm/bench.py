@@ -9,21 +9,22 @@ from modelstage.progress import Progress
 from modelstage.s3.settings import resolve_connection
 from modelstage.s3.store import Store
 from modelstage.s3.uri import parse_source
-from modelstage.sizes import format_size
+from modelstage.sizes import MIB, format_size
 from modelstage.staged import ShardRead, shard_read
 from modelstage.survey import Request, Survey
 from modelstage_vllm import compat
-from modelstage_vllm.streaming.tuning import Host, Tuning, tune
-from modelstage_vllm.trials import STREAMER, Trial, run_trial
+from modelstage_vllm.streaming.spans import spans_of
+from modelstage_vllm.streaming.tuning import Host, Tuning, span_limit, tune
+from modelstage_vllm.trials import Trial, run_trial
 
 _WORTH_A_CHANGE = 1.05  # Less is noise.
 _MAX_CLIENTS = 128
 
 
 async def bench(src: str, options: Options, *, device: str, sample: int) -> None:
-    compat.require(*STREAMER)
+    compat.require(*compat.STREAMER)
     trial, latency = await _plan(src, options, device, sample)
-    sizes = [tensor.size for read in trial.reads for tensor in read.tensors]
+    sizes = [span.size for span in spans_of(trial.reads, span_limit())]
     largest, total = max(sizes), sum(sizes)
     host = Host(cores=usable_cores(), memory=memory_headroom(), ranks=1)
     default = tune(host, latency=latency, largest=largest, total=total)
@@ -45,7 +46,8 @@ async def bench(src: str, options: Options, *, device: str, sample: int) -> None
         return outcome.seconds
 
     def fits(tuning: Tuning) -> bool:
-        sane = 1 <= tuning.clients <= _MAX_CLIENTS and tuning.in_flight_mib >= 8 and largest <= tuning.ring
+        sane = 1 <= tuning.clients <= _MAX_CLIENTS and largest <= tuning.ring
+        sane = sane and tuning.in_flight_mib * MIB >= tuning.request_bytes
         useful = tuning.ring == default.ring or tuning.ring < 2 * total
         return (
             sane

@@ -13,6 +13,7 @@ SUPPORTED = {
     "runai-model-streamer": ((0, 18), (0, 19)),
     "runai-model-streamer-s3": ((0, 18), (0, 19)),
 }
+STREAMER = ("runai-model-streamer", "runai-model-streamer-s3")
 
 
 def version_of(distribution: str) -> str | None:

@@ -22,6 +22,7 @@ from modelstage.staged import StagedModel
 from modelstage.staging import stage_model
 from modelstage.survey import Request
 from modelstage.tasks import in_thread
+from modelstage_vllm.checked import open_checked
 from modelstage_vllm.fit import check_kind
 
 
@@ -32,7 +33,7 @@ async def prepare_model(model: str, options: Options, progress: Progress) -> Sta
         dest = default_destination(request.source, connection.endpoint, options)
         staged = await stage_model(request, dest, connection, options.timeout, progress)
     else:
-        staged = await _published(Path(os.path.abspath(model)), options.timeout)
+        staged = await _published(Path(os.path.abspath(model)), options)
         check_revision(staged.revision, options.expect_revision, staged.path)
     check_kind(staged, "model")
     return staged
@@ -65,17 +66,17 @@ async def prepare_companion(
     return str(staged.path)
 
 
-async def _published(folder: Path, timeout: float) -> StagedModel:
-    deadline = time.monotonic() + timeout
+async def _published(folder: Path, options: Options) -> StagedModel:
+    deadline = time.monotonic() + options.timeout
     announced = False
     while True:
         try:
-            return await in_thread(lambda: StagedModel.open(folder))
+            return await in_thread(lambda: open_checked(folder, options.state_dir))
         except ModelstageError as error:
             if error.reason is not Reason.NOT_STAGED:
                 raise
             if _being_staged(folder):
-                deadline = time.monotonic() + timeout  # The fetcher has a timeout of its own.
+                deadline = time.monotonic() + options.timeout  # The fetcher has a timeout of its own.
             elif time.monotonic() > deadline:
                 raise
         if not announced:

@@ -16,7 +16,6 @@ from modelstage.staged import ShardRead
 from modelstage.status import error_of
 from modelstage_vllm import compat
 
-STREAMER = ("runai-model-streamer", "runai-model-streamer-s3")
 _IMPORT_SECONDS = 60.0  # For torch, from a cold disk.
 _MIN_RATE = 1e6
 
@@ -70,7 +69,7 @@ async def run_trial(trial: Trial, environment: Mapping[str, str] | None = None) 
 
 async def native_read(manifest: Manifest, read: ShardRead, timeout: float) -> str | None:
     """For `check`: the digest of what the streamer's own client reads, or None if it is not installed."""
-    if not all(map(compat.is_installed, STREAMER)):
+    if not all(map(compat.is_installed, compat.STREAMER)):
         return None
     return (await run_trial(Trial(manifest=manifest, reads=[read], timeout=timeout, hashed=True))).sha256
 

@@ -135,6 +135,7 @@ def test_every_dashboard_query_runs_and_counts_the_pod_once(release, weight_byte
     assert values["Revisions"] == [1]
     assert sum(values["Warm cache"]) == 1
     assert {"staging", "booting", "loading"} <= {labels["phase"] for labels, _ in rows["Time in each phase"]}
+    assert {labels["step"]: value for labels, value in rows["Time in each boot step"]}["import"] > 0
     # These two hide their zeros.
     assert prometheus.query(queries["Retries"].removesuffix("> 0"))
     assert prometheus.query(queries["Errors"].removesuffix("> 0"))

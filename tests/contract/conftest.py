@@ -4,7 +4,10 @@ import pytest
 
 from modelstage import stage
 from tests.support import models
-from tests.support.engine import engine_environment
+from tests.support.engine import engine_environment, on_gpu
+from tests.support.nvidia import StandInDriver
+
+collect_ignore = [] if on_gpu() else ["test_cuda_boot.py"]  # The CPU build has no CUDA platform.
 
 
 @pytest.fixture(scope="session")
@@ -21,6 +24,11 @@ def _downloaded():
 @pytest.fixture(autouse=True)
 def _offline(_downloaded, setenv, vllm_cache):
     setenv(engine_environment() | {"VLLM_CACHE_ROOT": vllm_cache})
+
+
+@pytest.fixture
+def driver(tmp_path):
+    return StandInDriver(tmp_path / "driver")
 
 
 @pytest.fixture

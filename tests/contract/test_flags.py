@@ -7,6 +7,7 @@ import pytest
 from modelstage.cli import serve
 from modelstage.options import OPTION_NAMES
 from modelstage_vllm import engine_args
+from modelstage_vllm.boot.handover import USAGE_ERROR
 from modelstage_vllm.launcher.flags import _SHORT
 from tests.support import models
 
@@ -34,6 +35,21 @@ def test_the_flags_that_we_read_exist_under_both_names(parser):
         assert actions[short] is actions[f"--{name}"]
     read = "config headless load-format lora-modules master-addr model-loader-extra-config port tokenizer"
     assert {f"--{name}" for name in read.split()} <= actions.keys()
+
+
+def test_the_flags_that_decide_the_boot_exist(parser):
+    from modelstage_vllm.boot.hazards import FORKING_VALUES, SPAWNING_FLAGS
+
+    names = [*SPAWNING_FLAGS, *FORKING_VALUES, "no-numa-bind", "uds"]
+    assert {f"--{name}" for name in names} <= parser._option_string_actions.keys()
+    defaults = vars(parser.parse_args(["model"]))
+    assert all(defaults[name.replace("-", "_")] in (None, *values) for name, values in FORKING_VALUES.items())
+
+
+def test_a_mistyped_flag_has_its_own_exit_code(parser):
+    with pytest.raises(SystemExit) as raised:
+        parser.parse_args(["model", "--max-modle-len", "5"])
+    assert raised.value.code == USAGE_ERROR
 
 
 def test_the_users_middleware_joins_ours_and_the_last_size_wins(parser):

@@ -42,3 +42,8 @@ def one_rank_answer(run_jobs):
     """Asks stock vLLM, on the local tiny Llama. In float32, where the ranks' rounding changes no token."""
     job = {"do": "generate", "model": models.llama(), "dtype": "float32"}
     return lambda: Answer(run_jobs({"one": job})["one"]["value"])
+
+
+@pytest.fixture(scope="session")
+def one_rank(one_rank_answer):
+    return one_rank_answer()

@@ -119,7 +119,6 @@ def test_a_draft_inside_the_checkpoint_streams_from_it(shelf, run_jobs, tmp_path
     assert record.load.loaded_bytes == record.load.expected_bytes > 50e6
 
 
-@pytest.mark.slow
 def test_a_presharded_checkpoint_with_tied_embeddings_loads(shelf, run_jobs, tmp_path):
     files = variants.llama_without("lm_head", tie_word_embeddings=True)
     saved = run_jobs({"save": {"do": "save_sharded", "model": shelf("tied", files)[1], "to": tmp_path}})[

@@ -67,6 +67,8 @@ def test_two_nodes_read_only_their_own_layers_answer_and_end_together(
 
     wait_until(lambda: scrape(worker.status_port)["phase/serving"], process=worker.process)
     loaded = [{k: v for k, v in scrape(node.status_port).items() if "load_bytes" in k} for node in nodes]
+    for series in (scrape(node.status_port) for node in nodes):
+        assert (series["boot_method/fork"], series["boot_fallbacks_total"]) == (1, 0)
     assert [list(series) for series in loaded] == [["load_bytes_total/0"], ["load_bytes_total/1"]]
     assert loaded[0]["load_bytes_total/0"] + loaded[1]["load_bytes_total/1"] == size
 

@@ -21,6 +21,8 @@ def run_example(bucket, engine_env, tmp_path):
             [sys.executable, tmp_path / name], env=bucket.store.env | engine_env, timeout=START_TIMEOUT
         )
         assert result.code == 0, result
+        # With nothing cached or not, `engine_args` has spared vLLM's interpreter for the model's class.
+        assert bool(result.named("model_class_inspected")) == (name != "staging.py")
         return result.stdout
 
     return run_example

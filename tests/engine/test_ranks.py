@@ -11,14 +11,9 @@ from tests.support.engine import START_TIMEOUT, engine_environment, engine_flags
 from tests.support.pod import memory_volume, scrape
 from tests.support.process import free_port, start_modelstage, wait_for_http
 
-pytestmark = [pytest.mark.engine, pytest.mark.slow]
+pytestmark = pytest.mark.engine
 
 DISTRIBUTED = ["--model-loader-extra-config", json.dumps({"distributed": True})]
-
-
-@pytest.fixture(scope="module")
-def one_rank(one_rank_answer):
-    return one_rank_answer()
 
 
 @pytest.fixture
@@ -40,6 +35,7 @@ def test_tensor_parallel_ranks_share_one_read(flags, bucket, relay, env, one_ran
         assert one_rank.asked_of(port) == one_rank.tokens
         series = scrape(port)
         assert not list(state.rglob("*.piece"))
+    assert (series["boot_method/fork"], series["boot_fallbacks_total"]) == (1, 0)
     assert series["load_bytes_total/0"] == series["load_bytes_total/1"] == size
     assert size <= relay.bytes_sent(faults.reads(".safetensors")) < 1.01 * size
 
@@ -54,6 +50,7 @@ def test_a_distributed_stream_that_fails_ends_every_rank(bucket, relay, env):
     with start_modelstage("serve", bucket.upload(models.llama()), *flags, env=env) as server:
         result = server.wait(START_TIMEOUT)
     assert (result.code, result.reason) == (3, "access_denied"), result
+    assert len(result.named("vllm_started")) == 1
 
 
 def test_a_checkpoint_that_is_presharded_for_two_ranks_loads(bucket, relay, env, run_jobs, tmp_path):

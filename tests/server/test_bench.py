@@ -14,7 +14,7 @@ def test_bench_prints_settings_that_the_stream_accepts(bucket):
     exports = dict(
         line.removeprefix("export ").split("=") for line in result.stdout.splitlines() if "export" in line
     )
-    assert len(exports) == 3
+    assert len(exports) == 4
     assert modelstage("check", bucket.uri("model"), env=env | exports).code == 0
 
 

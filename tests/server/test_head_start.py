@@ -116,8 +116,7 @@ def test_a_killed_prefetcher_is_not_waited_for_and_the_next_one_cleans_up(model,
         wait_until(lambda: not list((state / "head-start").iterdir()))
 
 
-def test_pieces_that_vanish_in_the_load_are_streamed(model, state, monkeypatch):
-    monkeypatch.setattr("modelstage_vllm.streaming.early._PIECES_AHEAD", 0)
+def test_pieces_that_vanish_in_the_load_are_streamed(model, state):
     with start(model, state) as process:
         tensors = stream(model, state)
         first = next(tensors)

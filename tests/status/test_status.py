@@ -59,6 +59,28 @@ def test_the_series_show_each_rank_and_the_revision_that_the_server_has():
     assert all(series[f"errors_total/{reason.slug}"] == 0 for reason in Reason)
 
 
+def test_a_boot_step_lasts_from_its_first_process_until_the_next_step_or_the_load():
+    status = summarise(
+        {
+            "boot-1": Record(boot_steps={"import": 10, "wait": 15, "plugins": 15.5, "configure": 16}),
+            "boot-2": Record(boot_steps={"engine": 18}, boot_method="fork"),
+            "boot-3": Record(boot_steps={"workers": 19.5}, boot_method="spawn"),
+            "boot-4": Record(boot_steps={"workers": 19}, boot_method="spawn"),
+            "rank-0": Record(boot_steps={"model": 25}, phases={"loading": 27}),
+        }
+    )
+    seconds = {
+        "import": 5,
+        "wait": 0.5,
+        "plugins": 0.5,
+        "configure": 2,
+        "engine": 1,
+        "workers": 6,
+        "model": 2,
+    }
+    assert (status.boot.method, status.boot.step_seconds) == ("mixed", seconds)
+
+
 def test_the_first_final_failure_is_the_one_shown():
     def failed(reason, at, final):
         return Record(failure=Failure(reason, "It broke.", "Mend it.", at, final))

@@ -13,10 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tests.support.checkpoints import INDEX, shard_name, to_json
+from tests.support.checkpoints import INDEX, shard_name, small_files, to_json, write_files
 from tests.support.process import TOOLS
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2_VOCABULARY = 49152
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 # Read now, because tests move HOME.
 HUB_CACHE = Path(os.environ.get("HF_HOME") or TOOLS / "huggingface") / "hub"
@@ -73,6 +74,16 @@ def llama(size: LlamaSize = TINY, *, seed: int = 0, claims_tied: bool = False) -
 
     recipe = hashlib.sha256(repr((size, seed, claims_tied)).encode()).hexdigest()[:8]
     return _cached(f"llama-{size.hidden}-{recipe}", build)
+
+
+def llama_weights(size: LlamaSize) -> Path:
+    """The same tensors beside made-up small files. It needs no Hub, and no engine can run it."""
+
+    def build(directory: Path) -> None:
+        write_files(small_files(), directory)
+        _save_sharded(_llama_tensors(size, SMOLLM2_VOCABULARY, 0), size.shards, directory)
+
+    return _cached(f"llama-weights-{size.hidden}", build)
 
 
 def minilm_with_dense() -> Path:

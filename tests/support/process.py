@@ -133,10 +133,10 @@ class Process:
         if self._final:
             return
         # A supervisor's children have process groups of their own.
-        descendants = _descendants(self.pid) if self.running else []
+        family = descendants(self.pid) if self.running else []
         with contextlib.suppress(TimeoutError):
             self.stop(timeout=10)
-        for pid in (-self.pid, *descendants):
+        for pid in (-self.pid, *family):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
         self._final = self.wait()
@@ -150,7 +150,7 @@ class Process:
         self.close()
 
 
-def _descendants(pid: int) -> list[int]:
+def descendants(pid: int) -> list[int]:
     children: dict[int, list[int]] = {}
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError):

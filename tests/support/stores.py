@@ -173,6 +173,13 @@ def moto_server() -> contextlib.AbstractContextManager[Store]:
     return _serving(Store("moto", f"http://127.0.0.1:{port}"), command, {})
 
 
+def is_installed(name: str) -> bool:
+    try:
+        return bool(program(name))
+    except MissingProgramError:
+        return False
+
+
 @contextlib.contextmanager
 def minio_server(
     *, region: str | None = None, domain: str | None = None, tls: Certificate | None = None

@@ -19,6 +19,7 @@ from modelstage.options import Options
 from modelstage.staged import ShardRead, StagedModel
 from modelstage_vllm.adapter import completeness, filters, presharded, sources
 from modelstage_vllm.adapter.ranks import Ranks
+from modelstage_vllm.checked import open_checked
 from modelstage_vllm.fit import check_kind
 from modelstage_vllm.names import EXTRA_CONFIG_KEY
 from modelstage_vllm.streaming.settings import StreamSettings
@@ -61,6 +62,7 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
             )
         # A draft lives on some ranks only, so it must enter no collective.
         self._ranks = Ranks.of(vllm_config.parallel_config, self._options, together=not self._is_draft)
+        self._ranks.progress.begin_boot_step("model")
         return super().load_model(vllm_config, model_config, *args, **kwargs)
 
     def load_weights(self, model: Any, model_config: Any) -> None:
@@ -94,7 +96,7 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
                 f"The weights are set to come from {model_config.model_weights}, not the staged model.",
                 "Give vLLM only the staged directory.",
             )
-        staged = StagedModel.open(model_config.model)
+        staged = open_checked(model_config.model, self._options.state_dir)
         check_kind(staged, "model")
         if self._is_main_checkpoint:
             # vLLM has read the config by now, so it must not get the weights of a later staging.

@@ -16,6 +16,7 @@ _SHORT = {
     "-n": "nnodes",
     "-r": "node-rank",
     "-dpa": "data-parallel-address",
+    "-dpb": "data-parallel-backend",
     "-sc": "speculative-config",
     "-cc": "compilation-config",
 }
@@ -49,6 +50,11 @@ class Flags:
     def value(self, name: str) -> str | None:
         return next(iter(self.values(name) or ()), None)
 
+    def has(self, name: str) -> bool:
+        """Whether the flag is set, whole or by one of its keys, and not to false in --config."""
+        found = (values for flag, values in self.settings().items() if flag.partition(".")[0] == name)
+        return any(values != ["False"] for values in found)
+
     def count(self, name: str) -> int:
         """A size that defaults to 1. vLLM reports a value that is no number."""
         text = self.value(name) or ""
@@ -56,7 +62,7 @@ class Flags:
 
     @property
     def headless(self) -> bool:
-        return self.values("headless") not in (None, ["False"])
+        return self.has("headless")
 
     @property
     def local_ranks(self) -> int:

@@ -1,6 +1,7 @@
 """Catches up with a bucket that changed since the fetcher ran: a container restart does not rerun it."""
 
 import os
+from itertools import starmap
 from pathlib import Path
 
 from modelstage.errors import ModelstageError, Reason
@@ -37,7 +38,12 @@ async def refreshed(staged: StagedModel, options: Options, progress: Progress, *
             # Streaming needs no listing, so the server's role may lack it.
             await together(store.touch(shard.stored) for shard in manifest.shards.values())
             return staged
-        await survey.choose()
+        layout = await survey.choose()
+        objects = layout.files | layout.candidates
+        if objects.keys() == manifest.files.keys() and all(starmap(survey.already_staged, objects.items())):
+            # The same objects make the same revision, so no header needs parsing again.
+            await together(store.touch(shard.stored) for shard in manifest.shards.values())
+            return staged
         revision = (await survey.plan()).revision
     if revision == staged.revision:
         return staged

@@ -13,20 +13,21 @@ from modelstage.host import memory_headroom, usable_cores
 from modelstage.logs import log
 from modelstage.manifest import Manifest
 from modelstage.progress import Progress
-from modelstage_vllm.streaming.early import Due, read_early
+from modelstage_vllm.streaming.buffered import map_buffered
 from modelstage_vllm.streaming.native import Attempt, AttemptFailed, Range
 from modelstage_vllm.streaming.settings import StreamSettings
+from modelstage_vllm.streaming.spans import Span
 from modelstage_vllm.streaming.tuning import Host, tune
 from modelstage_vllm.streaming.witness import Witness
 
-_MAX_EARLY_THREADS = 16
-
 
 class Delivery:
+    """Each span with its bytes, once."""
+
     def __init__(
         self,
         manifest: Manifest,
-        dues: list[Due],
+        spans: list[Span],
         settings: StreamSettings,
         progress: Progress,
         tick: Callable[[], None],
@@ -34,17 +35,17 @@ class Delivery:
         self._manifest = manifest
         self._settings = settings
         self._tick = tick
-        self._witness = Witness(
-            manifest, list(dict.fromkeys(d.stored for d in dues)), settings.timeout, progress
-        )
+        shards = list(dict.fromkeys(span.stored for span in spans))
+        self._witness = Witness(manifest, shards, settings.timeout, progress)
         self._witness.confirm()
-        largest, total = max(due.tensor.size for due in dues), sum(due.tensor.size for due in dues)
-        self._host = Host(cores=usable_cores(), memory=memory_headroom(), ranks=settings.local_ranks)
-        self._tuning = tune(self._host, latency=self._witness.latency, largest=largest, total=total)
+        largest, total = max(span.size for span in spans), sum(span.size for span in spans)
+        host = Host(cores=usable_cores(), memory=memory_headroom(), ranks=settings.local_ranks)
+        self._tuning = tune(host, latency=self._witness.latency, largest=largest, total=total)
         self._outstanding = self._tuning.ring_bytes(largest, total)
         pieces = pieces_in(None if settings.distributed else settings.buffer_dir)
-        self._dues = [
-            Due(d.stored, d.tensor, held_from(pieces, d.stored, d.tensor.offset, d.tensor.size)) for d in dues
+        self._spans = [
+            dataclasses.replace(span, buffered=held_from(pieces, span.stored, span.offset, span.size))
+            for span in spans
         ]
         self._delivered = 0
         log.info(
@@ -52,17 +53,17 @@ class Delivery:
             source=manifest.source,
             rank=settings.rank,
             bytes=total,
-            head_start_bytes=sum(due.early for due in self._dues),
+            head_start_bytes=sum(span.buffered for span in self._spans),
             latency_seconds=round(self._witness.latency, 4),
             device=settings.device,
             **dataclasses.asdict(self._tuning),
         )
 
-    def run(self) -> Generator[tuple[Due, Any], None, None]:
+    def run(self) -> Generator[tuple[Span, Any], None, None]:
         self._witness.expect_more()
-        while self._delivered < len(self._dues):
+        while self._delivered < len(self._spans):
             try:
-                with contextlib.closing(self._attempt(self._dues[self._delivered :])) as items:
+                with contextlib.closing(self._attempt(self._spans[self._delivered :])) as items:
                     for item in items:
                         self._delivered += 1
                         yield item
@@ -74,23 +75,21 @@ class Delivery:
         self._witness.confirm()
 
     @property
-    def _next(self) -> Due:
-        return self._dues[min(self._delivered, len(self._dues) - 1)]
+    def _next(self) -> Span:
+        return self._spans[min(self._delivered, len(self._spans) - 1)]
 
     def _watch(self) -> None:
         self._tick()
         self._witness.watch(self._next.stored, self._outstanding)
 
-    def _attempt(self, dues: list[Due]) -> Generator[tuple[Due, Any], None, None]:
-        remote = [due for due in dues if due.early < due.tensor.size]
+    def _attempt(self, spans: list[Span]) -> Generator[tuple[Span, Any], None, None]:
+        remote = [span for span in spans if span.buffered < span.size]
         bucket = self._manifest.bucket
         ranges = [
-            Range(
-                f"s3://{bucket}/{due.stored.key}", due.tensor.offset + due.early, due.tensor.size - due.early
-            )
-            for due in remote
+            Range(f"s3://{bucket}/{span.stored.key}", span.offset + span.buffered, span.size - span.buffered)
+            for span in remote
         ]
-        # It starts at once, so that its ring fills while the early tensors are delivered.
+        # It starts at once, so that its ring fills while the buffered spans are delivered.
         attempt = Attempt(
             ranges, self._manifest.connection, self._witness.credentials, self._tuning, self._settings
         )
@@ -98,30 +97,32 @@ class Delivery:
         try:
             if self._settings.distributed:  # Ranks take turns, so the order is the streamer's.
                 yield from ((remote[number], data) for number, data in arrivals)
-                yield from ((due, None) for due in dues if not due.tensor.size)
+                yield from ((span, _no_bytes()) for span in spans if not span.size)
             else:
-                yield from self._joined(dues, _in_order(arrivals))
+                yield from self._joined(spans, _in_order(arrivals))
             attempt.close(self._watch)
         finally:
             attempt.close()
 
-    def _joined(self, dues: list[Due], remote: Iterator[Any]) -> Iterator[tuple[Due, Any]]:
-        threads = min(max(1, self._host.cores // self._host.ranks), _MAX_EARLY_THREADS)
-        early = read_early(self._settings.buffer_dir or Path(), [due for due in dues if due.early], threads)
-        for due in dues:
-            if not due.early:
-                yield due, next(remote) if due.tensor.size else None
+    def _joined(self, spans: list[Span], remote: Iterator[Any]) -> Iterator[tuple[Span, Any]]:
+        for span in spans:
+            if not span.buffered:
+                yield span, next(remote) if span.size else _no_bytes()
                 continue
             try:
-                data = torch.from_numpy(next(early))
+                data = map_buffered(self._settings.buffer_dir or Path(), span)
             except OSError as error:
                 log.warning("head_start_lost", cause=str(error))
-                self._dues = [Due(due.stored, due.tensor) for due in self._dues]
+                self._spans = [dataclasses.replace(span, buffered=0) for span in self._spans]
                 return
-            if due.early < due.tensor.size:
-                data[due.early :] = next(remote)
-            yield due, data
+            if span.buffered < span.size:
+                data[span.buffered :] = next(remote)
+            yield span, data
             del data
+
+
+def _no_bytes() -> Any:
+    return torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
 def _in_order(arrivals: Iterator[tuple[int, Any]]) -> Iterator[Any]:

@@ -13,6 +13,8 @@ class StreamSettings:
     """Where head start left its pieces."""
     device: str = "cpu"
     """Where the streamer's ring is. `cuda:N` selects its device ring."""
+    destination: str | None = None
+    """Where the tensors are to be. By default they stay where they arrive."""
     distributed: bool = False
     rank: str = "0"
     local_ranks: int = 1

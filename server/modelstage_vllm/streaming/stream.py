@@ -10,9 +10,10 @@ from modelstage.progress import Progress
 from modelstage.records import Load
 from modelstage.staged import ShardRead, StagedModel
 from modelstage_vllm.streaming.delivery import Delivery
-from modelstage_vllm.streaming.early import Due
 from modelstage_vllm.streaming.settings import StreamSettings
-from modelstage_vllm.streaming.tensors import as_tensor, torch_layout
+from modelstage_vllm.streaming.spans import spans_of
+from modelstage_vllm.streaming.tensors import check_layouts, tensors_in
+from modelstage_vllm.streaming.tuning import span_limit
 
 Tensors = Generator[tuple[str, Any], None, None]
 
@@ -29,13 +30,11 @@ def stream_tensors(
     manifest: Manifest, reads: list[ShardRead], settings: StreamSettings, progress: Progress
 ) -> Tensors:
     """Nothing is known to be right until this is exhausted, when the shards are checked again."""
-    dues = [
-        Due(stored, tensor) for read in reads for stored in [read.shard.stored] for tensor in read.tensors
-    ]
-    for due in dues:
-        torch_layout(due.tensor)  # Refuses an unusable dtype before anything is read.
+    for read in reads:
+        check_layouts(read.tensors)  # Before anything is read.
+    spans = list(spans_of(reads, span_limit()))
     load = progress.record.load or Load(settings.rank, settings.local_ranks)
-    load.expected_bytes += sum(due.tensor.size for due in dues)
+    load.expected_bytes += sum(span.size for span in spans)
     load.active, load.position = True, None
     progress.record.load = load  # Not before, or an idle rank would seem to have passed every piece.
     progress.staged(manifest)
@@ -46,15 +45,17 @@ def stream_tensors(
         load.seconds = time.monotonic() - began
 
     try:
-        if dues:
-            with contextlib.closing(Delivery(manifest, dues, settings, progress, tick).run()) as stream:
-                for due, data in stream:
-                    load.loaded_bytes += due.tensor.size
-                    load.head_start_bytes += due.early
+        if spans:
+            with contextlib.closing(Delivery(manifest, spans, settings, progress, tick).run()) as stream:
+                for span, data in stream:
+                    load.loaded_bytes += span.size
+                    load.head_start_bytes += span.buffered
                     if not settings.distributed:
-                        load.position = due.stored.key, due.tensor.offset + due.tensor.size
+                        load.position = span.stored.key, span.offset + span.size
                     tick()
-                    yield due.tensor.name, as_tensor(data, due.tensor)
+                    if settings.destination:
+                        data = data.to(settings.destination)
+                    yield from tensors_in(span, data)
                     del data
         progress.record.phases["warming"] = time.time()
     finally:

@@ -9,34 +9,24 @@ from pathlib import Path
 import msgspec
 import torch
 
-from modelstage.errors import ModelstageError, Reason, named
+from modelstage.errors import named
 from modelstage.lifecycle import exit_now
 from modelstage.progress import Progress
 from modelstage.records import Failure
-from modelstage_vllm.streaming.settings import StreamSettings
+from modelstage_vllm.streaming.devices import settings_for
 from modelstage_vllm.streaming.stream import stream_tensors
 from modelstage_vllm.trials import Outcome, Trial
 
 
 def _run(trial: Trial) -> Outcome:
-    try:
-        torch.zeros(1, device=trial.device)  # Also takes the device's start-up out of the timing.
-    except (RuntimeError, AssertionError) as error:
-        raise ModelstageError(
-            Reason.BAD_SETTING,
-            f"Cannot use device {trial.device}: {error}.",
-            "Pass cpu, or a GPU such as cuda:0.",
-        ) from None
-    device = str(torch.empty(0, device=trial.device).device)
-    settings = StreamSettings(timeout=trial.timeout, device=device if trial.device_ring else "cpu")
+    settings = settings_for(trial.device, device_ring=trial.device_ring, timeout=trial.timeout)
     digest, before, began = hashlib.sha256(), _memory("VmRSS"), time.monotonic()
     for _, tensor in stream_tensors(trial.manifest, trial.reads, settings, Progress()):
         if trial.hashed:
             digest.update(tensor.numpy())
-        tensor.to(device)
         del tensor
-    if device != "cpu":
-        torch.cuda.synchronize(device)
+    if settings.destination != "cpu":
+        torch.cuda.synchronize(settings.destination)
     return Outcome(
         seconds=time.monotonic() - began, peak_bytes=_memory("VmHWM") - before, sha256=digest.hexdigest()
     )

@@ -10,15 +10,20 @@ from modelstage.sizes import MIB, format_size
 RING = "RUNAI_STREAMER_MEMORY_LIMIT"
 CLIENTS = "RUNAI_STREAMER_OBJ_CONCURRENCY"
 IN_FLIGHT = "RUNAI_STREAMER_S3_MAX_INFLIGHT_MIB"
+REQUEST = "RUNAI_STREAMER_CHUNK_BYTESIZE"
 _LEGACY_CLIENTS = "RUNAI_STREAMER_CONCURRENCY"  # What the stock loader's `concurrency` sets.
 
 _PART = 8 * MIB  # The streamer's request size.
+# A store that answers this soon is limited by its work for each request, and not by the wait.
+_NEAR_SECONDS = 0.01
+_NEAR_PART = 16 * MIB
 _RATE_PER_CORE = 600e6  # What one core can receive and copy, in bytes a second.
 _NODE_RATE = 12.5e9  # 100 Gbit/s.
 _RATE_PER_CLIENT = 400e6
 _MAX_CLIENTS = 32
 _CLIENT_MEMORY = 16 * MIB
 _MIN_RING = 256 * MIB
+_SPAN = 4 * MIB  # A larger one saves nothing more, and a tensor that a model keeps holds on to all of it.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,10 +41,16 @@ class Tuning:
     clients: int
     in_flight_mib: int
     """For each client."""
+    request_bytes: int = _PART
 
     @property
     def environment(self) -> dict[str, str]:
-        return {RING: str(self.ring), CLIENTS: str(self.clients), IN_FLIGHT: str(self.in_flight_mib)}
+        return {
+            RING: str(self.ring),
+            CLIENTS: str(self.clients),
+            IN_FLIGHT: str(self.in_flight_mib),
+            REQUEST: str(self.request_bytes),
+        }
 
     def ring_bytes(self, largest: int, total: int) -> int:
         """The streamer takes -1 for everything and 0 for one tensor at a time."""
@@ -60,22 +71,26 @@ def tune(host: Host, *, latency: float, largest: int, total: int) -> Tuning:
     request_seconds = latency + min(0.1, 0.05 + 2.5 * latency)
     ring, clients, in_flight = _set_by_user(RING, -1), _set_by_user(CLIENTS), _set_by_user(IN_FLIGHT)
     clients = clients or _set_by_user(_LEGACY_CLIENTS)
+    request = _set_by_user(REQUEST)
     check_ring(ring or 0, largest)
 
     share = host.memory // host.ranks
     scale = 1.0
     while True:
-        window = rate * request_seconds * scale
+        near = latency < _NEAR_SECONDS and scale == 1 and not in_flight
+        part = request or (_NEAR_PART if near else _PART)
+        window = rate * request_seconds * scale * part / _PART  # Larger requests must not mean fewer at once.
         count = clients or max(
             2 if scale == 1 else 1, min(_MAX_CLIENTS, int(rate * scale / _RATE_PER_CLIENT / 1.5))
         )
-        parts = max(1, math.ceil(window / count / _PART))
+        parts = max(1, math.ceil(window / count / part))
         # Slots hold whole tensors and are refilled only once drained, so the ring needs the window and more.
         wanted = int(max(_MIN_RING * scale, 2 * window + largest, (3 * scale) * largest, largest))
         tuning = Tuning(
             ring=wanted if ring is None else ring,
             clients=count,
-            in_flight_mib=in_flight or parts * _PART // MIB,
+            in_flight_mib=in_flight or math.ceil(parts * part / MIB),
+            request_bytes=part,
         )
         peak = tuning.peak_memory(largest, total)
         if peak <= share // 2 or scale < 1e-3:  # vLLM needs the other half for its own copies.
@@ -89,6 +104,12 @@ def tune(host: Host, *, latency: float, largest: int, total: int) -> Tuning:
             "Raise the container's memory limit, or lower memory_limit and concurrency if you set them.",
         )
     return tuning
+
+
+def span_limit() -> int:
+    """The most bytes of small tensors to read as one. The ranks of a collective must all get the same."""
+    ring = _set_by_user(RING, -1)
+    return _SPAN if ring is None or ring < 0 else min(_SPAN, ring)
 
 
 def check_ring(ring: int, largest: int) -> None:

@@ -38,7 +38,16 @@ _FOLDERS = {
     "FLASHINFER_WORKSPACE_BASE": "flashinfer",
     "DG_JIT_CACHE_DIR": "deep_gemm",
     "CUDA_CACHE_PATH": "cuda",
+    "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR": "flash_attention",
+    "MINFER_FMHA_CACHE_DIR": "fmha",
+    "TILELANG_CACHE_DIR": "tilelang",
+    "CUTE_DSL_CACHE_DIR": "cute_dsl",
+    "QUACK_CACHE_DIR": "quack",
+    "HUMMING_CACHE_DIR": "humming",
+    "TVM_FFI_CACHE_DIR": "tvm_ffi",
 }
+# These two are kept only on request. The user's own value wins.
+_SWITCHES = ("VLLM_ENABLE_STARTUP_PLAN", "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED")
 _STORE_TIMEOUT = 10.0
 _RESTORE_SECONDS = 120.0
 _COMPARED_ENTRIES = 50
@@ -75,6 +84,7 @@ class WarmCache:
             self._folder = cache_directory(self._options) / "warm" / self._key
             self._folder.mkdir(parents=True, exist_ok=True)
             self.environment = {name: str(self._folder / part) for name, part in _FOLDERS.items()}
+            self.environment |= {name: variable(name) or "1" for name in _SWITCHES}
             if overridden := [name for name in _FOLDERS if variable(name)]:
                 log.info("warm_cache_overrides", variables=overridden, folder=self._folder)
             async with asyncio.timeout(_RESTORE_SECONDS), self._shelf() as shelf:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from modelstage import StagedModel
-from tests.support import accounts
+from tests.support import accounts, faults
 from tests.support.checkpoints import checkpoint, shard, shard_names, small_files
 from tests.support.engine import engine_environment
 from tests.support.pod import scrape, with_read_only
@@ -37,12 +37,14 @@ def launched(command, env):
         # Popen returns while both are still empty. The kernel fills in the environment last.
         environ = wait_until((child / "environ").read_text, process=process, what="the exec to finish")
         variables = dict(item.split("=", 1) for item in environ.split("\0")[:-1])
-        arguments = (child / "cmdline").read_text().split("\0")[:-1]
-        yield process, arguments[arguments.index("serve") + 1 :], variables
+        descriptor = (child / "cmdline").read_text().split("\0")[-2]
+        arguments, later = json.loads(Path(f"/proc/{process.pid}/fd/{descriptor}").read_text())
+        yield process, arguments, variables | later
 
 
 def refused(result):
     assert not result.named("vllm_started")
+    assert all(is_gone(event["pid"]) for event in result.named("vllm_importing"))
     return result.code, result.reason
 
 
@@ -96,6 +98,43 @@ def test_it_waits_for_the_manifest_but_not_forever(bucket, env, tmp_path):
         assert process.wait_for_event("vllm_started")
 
 
+def test_vllm_imports_while_the_model_is_awaited_and_ends_with_a_killed_supervisor(env, tmp_path):
+    port = free_port()
+    with Process(
+        [MODELSTAGE, "serve", tmp_path / "late", "--listen", f"127.0.0.1:{port}"], env=env
+    ) as process:
+        wait_until(lambda: scrape(port).get("boot_step_duration_seconds/wait"), 120, process=process)
+        pid = process.wait_for_event("vllm_importing")["pid"]
+        assert "libtorch" in Path(f"/proc/{pid}/maps").read_text()
+        assert not process.result().named("vllm_started")
+        process.stop(signal.SIGKILL)
+        assert wait_until(lambda: is_gone(pid))
+
+
+def test_weights_are_fetched_ahead_while_the_warm_cache_is_restored(bucket, relay, env):
+    relay.inject(faults.stall(), when=lambda request: "prefix=warm" in request.target)
+    command = [MODELSTAGE, "serve", bucket.upload(checkpoint()), "--warm-cache", bucket.uri("warm")]
+    with Process(command, env=env | relay.env) as process:
+        process.wait_for_event("head_start_filled")
+        assert not process.result().named("vllm_started")
+
+
+def test_a_fast_boot_that_crashes_is_followed_by_vllms_own_command_once(dest, env):
+    port = free_port()
+    with launched([MODELSTAGE, "serve", dest, "--listen", f"127.0.0.1:{port}"], env) as (
+        process,
+        arguments,
+        _,
+    ):
+        os.kill(process.wait_for_event("vllm_started")["pid"], signal.SIGSEGV)
+        pid = wait_until(lambda: process.result().named("vllm_started")[1:], process=process)[0]["pid"]
+        command = "\0".join(["-m", "vllm.entrypoints.cli.main", "serve", *arguments, ""])
+        wait_until(lambda: Path(f"/proc/{pid}/cmdline").read_text().endswith(command), process=process)
+        assert scrape(port)["boot_fallbacks_total"] == 1
+        os.kill(pid, signal.SIGSEGV)
+        assert (process.wait().code, len(process.result().named("vllm_started"))) == (139, 2)
+
+
 @pytest.mark.parametrize("read_only", [False, True])
 def test_a_restart_stages_a_changed_bucket_again(read_only, dest, bucket, env, tmp_path):
     old = StagedModel.open(dest).revision
@@ -131,6 +170,8 @@ def test_what_cannot_work_is_refused_before_vllm_boots(minio, dest, bucket, env)
     parts = {f"model-rank-{rank}-part-0.safetensors": shard(["w"]) for rank in (0, 1)}
     assert serve(dest, AWS_SECRET_ACCESS_KEY="not-the-secret") == (3, "credentials_rejected")
     assert serve(dest, "--load-format", "runai_streamer") == (2, "bad_setting")
+    assert serve(dest, "--boot", "forkserver") == (2, "bad_setting")
+    assert serve(dest, VLLM_WORKER_MULTIPROC_METHOD="forkserver") == (2, "bad_setting")
     assert serve("--port", 1, dest) == (2, "bad_setting")
     assert serve(dest, "--model-loader-extra-config", '{"memory_limit": 10}') == (2, "memory_too_small")
     assert serve(adapter) == (4, "wrong_kind")

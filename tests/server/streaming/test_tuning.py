@@ -30,8 +30,16 @@ def test_a_big_node_keeps_enough_in_flight_for_100_gbit_from_s3():
     assert tuning.ring > 2 * window(tuning)
 
 
+def test_a_near_store_gets_larger_requests_and_as_many_at_once(setenv):
+    near, far = tuned(GPU_NODE, latency=0.009), tuned(GPU_NODE, latency=0.01)
+    assert (near.request_bytes, far.request_bytes) == (16 * MIB, 8 * MIB)
+    assert window(near) / near.request_bytes == pytest.approx(window(far) / far.request_bytes, rel=0.2)
+    setenv({"RUNAI_STREAMER_CHUNK_BYTESIZE": 5 * MIB})
+    assert tuned().request_bytes == 5 * MIB
+
+
 def test_latency_widens_the_window_and_ranks_share_it():
-    assert window(tuned(latency=0.1)) > 2 * window(tuned())
+    assert window(tuned(latency=0.1)) > 2 * window(tuned(latency=0.01))
     eight = tuned(Host(cores=96, memory=1000 * GIB, ranks=8), latency=0.03)
     assert window(eight) < window(tuned(GPU_NODE, latency=0.03)) / 6
 

@@ -70,6 +70,21 @@ def test_a_later_replica_gets_what_the_first_published(replica, place):
     assert read_files(second.folder) == CACHES
 
 
+def test_the_startup_plan_and_the_kernel_caches_travel_unless_the_user_says_no(replica, place, setenv):
+    first = replica(place)
+    names = ("VLLM_CACHE_ROOT", "TILELANG_CACHE_DIR", "CUTE_DSL_CACHE_DIR", "MINFER_FMHA_CACHE_DIR")
+    for name in names:
+        write_files({"made": name.encode()}, Path(first.cache.environment[name]))
+    first.serve({})
+    setenv({"FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "0"})
+    variables = replica(place).cache.environment
+    assert [Path(variables[name], "made").read_text() for name in names] == list(names)
+    assert (variables["VLLM_ENABLE_STARTUP_PLAN"], variables["FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED"]) == (
+        "1",
+        "0",
+    )
+
+
 def test_it_is_off_across_nodes(staged, tmp_path, capsys):
     options = Options.read({"warm_cache": str(tmp_path / "shelf"), "cache_dir": tmp_path / "disk"})
     cache = WarmCache(staged, Flags(["--nnodes", "2"]), options, Progress())

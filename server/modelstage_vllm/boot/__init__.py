@@ -1,0 +1,1 @@
+"""The fast boot, which runs inside vLLM's processes: import once, then fork. docs/boot.md describes it."""

@@ -1,0 +1,78 @@
+"""The reasons not to fork, each as a phrase for the log. tests/contract holds what they say of vLLM."""
+
+import shutil
+
+from vllm import envs
+from vllm.config import ParallelConfig
+from vllm.platforms import current_platform
+from vllm.platforms.interface import in_wsl
+from vllm.utils import numa_utils
+
+from modelstage.tasks import THREAD_PREFIX
+from modelstage_vllm.boot import process
+from modelstage_vllm.launcher.flags import Flags
+
+_CONNECTOR = "a connector may start native threads or CUDA before the fork"
+_NUMA = "only a spawned process can be bound"
+SPAWNING_FLAGS = {
+    "numa-bind": _NUMA,
+    "numa-bind-nodes": _NUMA,
+    "numa-bind-cpus": _NUMA,
+    "grpc": "gRPC does not survive a fork",
+    "otlp-traces-endpoint": "the exporter of traces does not survive a fork",
+    "kv-transfer-config": _CONNECTOR,
+    "ec-transfer-config": _CONNECTOR,
+    "kv-offloading-size": _CONNECTOR,
+}
+FORKING_VALUES = {
+    "distributed-executor-backend": ("mp", "uni"),
+    "data-parallel-backend": ("mp",),
+    "mm-tensor-ipc": ("direct_rpc",),
+}
+
+
+def forbids_fork() -> str | None:
+    """What rules a fork out, whoever asks for it."""
+    if process.cuda_is_initialised():
+        return "the CUDA driver is initialised"
+    if ours := [name for name in process.other_threads() if name.startswith(THREAD_PREFIX)]:
+        return f"the thread {ours[0]} is running"
+    return None
+
+
+def is_known_platform() -> bool:
+    """On any other, there is no telling whether an import has opened the device."""
+    return bool(current_platform.is_cuda() or current_platform.is_cpu())
+
+
+def speaks_against_fork(flags: Flags) -> str | None:
+    """What makes `auto` spawn: the fork is not known to be safe, or serving would be slower after it."""
+    if not is_known_platform():
+        return f"a fork is not known to be safe on {type(current_platform).__name__}"
+    if current_platform.is_cpu() and not getattr(current_platform, "can_fork", False):
+        return f"{type(current_platform).__name__} always spawns"
+    if in_wsl():
+        return "NVML does not survive a fork on WSL"
+    if threads := process.other_threads():
+        return f"the thread {threads[0]} is running, and a forked process would lack it"
+    if envs.VLLM_ENABLE_CUDA_COMPATIBILITY:
+        return "only a spawned process finds the libraries of VLLM_ENABLE_CUDA_COMPATIBILITY"
+    for name, why in SPAWNING_FLAGS.items():
+        if flags.has(name):
+            return f"--{name} is set, and {why}"
+    for name, values in FORKING_VALUES.items():
+        if flags.value(name) not in (None, *values):
+            return f"--{name} is {flags.value(name)}"
+    if _binds_by_default(flags):
+        return (
+            f"vLLM binds each worker to its GPU's NUMA node here, and {_NUMA}; --no-numa-bind turns that off"
+        )
+    return None
+
+
+def _binds_by_default(flags: Flags) -> bool:
+    """vLLM 0.35 does so unasked where it can, and silently does not after a fork."""
+    undecided = ParallelConfig.numa_bind is None and not flags.has("no-numa-bind")
+    if not undecided or flags.values("numa-bind") == ["False"] or not shutil.which("numactl"):
+        return False
+    return bool(numa_utils._is_auto_numa_available(verbose=False, require_unbound_process=True))

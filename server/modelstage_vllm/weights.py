@@ -1,0 +1,76 @@
+"""The stream for any Python program, without vLLM."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+from modelstage.environment import tidy_environment
+from modelstage.errors import ModelstageError, Reason
+from modelstage.options import Options
+from modelstage.staged import StagedModel
+from modelstage.tasks import run_blocking
+from modelstage_vllm import compat
+
+if TYPE_CHECKING:
+    from modelstage_vllm.streaming.settings import StreamSettings
+
+_streaming_threads: set[int] = set()
+
+
+def stream_weights(
+    model: str | os.PathLike[str], *, device: Any = "cpu", **options: Any
+) -> Generator[tuple[str, Any], None, None]:
+    """Yield `(name, tensor)` in file order, for an s3:// URI or a staged directory. The tensors are yours.
+
+    The options are the command line's, spelt with underscores. The model is validated and staged by this
+    call. Only the stream's end shows that no shard changed meanwhile. Both raise ModelstageError.
+    """
+    settings = Options.read(options)
+    compat.require("torch", *compat.STREAMER)
+    tidy_environment()
+    # Late, because every vLLM process imports this package.
+    from modelstage.progress import Progress
+    from modelstage_vllm.prepare import prepare_model
+    from modelstage_vllm.streaming.devices import settings_for
+
+    how = settings_for(
+        str(device),
+        device_ring=settings.device_ring,
+        timeout=settings.timeout,
+        buffer_dir=settings.buffer_dir,
+    )
+    staged = run_blocking(prepare_model(os.fspath(model), settings, Progress()))
+    if staged.manifest.kind == "presharded":
+        raise ModelstageError(
+            Reason.WRONG_KIND,
+            f"{staged.manifest.source} is pre-sharded, so each of its tensors is one rank's part.",
+            "Stream the checkpoint that it was made from.",
+        )
+    return _stream(staged, how, settings)
+
+
+def _stream(
+    staged: StagedModel, how: "StreamSettings", options: Options
+) -> Generator[tuple[str, Any], None, None]:
+    from modelstage.progress import Progress
+    from modelstage_vllm.streaming.stream import stream_model
+
+    # A process has one streamer. Another thread waits for its turn, but this one would wait for itself.
+    if (thread := threading.get_ident()) in _streaming_threads:
+        raise ModelstageError(
+            Reason.BAD_SETTING,
+            "Another stream of weights is still open.",
+            "Read it to its end or close it first.",
+        )
+    _streaming_threads.add(thread)
+    try:
+        with contextlib.closing(Progress(options.state_dir, f"rank-{how.rank}")) as progress:
+            try:
+                yield from stream_model(staged, how, progress)
+            except ModelstageError as error:
+                progress.failed(error)
+                raise
+    finally:
+        _streaming_threads.discard(thread)

@@ -1,0 +1,146 @@
+"""`stream_weights`, into each device that is present. It takes only torch and the streamer."""
+
+import sys
+
+import pytest
+import torch
+from safetensors.torch import save
+
+from modelstage import ModelstageError, Reason, stage
+from modelstage.head_start.buffer import PIECE, piece_name
+from modelstage.records import read_records
+from modelstage_vllm import stream_weights
+from tests.support import faults
+from tests.support.checkpoints import checkpoint, hash_tensors, shard, shard_names, small_files, tensor_hashes
+from tests.support.devices import gpus
+from tests.support.docs import example
+from tests.support.process import run
+
+PLACES = [
+    {"device": "cpu"},
+    *({"device": gpu, "device_ring": ring} for gpu in gpus() for ring in (False, True)),
+]
+everywhere = pytest.mark.parametrize("place", PLACES, ids=lambda place: "-".join(map(str, place.values())))
+
+
+def fill_buffer(folder, staged, files, keep=lambda number: True):
+    folder.mkdir()
+    for path in shard_names(files):
+        for number, at in enumerate(range(0, len(files[path]), PIECE)):
+            if keep(number):
+                name = piece_name(staged.manifest.shards[path].stored, at)
+                (folder / name).write_bytes(files[path][at : at + PIECE])
+    return folder
+
+
+@everywhere
+def test_a_uri_and_a_staged_directory_give_tensors_that_can_be_kept(place, model):
+    for source in (model.uri, model.staged.path, model.staged):
+        kept = list(stream_weights(source, **place))
+        assert hash_tensors(kept) == tensor_hashes(model.files)
+        assert {str(tensor.device) for _, tensor in kept} == {place["device"]}
+
+
+@everywhere
+@pytest.mark.parametrize("buffered", ["none", "all", "every other piece"])
+def test_many_small_tensors_of_mixed_types_take_few_requests(
+    place, buffered, bucket, relay, setenv, tmp_path
+):
+    generator, dtypes = (
+        torch.Generator().manual_seed(0),
+        (torch.uint8, torch.bfloat16, torch.float32, torch.int64),
+    )
+    noise = torch.randint(0, 255, (6000, 4096), dtype=torch.uint8, generator=generator)
+    tensors = {
+        f"t{n}": row[: 8 * (n % 513)].clone().view(dtypes[n % 4]) for n, row in enumerate(noise) if n % 513
+    }
+    tensors |= {"empty": torch.zeros(0, 2), "odd": noise[0, :3].clone()}
+    files = small_files() | {"model.safetensors": save(tensors)}
+    setenv(relay.env)
+    staged = stage(bucket.upload(files), tmp_path / "model")
+    keep = {"none": lambda n: False, "all": lambda n: True, "every other piece": lambda n: n % 2 == 0}[
+        buffered
+    ]
+    buffer = fill_buffer(tmp_path / "buffer", staged, files, keep)
+
+    found = dict(stream_weights(staged, head_start_dir=buffer, **place))
+    assert save({name: tensor.cpu().clone() for name, tensor in found.items()}) == files["model.safetensors"]
+    requests = sum(map(faults.from_streamer, relay.requests))
+    assert requests == 0 if buffered == "all" else 0 < requests < 10
+
+
+@everywhere
+def test_a_stream_resumes_on_the_device(place, model, relay, tmp_path):
+    relay.inject(
+        faults.error(403, "AccessDenied"),
+        when=lambda r: faults.from_streamer(r) and "2-of" in r.path,
+        times=1,
+    )
+    tensors = stream_weights(model.staged, state_dir=tmp_path / "state", **place)
+    assert hash_tensors(tensors) == tensor_hashes(model.files)
+    (record,) = read_records(tmp_path / "state").values()
+    assert (record.retries, record.load.loaded_bytes) == ({"stream_failed": 1}, model.size)
+
+
+def test_buffered_tensors_outlive_their_pieces_and_a_write_changes_no_piece(model, tmp_path):
+    buffer = fill_buffer(tmp_path / "buffer", model.staged, model.files)
+    for _, tensor in stream_weights(model.staged, head_start_dir=buffer):
+        tensor.zero_()
+    kept = list(stream_weights(model.staged, head_start_dir=buffer))
+    for piece in buffer.iterdir():
+        piece.unlink()
+    assert hash_tensors(kept) == tensor_hashes(model.files)
+
+
+def test_a_piece_that_is_too_short_is_streamed_instead(model, tmp_path):
+    for piece in fill_buffer(tmp_path / "buffer", model.staged, model.files).iterdir():
+        piece.write_bytes(piece.read_bytes()[:-1])
+    assert hash_tensors(stream_weights(model.staged, head_start_dir=tmp_path / "buffer")) == tensor_hashes(
+        model.files
+    )
+
+
+@pytest.mark.parametrize("ring", [0, 1024, 3000])
+def test_small_tensors_still_fit_a_small_ring(ring, bucket, setenv):
+    setenv(bucket.store.env | {"RUNAI_STREAMER_MEMORY_LIMIT": ring})
+    assert hash_tensors(stream_weights(bucket.upload(checkpoint()))) == tensor_hashes(checkpoint())
+
+
+def test_what_cannot_be_streamed_is_refused_by_the_call(model, bucket, tmp_path):
+    def refusal(source, **options):
+        with pytest.raises(ModelstageError) as caught:
+            stream_weights(source, **options)
+        return caught.value.reason
+
+    parts = {f"model-rank-{rank}-part-0.safetensors": shard(["w"]) for rank in (0, 1)}
+    adapter = {"adapter_config.json": b"{}", "adapter_model.safetensors": shard(["lora_A"])}
+    assert refusal(bucket.uri("absent")) is Reason.MODEL_NOT_FOUND
+    assert refusal(tmp_path / "absent", timeout=0.2) is Reason.NOT_STAGED
+    assert refusal(model.staged, expect_revision="0" * 8) is Reason.REVISION_MISMATCH
+    assert refusal(bucket.upload(small_files() | parts, "parts")) is Reason.WRONG_KIND
+    assert refusal(bucket.upload(adapter, "adapter")) is Reason.WRONG_KIND
+    for options in ({"device": "cuda:99"}, {"device": "gpu"}, {"time_out": 5}):
+        assert refusal(model.uri, **options) is Reason.BAD_SETTING
+
+
+def test_a_shard_that_changes_fails_the_streams_end(model, bucket, other_files):
+    tensors = stream_weights(model.uri)
+    next(tensors)
+    bucket.upload(other_files)
+    with pytest.raises(ModelstageError, match="source_changed"):
+        list(tensors)
+
+
+def test_a_second_stream_in_one_thread_is_refused_until_the_first_is_closed(model):
+    first = stream_weights(model.staged)
+    next(first)
+    with pytest.raises(ModelstageError, match="still open"):
+        next(stream_weights(model.staged))
+    first.close()
+    assert hash_tensors(stream_weights(model.staged)) == tensor_hashes(model.files)
+
+
+def test_the_manuals_example_runs_where_vllm_cannot_be_imported(model, bucket):
+    script = example("python.md", "weights.py").replace("s3://models/llama", model.uri)
+    result = run([sys.executable, "-c", f"import sys; sys.modules['vllm'] = None\n{script}"], env=model.env)
+    assert (result.code, len(result.stdout.splitlines())) == (0, 12), result
