@@ -57,7 +57,8 @@ def say(text: str) -> None:
 def measure(lab: Lab, scenario: Scenario, contenders: list[str], runs: int) -> dict[str, list[Sample]]:
     store = lab.bucket.store
     link = (scenario.bytes_per_second, scenario.latency)
-    with behind_link(store, *link) if any(link) else contextlib.nullcontext(store) as front:
+    reached = behind_link(store, *link) if any(link) else contextlib.nullcontext(store)
+    with reached as front, lab.until_scenario_ends:
         ready = {}
         for name in contenders:
             say(f"  preparing {name}")
@@ -69,7 +70,7 @@ def measure(lab: Lab, scenario: Scenario, contenders: list[str], runs: int) -> d
         # Otherwise the first run would compete with the kernel writing out what was uploaded.
         os.sync()
         samples: dict[str, list[Sample]] = {name: [] for name in contenders}
-        runs = 1 if scenario.is_count else runs
+        runs = 1 if scenario.is_count else runs * scenario.turns
         for number in range(runs):
             # Each round begins with another contender, so that none always follows the same one.
             shift = number % max(1, len(contenders))

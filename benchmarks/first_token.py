@@ -22,7 +22,6 @@ PHASE_ENDS = {
 }
 # modelstage is installed beside vLLM, and must cost its peers nothing.
 NO_PLUGINS = {"VLLM_PLUGINS": ""}
-DECODED_TOKENS = 96
 
 
 @dataclass(frozen=True)
@@ -30,8 +29,6 @@ class Starts:
     """The contenders. Each method prepares, and returns a function that makes one measured start."""
 
     eager: bool
-    measures_serving: bool = False
-    """Afterwards, also the decoding rate and the memory."""
     env: dict[str, str] = field(default_factory=dict)
 
     def stock(self, lab: Lab, store: Store) -> Callable[[], Sample]:
@@ -115,7 +112,7 @@ class Starts:
             tokens = next_tokens(port, PROMPTS[:1])
             ends["first request"] = time.monotonic()
             tokens += next_tokens(port, PROMPTS[1:])
-            serving = _while_serving(server, port) if self.measures_serving and real_weights else {}
+            memory = {"memory_bytes": _memory_of(server)} if real_weights else {}
             if then:
                 then(server, port)
         (lab.disk / "last.log").write_text(server.result().stdout + server.result().stderr)
@@ -124,7 +121,7 @@ class Starts:
             check_tokens(command, tokens, acceptable)
         times = [began, *(ends[phase] for phase in PHASES)]
         phases = dict(zip(PHASES, (b - a for a, b in itertools.pairwise(times)), strict=True))
-        sample = {"seconds": times[-1] - began, "phases": phases, "tokens": tokens, **serving}
+        sample = {"seconds": times[-1] - began, "phases": phases, "tokens": tokens, **memory}
         for event in server.result().named("serving"):
             sample["reported_phases"] = event["phase_seconds"]
             sample["reported_boot"] = event["boot"]
@@ -133,17 +130,13 @@ class Starts:
         return sample
 
 
-def _while_serving(server: Process, port: int) -> Sample:
-    body = {"prompt": PROMPTS[0], "max_tokens": DECODED_TOKENS, "temperature": 0, "ignore_eos": True}
-    began = time.monotonic()
-    count = engine.ask(port, "/v1/completions", body)["usage"]["completion_tokens"]
-    rate = count / (time.monotonic() - began)
+def _memory_of(server: Process) -> int:
     # PSS divides each shared page among its users, so the sum counts it once.
     rollups = (
         Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in (server.pid, *descendants(server.pid))
     )
     sizes = (int(size) for text in rollups for size in re.findall(r"^Pss:\s+(\d+) kB", text, re.MULTILINE))
-    return {"tokens_per_second": rate, "memory_bytes": 1024 * sum(sizes)}
+    return 1024 * sum(sizes)
 
 
 def _watch(server: Process, port: int) -> dict[str, float]:

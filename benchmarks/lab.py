@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,7 @@ class Lab:
     disk: Path
     memory: Path
     small: bool
+    until_scenario_ends: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     @property
     def home(self) -> Path:

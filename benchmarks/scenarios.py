@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from benchmarks import fetches
+from benchmarks.decoding import after_boot
 from benchmarks.first_token import Starts
 from benchmarks.gpu_boot import until_cuda
 from benchmarks.lab import Contender
@@ -21,15 +22,16 @@ class Scenario:
     contenders: dict[str, Contender]
     bytes_per_second: float | None = None
     latency: float = 0
+    turns: int = 1
+    """For each of --runs, where a run is short and its scatter wide."""
     is_count: bool = False
     """It counts bytes, so one run tells all and its time means nothing."""
 
 
 eager, compiled = Starts(eager=True), Starts(eager=False)
 to_cpu, many = Streams(), Streams(many=True)
-serving = Starts(eager=True, measures_serving=True)
 # As on a CPU with many cores: each worker has several OpenMP threads to pin.
-bound = Starts(eager=True, measures_serving=True, env={"VLLM_CPU_OMP_THREADS_BIND": "0-1"})
+bound = Starts(eager=True, env={"VLLM_CPU_OMP_THREADS_BIND": "0-1"})
 # As on a single GPU: the engine is its own worker.
 in_engine = Starts(eager=True, env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
 
@@ -68,10 +70,9 @@ SCENARIOS = {
     "start-loopback": Scenario(
         "First token, loopback, eager",
         {
-            "stock": serving.stock,
-            "spawn": serving.spawn,
-            "defaults": serving.defaults,
-            "floor": serving.floor,
+            "stock": eager.stock,
+            "spawn": eager.spawn,
+            "defaults": eager.defaults,
         },
     ),
     "start-in-engine": Scenario(
@@ -88,9 +89,13 @@ SCENARIOS = {
         )
         for ranks in (1, 8)
     },
+    "decode": Scenario(
+        "Decoding 16 tokens", {"spawn": after_boot("spawn"), "defaults": after_boot("auto")}, turns=15
+    ),
     "stream-loopback": Scenario(
         "Stream alone, loopback",
         {"streamer": to_cpu.streamer, "s5cmd": to_cpu.s5cmd, "modelstage": to_cpu.modelstage},
+        turns=3,
     ),
     "stream-many": Scenario(
         "100,000 tensors of 8 KiB, loopback",

@@ -37,7 +37,7 @@ TARGETS = (
     Target(
         "First token, capped link, to the transfer alone", "start-capped/defaults", TRANSFER_SECONDS, 1.25
     ),
-    Target("Decoding after the start", START, "start-loopback/spawn", 0.97, DECODING),
+    Target("Decoding after the start", "decode/defaults", "decode/spawn", 0.97, DECODING),
     Target("Memory of all processes while serving", START, STOCK, 0.95, MEMORY),
     Target("100,000 tensors from the store", "stream-many/modelstage", "stream-many/cloning", 1.00),
     Target("100,000 tensors from the buffer", "stream-many/buffered", "stream-many/cloning", 1.00),

@@ -102,7 +102,8 @@ def test_a_class_is_inspected_as_vllm_would_without_an_import_here_and_lands_in_
         info = registry.ModelRegistry.models[sys.argv[1]].inspect_model_cls()
         assert theirs.module_name not in sys.modules
         registry._SUBPROCESS_COMMAND[:] = ["false"]  # So that only the cache can answer.
-        assert theirs.inspect_model_cls() == info == registry._ModelInfo.from_model_cls(theirs.load_model_cls())
+        assert theirs.inspect_model_cls() == info
+        assert info == registry._ModelInfo.from_model_cls(theirs.load_model_cls())
     """
     env = {"VLLM_CACHE_ROOT": tmp_path}
     result = run([sys.executable, "-c", script, "Qwen3MoeForCausalLM"], env=env, timeout=300)

@@ -125,9 +125,8 @@ def test_a_plugins_model_with_remote_code_a_draft_and_an_adapter(start, answers,
         model_type="remote_llama",
         auto_map={"AutoConfig": "remote.RemoteConfig"},
     )
-    files["remote.py"] = (
-        b"from transformers import LlamaConfig\nclass RemoteConfig(LlamaConfig):\n    model_type = 'remote_llama'\n"
-    )
+    files["remote.py"] = b"import transformers\nclass RemoteConfig(transformers.LlamaConfig):\n"
+    files["remote.py"] += b"    model_type = 'remote_llama'\n"
     draft = {"method": "draft_model", "model": bucket.upload(models.llama(seed=1), "draft")}
     flags = ["--trust-remote-code", "--speculative-config", json.dumps(draft | {"num_speculative_tokens": 2})]
     flags += ["--enable-lora", "--lora-modules", f"tuned={bucket.upload(variants.adapter(), 'lora')}"]
