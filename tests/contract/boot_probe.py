@@ -14,7 +14,7 @@ read = set()
 
 class Watched(type(os.environ)):
     def __getitem__(self, name):
-        read.add(name)
+        read.add(os.fsdecode(name))
         return super().__getitem__(name)
 
     def __iter__(self):

@@ -93,7 +93,7 @@ def test_vllm_starts_its_processes_where_and_as_we_expect():
 
 def test_a_class_is_inspected_as_vllm_would_without_an_import_here_and_lands_in_its_cache(tmp_path):
     script = """if True:
-        import sys
+        import dataclasses, json, sys
         from vllm.model_executor.models import registry
         from modelstage_vllm.boot.inspection import inspect_models_in_a_fork
 
@@ -102,7 +102,8 @@ def test_a_class_is_inspected_as_vllm_would_without_an_import_here_and_lands_in_
         info = registry.ModelRegistry.models[sys.argv[1]].inspect_model_cls()
         assert theirs.module_name not in sys.modules
         registry._SUBPROCESS_COMMAND[:] = ["false"]  # So that only the cache can answer.
-        assert theirs.inspect_model_cls() == info
+        cached = theirs.inspect_model_cls()
+        assert json.dumps(dataclasses.astuple(cached)) == json.dumps(dataclasses.astuple(info))
         assert info == registry._ModelInfo.from_model_cls(theirs.load_model_cls())
     """
     env = {"VLLM_CACHE_ROOT": tmp_path}
