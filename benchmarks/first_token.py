@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import shutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -45,10 +44,6 @@ class Starts:
         command = [MODELSTAGE, "serve", lab.llama_uri]
         return lambda: self._start(lab, command, lab.wipe() | store.env)
 
-    def spawn(self, lab: Lab, store: Store) -> Callable[[], Sample]:
-        command = [MODELSTAGE, "serve", lab.llama_uri, "--boot", "spawn"]
-        return lambda: self._start(lab, command, lab.wipe() | store.env)
-
     def everything(self, lab: Lab, store: Store) -> Callable[[], Sample]:
         """Head start, which is on by default, and a warm cache in the store that an earlier pod published."""
         cache = lab.bucket.uri(f"warm-cache-{'eager' if self.eager else 'compiled'}")
@@ -65,26 +60,6 @@ class Starts:
         self._start(lab, command, lab.wipe() | store.env, then=published)
         return lambda: self._start(lab, command, lab.wipe() | store.env, then=hit)
 
-    def floor(self, lab: Lab, _: Store) -> Callable[[], Sample]:
-        """No weights to read, and the home of an earlier start."""
-        command = [BIN / "vllm", "serve", lab.llama, "--load-format", "dummy"]
-        self._start(lab, command, lab.wipe() | NO_PLUGINS, real_weights=False)
-        warm = {lab.disk / f"warm-{name}": lab.disk / name for name in ("home", "tmp")}
-        for kept, place in warm.items():
-            shutil.rmtree(kept, ignore_errors=True)
-            place.rename(kept)
-            for path in kept.rglob("*"):
-                if path.is_socket():
-                    path.unlink()
-
-        def start() -> Sample:
-            env = lab.wipe() | NO_PLUGINS
-            for kept, place in warm.items():
-                shutil.copytree(kept, place, symlinks=True, dirs_exist_ok=True)
-            return self._start(lab, command, env, real_weights=False)
-
-        return start
-
     def _start(
         self,
         lab: Lab,
@@ -92,7 +67,6 @@ class Starts:
         env: dict[str, str | None],
         *,
         download: list[str] | None = None,
-        real_weights: bool = True,
         then: Callable[[Process, int], None] | None = None,
     ) -> Sample:
         acceptable, port = acceptable_tokens(lab.llama), free_port()
@@ -112,16 +86,15 @@ class Starts:
             tokens = next_tokens(port, PROMPTS[:1])
             ends["first request"] = time.monotonic()
             tokens += next_tokens(port, PROMPTS[1:])
-            memory = {"memory_bytes": _memory_of(server)} if real_weights else {}
+            memory = _memory_of(server)
             if then:
                 then(server, port)
         (lab.disk / "last.log").write_text(server.result().stdout + server.result().stderr)
 
-        if real_weights:
-            check_tokens(command, tokens, acceptable)
+        check_tokens(command, tokens, acceptable)
         times = [began, *(ends[phase] for phase in PHASES)]
         phases = dict(zip(PHASES, (b - a for a, b in itertools.pairwise(times)), strict=True))
-        sample = {"seconds": times[-1] - began, "phases": phases, "tokens": tokens, **memory}
+        sample = {"seconds": times[-1] - began, "phases": phases, "tokens": tokens, "memory_bytes": memory}
         for event in server.result().named("serving"):
             sample["reported_phases"] = event["phase_seconds"]
             sample["reported_boot"] = event["boot"]

@@ -16,7 +16,7 @@ from tests.support.stores import Store
 OFFICIAL = ROOT / ".venv-official/bin"
 
 
-def until_cuda(ranks: int, *, stock: bool = False) -> Contender:
+def until_cuda(ranks: int, *, stock: bool = False, method: str | None = None) -> Contender:
     def prepare(lab: Lab, store: Store) -> Callable[[], Sample]:
         driver, command = (
             StandInDriver(lab.disk / "driver"),
@@ -34,7 +34,8 @@ def until_cuda(ranks: int, *, stock: bool = False) -> Contender:
                 | driver.env
                 | (NO_PLUGINS if stock else {})
             )
-            flags = ["-tp", min(ranks, 2) if lab.small else ranks, *engine.engine_flags(free_port())]
+            env["VLLM_WORKER_MULTIPROC_METHOD"] = method
+            flags = ["-tp", ranks, *engine.engine_flags(free_port())]
             began = time.monotonic()
             with Process([*command, *flags], env=env, cwd=lab.home) as server:
                 first = wait_until(driver.initialised_in, engine.START_TIMEOUT, process=server)

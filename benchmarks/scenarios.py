@@ -32,8 +32,6 @@ eager, compiled = Starts(eager=True), Starts(eager=False)
 to_cpu, many = Streams(), Streams(many=True)
 # As on a CPU with many cores: each worker has several OpenMP threads to pin.
 bound = Starts(eager=True, env={"VLLM_CPU_OMP_THREADS_BIND": "0-1"})
-# As on a single GPU: the engine is its own worker.
-in_engine = Starts(eager=True, env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
 
 
 def _into(gpu: str) -> dict[str, Scenario]:
@@ -59,7 +57,6 @@ SCENARIOS = {
             "s5cmd": eager.s5cmd,
             "defaults": eager.defaults,
             "everything": eager.everything,
-            "floor": eager.floor,
         },
         CAP,
         0.02,
@@ -68,16 +65,7 @@ SCENARIOS = {
         "First token, loopback, compiled", {"stock": compiled.stock, "everything": compiled.everything}
     ),
     "start-loopback": Scenario(
-        "First token, loopback, eager",
-        {
-            "stock": eager.stock,
-            "spawn": eager.spawn,
-            "defaults": eager.defaults,
-        },
-    ),
-    "start-in-engine": Scenario(
-        "First token, loopback, eager, no worker process",
-        {"stock": in_engine.stock, "defaults": in_engine.defaults},
+        "First token, loopback, eager", {"stock": eager.stock, "defaults": eager.defaults}
     ),
     "start-bound": Scenario(
         "First token, loopback, eager, two pinned threads", {"stock": bound.stock, "defaults": bound.defaults}
@@ -85,12 +73,16 @@ SCENARIOS = {
     **{
         f"boot-cuda-{ranks}": Scenario(
             f"vLLM 0.35 with {ranks} of a stand-in driver's GPUs, until CUDA is initialised",
-            {"stock": until_cuda(ranks, stock=True), "defaults": until_cuda(ranks)},
+            {
+                "stock": until_cuda(ranks, stock=True),
+                "spawning": until_cuda(ranks, method="spawn"),
+                "defaults": until_cuda(ranks),
+            },
         )
-        for ranks in (1, 8)
+        for ranks in (1, 2)
     },
     "decode": Scenario(
-        "Decoding 16 tokens", {"spawn": after_boot("spawn"), "defaults": after_boot("auto")}, turns=15
+        "Decoding 16 tokens", {"spawn": after_boot("spawn"), "defaults": after_boot("auto")}, turns=12
     ),
     "stream-loopback": Scenario(
         "Stream alone, loopback",
@@ -145,11 +137,11 @@ LABELS = {
     "s5cmd": "s5cmd to tmpfs",
     "defaults": "modelstage, defaults",
     "spawn": "modelstage, --boot spawn",
+    "spawning": "modelstage, where it must spawn",
     "cloning": "streamer defaults, cloning each",
     "buffered": "modelstage, from the buffer",
     "device-ring": "modelstage, --device-ring",
     "everything": "modelstage, everything on",
-    "floor": "floor: dummy weights, warm",
     "streamer": "streamer defaults",
     "kserve": "kserve-storage, skipping weights",
     "stock-tensor": "stock, tensor parallel",

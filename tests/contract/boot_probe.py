@@ -1,5 +1,6 @@
 """python -m tests.contract.boot_probe: imports vLLM as the fast boot does, and prints what it then finds."""
 
+import importlib
 import json
 import os
 import sys
@@ -25,8 +26,15 @@ def main():
     method.ask_for("auto")
     plain, os.environ.__class__ = os.environ.__class__, Watched
     entry.import_vllm()
+    early = sorted(read)
+    importlib.import_module("vllm.plugins").load_general_plugins()
     os.environ.__class__ = plain
-    found = {"read": sorted(read), "threads": process.other_threads(), "cuda": process.cuda_is_initialised()}
+    found = {
+        "read": early,
+        "read with plugins": sorted(read),
+        "threads": process.other_threads(),
+        "cuda": process.cuda_is_initialised(),
+    }
 
     from vllm.platforms import current_platform
 

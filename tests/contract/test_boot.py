@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import subprocess
 import sys
 import sysconfig
@@ -25,6 +26,7 @@ SPAWNS = [
     "--kv-transfer-config.kv_connector NixlConnector",
     "--distributed-executor-backend ray",
     "-dpb ray",
+    "-dpm",
     "--mm-tensor-ipc torch_shm",
 ]
 FORKS = ["--no-numa-bind", "--no-numa-bind -tp 8 --distributed-executor-backend mp --nnodes 2"]
@@ -55,6 +57,54 @@ def test_the_warm_caches_variables_can_be_set_after_the_imports(found, monkeypat
     cache_dir()
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))  # That one is read again at each use.
     assert cache_dir() == str(tmp_path)
+
+
+def test_no_variable_that_vllm_sets_for_its_children_was_read_too_early_unnoticed(found):
+    package = Path(sysconfig.get_path("purelib"), "vllm")
+    places = (
+        "config",
+        "engine",
+        "transformers_utils",
+        "v1/engine",
+        "v1/executor",
+        "platforms/cuda.py",
+        "platforms/cpu.py",
+    )
+    sources = [path for place in places for path in (package / place, *(package / place).rglob("*.py"))]
+    text = "".join(path.read_text() for path in sources if path.is_file())
+    written = set(re.findall(r'os\.environ(?:\[|\.setdefault\(\s*)"(\w+)"(?:\] = |,)', text))
+    assert {"VLLM_USE_DEEP_GEMM_E8M0", "NCCL_GRAPH_REGISTER"} <= written
+    handled = {
+        "VLLM_USE_BREAKABLE_CUDAGRAPH",  # hazards.py
+        "LD_PRELOAD",  # cpu.py, as is the next.
+        "TORCHINDUCTOR_CPP_DYNAMIC_THREADS",
+        "TORCHINDUCTOR_COMPILE_THREADS",  # `import vllm` has set the same value.
+        "OMP_NUM_THREADS",  # vLLM also sets torch's own count, for forked workers.
+    }
+    assert written & set(found["read with plugins"]) <= handled
+
+
+def test_nothing_is_forked_where_attention_was_imported_without_its_graph_breaks():
+    script = """if True:
+        import os, vllm
+        from vllm.compilation.breakable_cudagraph import eager_break_during_capture
+        from modelstage_vllm.boot import hazards, inspection
+        from modelstage_vllm.boot.method import method
+
+        decided_at_import = eager_break_during_capture(len) is len
+        assert decided_at_import or vllm.__version_tuple__ > (0, 33)
+        method.ask_for("fork")
+        method.choose("fork", "for the test")
+        inspection.inspect_models_in_a_fork()
+        vllm.ModelRegistry.models["Qwen3ForCausalLM"].inspect_model_cls()
+        assert method.forks and not hazards.forbids_fork()
+        vllm.ModelRegistry.models["KimiLinearForCausalLM"].inspect_model_cls()
+        assert method.forks != decided_at_import
+        os.environ[hazards.GRAPH_BREAKS] = "1"
+        assert bool(hazards.forbids_fork()) == decided_at_import
+    """
+    result = run([sys.executable, "-c", script], timeout=300)
+    assert result.code == 0, result
 
 
 def test_auto_spawns_for_what_a_fork_would_break(found):

@@ -15,13 +15,15 @@ pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
 @pytest.fixture
 def run_example(bucket, engine_env, tmp_path):
+    cold = {"VLLM_CACHE_ROOT": tmp_path / "vllm"}
+
     def run_example(name):
         (tmp_path / name).write_text(example("python.md", name).replace("s3://models", f"s3://{bucket.name}"))
         result = run(
-            [sys.executable, tmp_path / name], env=bucket.store.env | engine_env, timeout=START_TIMEOUT
+            [sys.executable, tmp_path / name], env=bucket.store.env | engine_env | cold, timeout=START_TIMEOUT
         )
         assert result.code == 0, result
-        # With nothing cached or not, `engine_args` has spared vLLM's interpreter for the model's class.
+        # `engine_args` has spared vLLM's interpreter for the model's class.
         assert bool(result.named("model_class_inspected")) == (name != "staging.py")
         return result.stdout
 

@@ -8,7 +8,7 @@ import os
 import re
 from typing import Any
 
-import torch
+import torch._inductor.config
 from vllm import envs
 from vllm.platforms.cpu import CpuPlatform
 
@@ -34,6 +34,8 @@ class ForkingCpuPlatform(CpuPlatform):  # type: ignore[misc]
             )
             method.choose("mixed" if engine_starts_workers else "spawn", why)
         method.export()
+        # A spawned worker reads this from a variable that vLLM has only just set.
+        torch._inductor.config.cpp.dynamic_threads = True
 
 
 def bind_worker() -> None:

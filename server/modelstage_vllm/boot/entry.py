@@ -58,7 +58,7 @@ def import_vllm() -> None:
     name = multiprocessing.current_process().name
     gc.disable()
     for process, modules in IMPORTS.items():
-        for module in modules if name.startswith(process) else ():
+        for module in modules if name.lower().startswith(process.lower()) else ():
             importlib.import_module(module)
     gc.freeze()
     gc.enable()

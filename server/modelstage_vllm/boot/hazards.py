@@ -1,9 +1,12 @@
 """The reasons not to fork, each as a phrase for the log. tests/contract holds what they say of vLLM."""
 
+import os
 import shutil
 
 from vllm import envs
+from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.config import ParallelConfig
+from vllm.config.vllm import DEFAULT_BREAKABLE_CUDAGRAPH_ARCHITECTURES
 from vllm.platforms import current_platform
 from vllm.platforms.interface import in_wsl
 from vllm.utils import numa_utils
@@ -18,6 +21,7 @@ SPAWNING_FLAGS = {
     "numa-bind": _NUMA,
     "numa-bind-nodes": _NUMA,
     "numa-bind-cpus": _NUMA,
+    "data-parallel-multi-port-external-lb": "each of its servers would fork out of our sight",
     "grpc": "gRPC does not survive a fork",
     "otlp-traces-endpoint": "the exporter of traces does not survive a fork",
     "kv-transfer-config": _CONNECTOR,
@@ -30,6 +34,12 @@ FORKING_VALUES = {
     "mm-tensor-ipc": ("direct_rpc",),
 }
 
+# vLLM 0.32 turns this on for some models while it configures itself, for its children to read when they
+# import attention. Our loader has imported that before, so a forked worker would capture wrong CUDA graphs.
+GRAPH_BREAKS = "VLLM_USE_BREAKABLE_CUDAGRAPH"
+_IMPORTED_WITHOUT_BREAKS = eager_break_during_capture(len) is len
+TOO_LATE_FOR_BREAKS = f"this vLLM sets {GRAPH_BREAKS} too late for a forked worker"
+
 
 def forbids_fork() -> str | None:
     """What rules a fork out, whoever asks for it."""
@@ -37,7 +47,16 @@ def forbids_fork() -> str | None:
         return "the CUDA driver is initialised"
     if ours := [name for name in process.other_threads() if name.startswith(THREAD_PREFIX)]:
         return f"the thread {ours[0]} is running"
+    if _IMPORTED_WITHOUT_BREAKS and envs.VLLM_USE_BREAKABLE_CUDAGRAPH:
+        return TOO_LATE_FOR_BREAKS
     return None
+
+
+def architectures_that_miss_breaks() -> frozenset[str] | None:
+    """Those for which vLLM is going to set GRAPH_BREAKS too late. None if it may do so for any."""
+    if not _IMPORTED_WITHOUT_BREAKS or GRAPH_BREAKS in os.environ:
+        return frozenset()
+    return None if envs.VLLM_BATCH_INVARIANT else frozenset(DEFAULT_BREAKABLE_CUDAGRAPH_ARCHITECTURES)
 
 
 def is_known_platform() -> bool:

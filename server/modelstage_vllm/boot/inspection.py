@@ -34,13 +34,19 @@ class ForkInspectedModel(_LazyRegisteredModel):  # type: ignore[misc]
 
     def inspect_model_cls(self) -> Any:
         name = f"{self.module_name}.{self.class_name}"
+        theirs = _LazyRegisteredModel(self.module_name, self.class_name)
+        late = hazards.architectures_that_miss_breaks()
+        if late is None or self in map(ModelRegistry.models.get, late):
+            method.rule_out_fork(hazards.TOO_LATE_FOR_BREAKS)
+        if not method.forks and (self._get_cache_dir() / self._get_cache_filename()).exists():
+            return theirs.inspect_model_cls()  # Nothing depends on what the import does.
         may_fork = hazards.is_known_platform() and not (
             process.cuda_is_initialised() or process.other_threads()
         )
         findings = self._ask_a_child() if may_fork else None
         if findings is None:
             method.avoid_fork(f"there is no telling what importing {name} does")
-            return _LazyRegisteredModel(self.module_name, self.class_name).inspect_model_cls()
+            return theirs.inspect_model_cls()
         log.info("model_class_inspected", name=name, hazard=findings.hazard)
         if findings.hazard:  # The API server imports the class of a multimodal model, among others.
             method.avoid_fork(f"{name} {findings.hazard}")

@@ -39,6 +39,11 @@ class Method:
         if self.asked == "auto" and self.forks:
             self.choose("spawn", why)
 
+    def rule_out_fork(self, why: str) -> None:
+        """For a fork that would give wrong answers. In a program of the user's, their variable still wins."""
+        if self.asked or not variable(VARIABLE):
+            self.choose("spawn", why)
+
     def export(self) -> None:
         os.environ[VARIABLE] = "fork" if self.forks else "spawn"
 

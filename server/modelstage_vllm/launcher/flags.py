@@ -17,6 +17,7 @@ _SHORT = {
     "-r": "node-rank",
     "-dpa": "data-parallel-address",
     "-dpb": "data-parallel-backend",
+    "-dpm": "data-parallel-multi-port-external-lb",
     "-sc": "speculative-config",
     "-cc": "compilation-config",
 }
@@ -63,6 +64,10 @@ class Flags:
     @property
     def headless(self) -> bool:
         return self.has("headless")
+
+    @property
+    def one_of_several_nodes(self) -> bool:
+        return self.count("nnodes") > 1 or self.headless
 
     @property
     def local_ranks(self) -> int:

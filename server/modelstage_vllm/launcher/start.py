@@ -19,6 +19,7 @@ from modelstage.staged import StagedModel
 from modelstage.status import summarise
 from modelstage.tasks import cancel, in_thread, together
 from modelstage_vllm.boot.handover import PLAIN, Handover
+from modelstage_vllm.boot.method import VARIABLE
 from modelstage_vllm.checked import open_checked
 from modelstage_vllm.fit import check_ranks
 from modelstage_vllm.launcher.child import Child
@@ -46,29 +47,29 @@ async def start_server(model: str, flags: Flags, child: Child, options: Options,
         def start(work: Coroutine[Any, Any, None]) -> None:
             background.push_async_callback(cancel, asyncio.create_task(work))
 
-        async def run(child: Child) -> Ending:
-            variables = {variable_of("expect_revision"): staged.revision} | warm.environment
+        async def run(child: Child, **more: str) -> Ending:
+            variables = {variable_of("expect_revision"): staged.revision} | warm.environment | more
             child.hand_over(Handover(_arguments(staged, flags), variables))
             return await supervise(child, options, progress, lambda: start(warm.publish()))
 
+        async def download() -> None:
+            await _stage_companions(staged, flags, options, progress)
+            progress.enter("booting")
+            await warm.restore()  # After the companions, whose paths are in its key.
+            # Last, since vLLM waits for the others, and this would take most of the link from them.
+            if progress.record.wants_head_start:
+                reserved = _SERVER_MEMORY + flags.local_ranks * _RANK_MEMORY
+                start(give_head_start(staged, options, progress, reserved=reserved))
+
         staged = await _prepare(model, flags, options, progress)
-        if progress.record.wants_head_start:
-            reserved = _SERVER_MEMORY + flags.local_ranks * _RANK_MEMORY
-            start(give_head_start(staged, options, progress, reserved=reserved))
-        await together(
-            [_check_fit(staged, flags, options), _stage_companions(staged, flags, options, progress)]
-        )
-        progress.enter("booting")
-        warm = WarmCache(
-            staged, flags, options, progress
-        )  # After the companions, whose paths are in its key.
-        await warm.restore()
+        warm = WarmCache(staged, flags, options, progress)
+        await together([_check_fit(staged, flags, options), download()])
         if flags.headless:
             start(follow_leader(flags, progress))
 
         ending = await run(child)
         if may_try_again(ending, headless=flags.headless):
-            why = fast_boot_to_blame(ending, progress.everyone())
+            why = fast_boot_to_blame(ending, progress.everyone(), in_group=flags.one_of_several_nodes)
             if why:
                 progress.record.boot_fallbacks += 1
                 log.warning("boot_fallback", why=why, message="vLLM starts once more, without the fast boot.")
@@ -76,7 +77,7 @@ async def start_server(model: str, flags: Flags, child: Child, options: Options,
                 forget_earlier_run(progress, keep=SERVER)
                 progress.record.boot_method = "spawn"
                 with Child(PLAIN, options) as plain:
-                    ending = await run(plain)
+                    ending = await run(plain, **{VARIABLE: "spawn"})
         return _exit_code(ending, options, progress, headless=flags.headless)
 
 

@@ -64,7 +64,7 @@ class WarmCache:
     def __init__(self, staged: StagedModel, flags: Flags, options: Options, progress: Progress) -> None:
         if options.warm_cache and is_uri(options.warm_cache):
             parse_source(options.warm_cache)  # A mistyped setting is refused, unlike a broken cache.
-        if options.warm_cache and (flags.count("nnodes") > 1 or flags.headless):
+        if options.warm_cache and flags.one_of_several_nodes:
             log.warning("warm_cache_off", why="one node of several cannot start again without a broken cache")
             options = replace(options, warm_cache=None)
         self.environment: dict[str, str] = {}

@@ -39,4 +39,15 @@ def test_only_an_unexplained_failure_before_serving_may_be_tried_again(ending, h
     ],
 )
 def test_the_fast_boot_is_blamed_only_where_it_made_a_difference(code, records, blamed):
-    assert bool(fast_boot_to_blame(Ending(code, served=False), dict(enumerate(records)))) == blamed
+    assert (
+        bool(fast_boot_to_blame(Ending(code, served=False), dict(enumerate(records)), in_group=False))
+        == blamed
+    )
+
+
+def test_one_node_of_several_tries_again_only_before_it_has_met_the_others():
+    ending, records = Ending(1, served=False), {"api": CONFIGURING, "worker": FORKED}
+    assert fast_boot_to_blame(ending, records, in_group=True)
+    records["rank-0"] = Record(boot_steps={"model": 3})
+    assert not fast_boot_to_blame(ending, records, in_group=True)
+    assert fast_boot_to_blame(ending, records, in_group=False)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from modelstage import StagedModel
-from tests.support import accounts, faults
+from tests.support import accounts
 from tests.support.checkpoints import checkpoint, shard, shard_names, small_files
 from tests.support.engine import engine_environment
 from tests.support.pod import scrape, with_read_only
@@ -111,15 +111,16 @@ def test_vllm_imports_while_the_model_is_awaited_and_ends_with_a_killed_supervis
         assert wait_until(lambda: is_gone(pid))
 
 
-def test_weights_are_fetched_ahead_while_the_warm_cache_is_restored(bucket, relay, env):
-    relay.inject(faults.stall(), when=lambda request: "prefix=warm" in request.target)
+def test_weights_are_fetched_ahead_after_the_warm_cache_and_during_the_imports(bucket, env):
     command = [MODELSTAGE, "serve", bucket.upload(checkpoint()), "--warm-cache", bucket.uri("warm")]
-    with Process(command, env=env | relay.env) as process:
+    with Process(command, env=env) as process:
         process.wait_for_event("head_start_filled")
-        assert not process.result().named("vllm_started")
+        order = ["vllm_importing", "staged", "warm_cache_miss", "head_start"]
+        assert [event["event"] for event in process.result().events if event["event"] in order] == order
 
 
 def test_a_fast_boot_that_crashes_is_followed_by_vllms_own_command_once(dest, env):
+    env["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
     port = free_port()
     with launched([MODELSTAGE, "serve", dest, "--listen", f"127.0.0.1:{port}"], env) as (
         process,
@@ -130,6 +131,8 @@ def test_a_fast_boot_that_crashes_is_followed_by_vllms_own_command_once(dest, en
         pid = wait_until(lambda: process.result().named("vllm_started")[1:], process=process)[0]["pid"]
         command = "\0".join(["-m", "vllm.entrypoints.cli.main", "serve", *arguments, ""])
         wait_until(lambda: Path(f"/proc/{pid}/cmdline").read_text().endswith(command), process=process)
+        environ = wait_until(Path(f"/proc/{pid}/environ").read_text, process=process)
+        assert "VLLM_WORKER_MULTIPROC_METHOD=spawn" in environ.split("\0")
         assert scrape(port)["boot_fallbacks_total"] == 1
         os.kill(pid, signal.SIGSEGV)
         assert (process.wait().code, len(process.result().named("vllm_started"))) == (139, 2)
