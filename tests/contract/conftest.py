@@ -1,5 +1,7 @@
 """These tests start no engine, so they also run on the official wheel without a GPU: `make test-contract`."""
 
+import importlib
+
 import pytest
 
 from modelstage import stage
@@ -18,6 +20,7 @@ def vllm_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def _downloaded():
     """First, because huggingface_hub reads HF_HUB_OFFLINE once, when it is imported."""
+    importlib.import_module("huggingface_hub.constants")
     models.llama()
 
 

@@ -61,7 +61,17 @@ def embed(model, task="embed", **extra):
 
 
 def save_sharded(model, to, **extra):
+    def unpack(worker):
+        """On some CPUs vLLM packs a layer's weight and drops the original, and would save nothing of it."""
+        import torch
+
+        for layer in worker.get_model().modules():
+            if hasattr(layer, "cpu_linear") and not layer.weight.numel():
+                identity = torch.eye(layer.input_size_per_partition, dtype=layer.weight.dtype)
+                layer.weight.data = layer.cpu_linear(identity, layer.weight, None).T.contiguous()
+
     llm = LLM(**arguments(model, extra))
+    llm.collective_rpc(unpack)
     llm.llm_engine.engine_core.save_sharded_state(to)
     return tokens(llm)
 
