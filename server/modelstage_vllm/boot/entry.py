@@ -13,7 +13,7 @@ import signal
 import sys
 
 from modelstage_vllm.boot import handover, steps
-from modelstage_vllm.boot.method import method
+from modelstage_vllm.boot.method import VARIABLE, method
 
 _CLI = "vllm.entrypoints.cli.main"
 # By the start of the process's name. Each is what that process would go on to import in any case.
@@ -30,9 +30,8 @@ def main(boot: str, descriptor: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))  # It must not outlive `serve` on a GPU.
     if boot == handover.PLAIN:
         arguments, variables = handover.receive(descriptor)
-        os.execve(
-            sys.executable, [sys.executable, "-P", "-m", _CLI, "serve", *arguments], os.environ | variables
-        )
+        environment = os.environ | variables | {VARIABLE: "spawn"}
+        os.execve(sys.executable, [sys.executable, "-P", "-m", _CLI, "serve", *arguments], environment)
 
     steps.begin("import")
     method.ask_for(boot)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 ENTRY_MODULE = "modelstage_vllm.boot.entry"
 PLAIN = "plain"
-"""In place of a --boot value: run vLLM's own entry module, with nothing of the fast boot."""
+"""In place of a --boot value: run vLLM's own entry module and have it spawn, without the fast boot."""
 USAGE_ERROR = 2
 """vLLM's exit code for a flag that it does not understand."""
 

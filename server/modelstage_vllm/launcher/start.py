@@ -19,7 +19,6 @@ from modelstage.staged import StagedModel
 from modelstage.status import summarise
 from modelstage.tasks import cancel, in_thread, together
 from modelstage_vllm.boot.handover import PLAIN, Handover
-from modelstage_vllm.boot.method import VARIABLE
 from modelstage_vllm.checked import open_checked
 from modelstage_vllm.fit import check_ranks
 from modelstage_vllm.launcher.child import Child
@@ -47,8 +46,8 @@ async def start_server(model: str, flags: Flags, child: Child, options: Options,
         def start(work: Coroutine[Any, Any, None]) -> None:
             background.push_async_callback(cancel, asyncio.create_task(work))
 
-        async def run(child: Child, **more: str) -> Ending:
-            variables = {variable_of("expect_revision"): staged.revision} | warm.environment | more
+        async def run(child: Child) -> Ending:
+            variables = {variable_of("expect_revision"): staged.revision} | warm.environment
             child.hand_over(Handover(_arguments(staged, flags), variables))
             return await supervise(child, options, progress, lambda: start(warm.publish()))
 
@@ -77,7 +76,7 @@ async def start_server(model: str, flags: Flags, child: Child, options: Options,
                 forget_earlier_run(progress, keep=SERVER)
                 progress.record.boot_method = "spawn"
                 with Child(PLAIN, options) as plain:
-                    ending = await run(plain, **{VARIABLE: "spawn"})
+                    ending = await run(plain)
         return _exit_code(ending, options, progress, headless=flags.headless)
 
 
