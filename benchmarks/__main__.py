@@ -13,9 +13,9 @@ from pathlib import Path
 from benchmarks import report, results
 from benchmarks.lab import Lab, Sample, WrongOutputError, open_lab
 from benchmarks.scenarios import SCENARIOS, Scenario
-from tests.support.process import ROOT, TOOLS
-from tests.support.relay_process import behind_link
-from tests.support.stores import MissingProgramError
+from testbed.process import ROOT, TOOLS
+from testbed.relay_process import behind_link
+from testbed.stores import MissingProgramError
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from benchmarks.lab import Contender, Lab, Sample, WrongOutputError
 from benchmarks.reference import PROMPTS, acceptable_tokens, check_tokens, next_tokens
-from tests.support import engine
-from tests.support.process import free_port, start_modelstage, wait_for_http
-from tests.support.stores import Store
+from testbed import engine
+from testbed.process import free_port, start_modelstage, wait_for_http
+from testbed.stores import Store
 
 TOKENS = 16
 # After an answer, vLLM's processes spin for a second before they sleep.

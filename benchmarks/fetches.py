@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from benchmarks.lab import Contender, Lab, Sample, WrongOutputError
 from benchmarks.timing import timed
-from tests.support import models
-from tests.support.checkpoints import Files, checkpoint, header_of, read_files, shard_names
-from tests.support.process import MODELSTAGE, TOOLS
-from tests.support.stores import Store
+from testbed import models
+from testbed.checkpoints import Files, checkpoint, header_of, read_files, shard_names
+from testbed.process import MODELSTAGE, TOOLS
+from testbed.stores import Store
 
 KSERVE = """
 import sys

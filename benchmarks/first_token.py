@@ -9,9 +9,9 @@ from pathlib import Path
 
 from benchmarks.lab import Lab, Sample, WrongOutputError, s5cmd_copy, succeeded
 from benchmarks.reference import PROMPTS, acceptable_tokens, check_tokens, next_tokens
-from tests.support import engine
-from tests.support.process import BIN, MODELSTAGE, Process, descendants, free_port, http, run, wait_until
-from tests.support.stores import Store
+from testbed import engine
+from testbed.process import BIN, MODELSTAGE, Process, descendants, free_port, http, run, wait_until
+from testbed.stores import Store
 
 PHASES = ("download", "boot", "weights", "warm-up", "first request")
 # Only modelstage reports its phases, so every contender's are told apart by these lines of vLLM's log.

@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 from benchmarks.first_token import NO_PLUGINS
 from benchmarks.lab import Contender, Lab, Sample, WrongOutputError
-from tests.support import engine
-from tests.support.nvidia import StandInDriver
-from tests.support.process import ROOT, Process, free_port, wait_until
-from tests.support.stores import Store
+from testbed import engine
+from testbed.nvidia import StandInDriver
+from testbed.process import ROOT, Process, free_port, wait_until
+from testbed.stores import Store
 
 OFFICIAL = ROOT / ".venv-official/bin"
 

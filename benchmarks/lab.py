@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tests.support import checkpoints, models
-from tests.support.process import Result
-from tests.support.stores import Bucket, Store, is_installed, minio_server, moto_server, program
+from testbed import checkpoints, models
+from testbed.process import Result
+from testbed.stores import Bucket, Store, is_installed, minio_server, moto_server, program
 
 # One run's figures. Each has "seconds".
 Sample = dict[str, Any]

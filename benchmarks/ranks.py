@@ -6,10 +6,10 @@ from collections.abc import Callable
 from benchmarks.first_token import NO_PLUGINS
 from benchmarks.lab import Contender, Lab, Sample
 from benchmarks.reference import PROMPTS, acceptable_tokens, check_tokens, next_tokens
-from tests.support import engine, faults, models
-from tests.support.process import BIN, MODELSTAGE, Process, free_port, wait_for_http
-from tests.support.relay import Relay
-from tests.support.stores import Store
+from testbed import engine, faults, models
+from testbed.process import BIN, MODELSTAGE, Process, free_port, wait_for_http
+from testbed.relay import Relay
+from testbed.stores import Store
 
 
 def two_ranks(kind: str, *flags: str, stock: bool = False) -> Contender:

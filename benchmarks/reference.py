@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from benchmarks.lab import WrongOutputError
-from tests.support import engine
+from testbed import engine
 
 TOKENS = [504, 3575, 282, 4649, 314, 7042]
 PROMPTS = [TOKENS[:length] for length in range(3, len(TOKENS) + 1)]

@@ -14,7 +14,7 @@ from typing import Any
 
 from benchmarks.lab import Sample
 from benchmarks.scenarios import SCENARIOS
-from tests.support.process import ROOT
+from testbed.process import ROOT
 
 FIGURES = ("seconds", "memory_bytes", "bytes_per_second", "tokens_per_second")
 READS = "checkpoints_read"

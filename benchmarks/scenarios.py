@@ -9,7 +9,7 @@ from benchmarks.gpu_boot import until_cuda
 from benchmarks.lab import Contender
 from benchmarks.ranks import two_ranks
 from benchmarks.streams import Streams
-from tests.support.devices import gpus
+from testbed.devices import gpus
 
 CAP = 50e6
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from benchmarks.fingerprints import fingerprints_in
 from benchmarks.lab import Lab, Sample, WrongOutputError, s5cmd_copy, succeeded
 from benchmarks.timing import timed
-from tests.support.process import ROOT, Env, free_port, modelstage, run, start_modelstage
-from tests.support.stores import Store
+from testbed.process import ROOT, Env, free_port, modelstage, run, start_modelstage
+from testbed.stores import Store
 
 Fingerprints = dict[str, list[int]]
 TIMEOUT = 900

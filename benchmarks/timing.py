@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from benchmarks.lab import Sample, succeeded
-from tests.support.process import Env, run
+from testbed.process import Env, run
 
 # A child's peak memory starts at its parent's, so the parent has to be small.
 LAUNCHER = """

@@ -13,9 +13,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tests.support import engine, models
-from tests.support.process import Process, free_port, http, start_modelstage, wait_for_http, wait_until
-from tests.support.stores import moto_server
+from testbed import engine, models
+from testbed.process import Process, free_port, http, start_modelstage, wait_for_http, wait_until
+from testbed.stores import moto_server
 
 
 def say(text: str) -> None:

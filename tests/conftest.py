@@ -1,13 +1,13 @@
-"""Stores, buckets and an environment that no setting of the user's reaches. See tests/support."""
+"""Stores, buckets and an environment that no setting of the user's reaches. See testbed."""
 
 import os
 
 import pytest
 
-from tests.support import stores
-from tests.support.engine import engine_environment
-from tests.support.process import SETTINGS_PREFIXES
-from tests.support.relay import Relay
+from testbed import stores
+from testbed.engine import engine_environment
+from testbed.process import SETTINGS_PREFIXES
+from testbed.relay import Relay
 
 STORE_FIXTURES = ("store", "minio", "seaweedfs", "moto")
 

@@ -7,13 +7,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from modelstage.environment import variable
 from modelstage.errors import ModelstageError, Reason
-from modelstage.files import make_folder, volume_errors
 from modelstage.options import Options
-from modelstage.s3.uri import Source, parse_source
 from modelstage.staged import StagedModel
-from modelstage.tasks import run_blocking
+from modelstage.stores.s3.uri import Source, parse_source
+from modelstage.system.environment import variable
+from modelstage.system.files import make_folder, volume_errors
+from modelstage.system.tasks import run_blocking
 
 
 def stage(src: str, dest: str | os.PathLike[str] | None = None, **options: Any) -> StagedModel:
@@ -28,10 +28,10 @@ def stage(src: str, dest: str | os.PathLike[str] | None = None, **options: Any) 
 async def stage_async(src: str, dest: str | os.PathLike[str] | None = None, **options: Any) -> StagedModel:
     """`stage`, to be awaited."""
     # Late, because the S3 client takes half a second to import and every vLLM process imports this package.
-    from modelstage.progress import Progress
-    from modelstage.s3.settings import resolve_connection
-    from modelstage.staging import stage_model
-    from modelstage.survey import Request
+    from modelstage.staging.resolve import Request
+    from modelstage.staging.stage import stage_model
+    from modelstage.status.progress import Progress
+    from modelstage.stores.s3.settings import resolve_connection
 
     settings, source = Options.read(options), parse_source(src)
     connection = resolve_connection(settings)

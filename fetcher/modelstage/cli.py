@@ -10,11 +10,11 @@ from typing import Any
 
 import click
 
-from modelstage.environment import variable
 from modelstage.errors import ModelstageError, Reason, named
-from modelstage.logs import report_failure
 from modelstage.options import Options, flag_of, variable_of
-from modelstage.sizes import parse_size
+from modelstage.status.logs import report_failure
+from modelstage.system.environment import variable
+from modelstage.system.sizes import parse_size
 
 _CHECK_TIMEOUT = "10"  # Somebody is waiting for the answer.
 
@@ -46,7 +46,7 @@ def fetch(pairs: tuple[str, ...], **given: Any) -> None:
     options = _read(given)
     if options.sidecar:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    from modelstage.fetch import fetch
+    from modelstage.commands.fetch import fetch
 
     fetch(pairs, options)
 
@@ -57,8 +57,8 @@ def fetch(pairs: tuple[str, ...], **given: Any) -> None:
 @_with_options
 def check(src: str, as_json: bool, **given: Any) -> None:
     """Check the connection and the model, and write nothing."""
-    from modelstage.check import check
-    from modelstage_vllm.trials import native_read
+    from modelstage.commands.check import check
+    from modelstage_vllm.bench.measure import native_read
 
     given["timeout"] = given["timeout"] or variable(variable_of("timeout")) or _CHECK_TIMEOUT
     report = asyncio.run(check(src, given, native_read))
@@ -73,7 +73,7 @@ def serve(arguments: tuple[str, ...], **given: Any) -> None:
     """Run vLLM's OpenAI server on a staged directory or an s3:// URI. Other flags go to vLLM."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     options = _read(given)
-    from modelstage_vllm.launcher.serve import serve
+    from modelstage_vllm.serve.command import serve
 
     serve(list(arguments), options)
 
@@ -93,7 +93,7 @@ def serve(arguments: tuple[str, ...], **given: Any) -> None:
 def bench(src: str, device: str, sample: int, **given: Any) -> None:
     """Measure streaming from this store, and recommend settings."""
     options = _read(given)
-    from modelstage_vllm.bench import bench
+    from modelstage_vllm.bench.command import bench
 
     asyncio.run(bench(src, options, device=device, sample=sample))
 

@@ -3,7 +3,7 @@
 from enum import Enum
 from typing import Any
 
-from modelstage.redaction import safe_text
+from modelstage.system.redaction import safe_text
 
 
 class Reason(Enum):

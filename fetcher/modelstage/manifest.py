@@ -6,11 +6,11 @@ from pathlib import Path
 import msgspec
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.model.entries import Stored
 from modelstage.model.layout import Kind
+from modelstage.model.listing import Stored
 from modelstage.model.paths import MANIFEST_NAME, is_ours, is_safe
-from modelstage.model.rules import Selection
-from modelstage.s3.connection import Connection
+from modelstage.model.skip_rules import Selection
+from modelstage.stores.connection import Connection
 
 FORMAT = 1
 RESTAGE = "Run `modelstage fetch` again; it repairs the directory."

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from modelstage.environment import clean, parse_bool, variable
 from modelstage.errors import ModelstageError, Reason
-from modelstage.sizes import GIB, parse_size
+from modelstage.system.environment import clean, parse_bool, variable
+from modelstage.system.sizes import GIB, parse_size
 
 _ALL = ("fetch", "check", "serve", "bench")
 _POD = ("fetch", "serve")

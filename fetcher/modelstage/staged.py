@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.files import sha256_of, try_lock
 from modelstage.manifest import RESTAGE, Manifest, Shard, StagedFile, read_manifest
 from modelstage.model.headers import Tensor, parse_header
+from modelstage.system.files import sha256_of, try_lock
 
 _WRITER_PATIENCE = 30.0
 

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from modelstage.options import OPTION_NAMES, Options
-from modelstage.tasks import run_blocking, together
-from modelstage_vllm.engine_setup import WORKER_OPTIONS, check_load_format, prepare_environment
-from modelstage_vllm.fit import check_kind, check_ranks
-from modelstage_vllm.names import EXTRA_CONFIG_KEY, LOAD_FORMAT
+from modelstage.system.tasks import run_blocking, together
+from modelstage_vllm.engine.model_checks import check_kind, check_ranks
+from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY, LOAD_FORMAT
+from modelstage_vllm.engine.setup import WORKER_OPTIONS, check_load_format, prepare_environment
 
 
 def engine_args(model: str | os.PathLike[str], **overrides: Any) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def lora_request(name: str, adapter: str | os.PathLike[str], lora_id: int = 1, *
     from vllm.lora.request import LoRARequest
 
     from modelstage import StagedModel, stage
-    from modelstage.s3.uri import is_uri
+    from modelstage.stores.s3.uri import is_uri
 
     staged = stage(str(adapter), **options) if is_uri(os.fspath(adapter)) else StagedModel.open(adapter)
     check_kind(staged, "adapter")
@@ -56,8 +56,8 @@ def _shorten_boot(boot: str) -> None:
 
 async def _engine_args(model: str, ours: Mapping[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
     # Late, because every vLLM process imports this package.
-    from modelstage.progress import Progress
-    from modelstage_vllm.prepare import prepare_companion, prepare_model
+    from modelstage.status.progress import Progress
+    from modelstage_vllm.engine.prepare import prepare_companion, prepare_model
 
     options, progress = Options.read(ours), Progress()
     staged = await prepare_model(model, options, progress)

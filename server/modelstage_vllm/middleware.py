@@ -4,10 +4,10 @@ import os
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
-from modelstage.metrics import StatusCollector
 from modelstage.options import Options
-from modelstage.progress import Progress
-from modelstage.records import API, read_records
+from modelstage.status.metrics import StatusCollector
+from modelstage.status.progress import Progress
+from modelstage.status.records import API, read_records
 
 Message = MutableMapping[str, Any]
 Send = Callable[[Message], Awaitable[None]]

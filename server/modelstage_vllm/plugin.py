@@ -11,12 +11,12 @@ from pathlib import Path
 from prometheus_client import REGISTRY
 from vllm.model_executor.model_loader import register_model_loader
 
-from modelstage.environment import variable
-from modelstage.metrics import StatusCollector
 from modelstage.options import variable_of
-from modelstage.records import read_records
-from modelstage_vllm.adapter.loader import ModelstageLoader
-from modelstage_vllm.names import LOAD_FORMAT
+from modelstage.status.metrics import StatusCollector
+from modelstage.status.records import read_records
+from modelstage.system.environment import variable
+from modelstage_vllm.engine.names import LOAD_FORMAT
+from modelstage_vllm.loader.load_format import ModelstageLoader
 
 
 @functools.cache

@@ -6,11 +6,11 @@ import threading
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
-from modelstage.environment import tidy_environment
 from modelstage.errors import ModelstageError, Reason
 from modelstage.options import Options
 from modelstage.staged import StagedModel
-from modelstage.tasks import run_blocking
+from modelstage.system.environment import tidy_environment
+from modelstage.system.tasks import run_blocking
 from modelstage_vllm import compat
 
 if TYPE_CHECKING:
@@ -31,8 +31,8 @@ def stream_weights(
     compat.require("torch", *compat.STREAMER)
     tidy_environment()
     # Late, because every vLLM process imports this package.
-    from modelstage.progress import Progress
-    from modelstage_vllm.prepare import prepare_model
+    from modelstage.status.progress import Progress
+    from modelstage_vllm.engine.prepare import prepare_model
     from modelstage_vllm.streaming.devices import settings_for
 
     how = settings_for(
@@ -54,7 +54,7 @@ def stream_weights(
 def _stream(
     staged: StagedModel, how: "StreamSettings", options: Options
 ) -> Generator[tuple[str, Any], None, None]:
-    from modelstage.progress import Progress
+    from modelstage.status.progress import Progress
     from modelstage_vllm.streaming.stream import stream_model
 
     # A process has one streamer. Another thread waits for its turn, but this one would wait for itself.

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 from botocore.exceptions import BotoCoreError, ClientError
 
+from testbed.models import smollm2
+from testbed.process import Process, free_port, wait_until
+from testbed.stores import Credentials, Store, program
+from testbed.tls import Authority
 from tests.cluster.kube import Namespace, run
 from tests.cluster.settings import MODEL, Images, setting
-from tests.support.models import smollm2
-from tests.support.process import Process, free_port, wait_until
-from tests.support.stores import Credentials, Store, program
-from tests.support.tls import Authority
 
 CRDS = [
     "leaderworkerset.x-k8s.io_leaderworkersets",

@@ -13,8 +13,8 @@ from typing import Any
 
 import yaml
 
+from testbed.process import free_port
 from tests.cluster.kube import Manifest, Namespace, eventually, tunnel
-from tests.support.process import free_port
 
 
 @dataclass(frozen=True)

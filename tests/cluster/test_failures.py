@@ -2,10 +2,10 @@
 
 import pytest
 
+from testbed.checkpoints import shard_name
+from testbed.models import smollm2
 from tests.cluster.pods import Pod
 from tests.cluster.settings import chart_values
-from tests.support.checkpoints import shard_name
-from tests.support.models import smollm2
 
 pytestmark = pytest.mark.cluster
 

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
+from testbed.engine import PIPELINE_ON_CPU
 from tests.cluster.kube import eventually, merged, only, render
 from tests.cluster.pods import Pod
 from tests.cluster.settings import ENGINE_ENV, MODEL, chart_values
-from tests.support.engine import PIPELINE_ON_CPU
 
 pytestmark = pytest.mark.cluster
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+from testbed.models import smollm2
 from tests.cluster.kube import CommandError, only, render
 from tests.cluster.pods import Pod
 from tests.cluster.settings import chart_values
-from tests.support.models import smollm2
 
 pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 

@@ -1,10 +1,10 @@
-"""deploy/kuberay, as the API server and Pod Security `restricted` judge it. tests/ray has Ray's verdict."""
+"""deploy/kuberay, as the API server and Pod Security `restricted` judge it. Ray has its own tests."""
 
 import pytest
 
 from tests.cluster.kube import CommandError
 from tests.cluster.platforms import pod
-from tests.ray.examples import kuberay
+from tests.server.ray.examples import kuberay
 
 pytestmark = pytest.mark.cluster
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import pytest
 
+from testbed.models import smollm2
 from tests.cluster.dashboard import DASHBOARD, expand, panel_queries
 from tests.cluster.kube import CHART, CommandError, eventually, run
 from tests.cluster.pods import Pod
 from tests.cluster.prometheus import Prometheus, prometheus_for
 from tests.cluster.settings import ARBITRARY_USER, MODEL, chart_values
-from tests.support.models import smollm2
 
 pytestmark = pytest.mark.cluster
 

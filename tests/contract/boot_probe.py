@@ -8,7 +8,7 @@ import threading
 
 from modelstage_vllm.boot import entry, process
 from modelstage_vllm.boot.method import method
-from modelstage_vllm.launcher.flags import Flags
+from modelstage_vllm.engine.flags import Flags
 
 read = set()
 

@@ -5,9 +5,9 @@ import importlib
 import pytest
 
 from modelstage import stage
-from tests.support import models
-from tests.support.engine import engine_environment, on_gpu
-from tests.support.nvidia import StandInDriver
+from testbed import models
+from testbed.engine import engine_environment, on_gpu
+from testbed.nvidia import StandInDriver
 
 collect_ignore = [] if on_gpu() else ["test_cuda_boot.py"]  # The CPU build has no CUDA platform.
 

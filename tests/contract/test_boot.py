@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from modelstage_vllm.warm.cache import _FOLDERS, _SWITCHES
-from tests.support.engine import engine_environment, on_gpu
-from tests.support.nvidia import StandInDriver
+from modelstage_vllm.warm_cache.cache import _FOLDERS, _SWITCHES
+from testbed.engine import engine_environment, on_gpu
+from testbed.nvidia import StandInDriver
+from testbed.process import ROOT, run
 from tests.support.pod import with_own_folders
-from tests.support.process import ROOT, run
 
 pytestmark = [pytest.mark.contract, pytest.mark.engine]
 

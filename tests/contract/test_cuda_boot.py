@@ -6,11 +6,11 @@ import re
 
 import pytest
 
-from tests.support import models
-from tests.support.checkpoints import read_files, to_json
-from tests.support.engine import START_TIMEOUT, engine_flags
+from testbed import models
+from testbed.checkpoints import read_files, to_json
+from testbed.engine import START_TIMEOUT, engine_flags
+from testbed.process import free_port, start_modelstage, wait_until
 from tests.support.plugins import model_plugin, plugin
-from tests.support.process import free_port, start_modelstage, wait_until
 
 pytestmark = [pytest.mark.contract, pytest.mark.engine]
 
@@ -91,7 +91,7 @@ def test_a_plugin_that_initialises_cuda_rules_out_even_a_fork_that_was_asked_for
     [
         (CUINIT, "the CUDA driver is initialised"),
         (
-            "import time, modelstage.tasks; modelstage.tasks.in_background(lambda: time.sleep(999))",
+            "import time; from modelstage.system import tasks; tasks.in_background(lambda: time.sleep(999))",
             "the thread modelstage is running",
         ),
     ],

@@ -8,8 +8,8 @@ from modelstage.cli import serve
 from modelstage.options import OPTION_NAMES
 from modelstage_vllm import engine_args
 from modelstage_vllm.boot.handover import USAGE_ERROR
-from modelstage_vllm.launcher.flags import _SHORT
-from tests.support import models
+from modelstage_vllm.engine.flags import _SHORT
+from testbed import models
 
 pytestmark = [pytest.mark.contract, pytest.mark.engine]
 

@@ -9,8 +9,8 @@ import types
 import pytest
 
 from modelstage import ModelstageError
-from tests.support import models
-from tests.support.checkpoints import read_files, shard_names, to_json
+from testbed import models
+from testbed.checkpoints import read_files, shard_names, to_json
 
 # vLLM is imported late, so that collecting the other tests does not pay for it.
 pytestmark = [pytest.mark.contract, pytest.mark.engine]

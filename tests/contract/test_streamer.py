@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.checkpoints import checkpoint, shard_names
+from testbed.checkpoints import checkpoint, shard_names
 
 pytestmark = [pytest.mark.contract, pytest.mark.engine]
 

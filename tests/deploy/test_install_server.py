@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.process import ROOT, run
+from testbed.process import ROOT, run
 
 pytestmark = [pytest.mark.packaging, pytest.mark.slow]
 

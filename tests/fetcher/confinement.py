@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.support.process import MODELSTAGE, run
+from testbed.process import MODELSTAGE, run
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="changing UID and mounting need root")
 

@@ -3,7 +3,7 @@
 import pytest
 
 from modelstage import ModelstageError, stage
-from tests.support.checkpoints import checkpoint
+from testbed.checkpoints import checkpoint
 
 
 @pytest.fixture

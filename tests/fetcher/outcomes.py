@@ -2,8 +2,8 @@
 
 import json
 
-from tests.support.checkpoints import hash_tensors, header_of, read_files, shard_names, tensor_hashes
-from tests.support.faults import from_streamer
+from testbed.checkpoints import hash_tensors, header_of, read_files, shard_names, tensor_hashes
+from testbed.faults import from_streamer
 
 
 def staged_form(files):

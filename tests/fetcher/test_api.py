@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from modelstage import ModelstageError, Reason, StagedModel, stage, stage_async
+from testbed import faults
+from testbed.process import run
 from tests.fetcher.outcomes import on_disk, staged_form
-from tests.support import faults
-from tests.support.process import run
 
 
 def test_the_default_directory_is_stable_and_outlives_the_object(uri, files, home):

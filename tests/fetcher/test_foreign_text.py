@@ -7,12 +7,12 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from modelstage import ModelstageError, Reason, stage
-from modelstage.logs import report_failure
+from modelstage.status.logs import report_failure
+from testbed import faults
+from testbed.checkpoints import read_files, shard, small_files
+from testbed.process import free_port, http, modelstage, start_modelstage, wait_for_http
 from tests.fetcher.outcomes import logged
-from tests.support import faults
 from tests.support.accounts import create_session, create_user
-from tests.support.checkpoints import read_files, shard, small_files
-from tests.support.process import free_port, http, modelstage, start_modelstage, wait_for_http
 
 HOSTILE = 'x"} 1\nmodelstage_staged 9\n{"event": "forged"}\r\x1b[2J\u202e\\%s{0}'
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from modelstage import ModelstageError, StagedModel, stage
+from testbed.checkpoints import read_files
 from tests.fetcher.outcomes import on_disk, staged_form
-from tests.support.checkpoints import read_files
 
 
 @pytest.fixture

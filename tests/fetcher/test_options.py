@@ -8,10 +8,10 @@ import pytest
 
 from modelstage import ModelstageError
 from modelstage.cli import commands
-from modelstage.environment import tidy_environment
 from modelstage.options import Options, flag_of, variable_of
+from modelstage.system.environment import tidy_environment
+from testbed.process import modelstage
 from tests.fetcher.outcomes import on_disk
-from tests.support.process import modelstage
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import zipfile
 
 import pytest
 
-from tests.support.checkpoints import checkpoint, header_of, read_files, shard_names
-from tests.support.process import ROOT, run
+from testbed.checkpoints import checkpoint, header_of, read_files, shard_names
+from testbed.process import ROOT, run
 
 pytestmark = pytest.mark.packaging
 

@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 
 from modelstage import StagedModel, stage
-from modelstage.sizes import MIB
-from tests.support.checkpoints import checkpoint
+from modelstage.system.sizes import MIB
+from testbed.checkpoints import checkpoint
 
 TENSOR = 3 * MIB  # So that tensors straddle head start's pieces.
 

@@ -15,7 +15,7 @@ import urllib3
 from minio import MinioAdmin
 from minio.credentials import StaticProvider
 
-from tests.support.stores import Bucket, Credentials, Store
+from testbed.stores import Bucket, Credentials, Store
 
 Policy = dict[str, Any]
 

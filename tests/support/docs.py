@@ -2,7 +2,7 @@
 
 import re
 
-from tests.support.process import ROOT
+from testbed.process import ROOT
 
 
 def example(page: str, name: str) -> str:

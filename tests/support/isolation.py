@@ -6,8 +6,8 @@ import sys
 import tempfile
 from collections.abc import Callable
 
-from tests.support.process import ROOT, run
-from tests.support.stores import MissingProgramError, program
+from testbed.process import ROOT, run
+from testbed.stores import MissingProgramError, program
 
 _INSIDE = "TEST_IS_ISOLATED"
 

@@ -3,7 +3,7 @@
 import textwrap
 from pathlib import Path
 
-from tests.support.checkpoints import write_files
+from testbed.checkpoints import write_files
 
 
 def plugin(folder: Path, register: str, **modules: str) -> dict[str, str]:

@@ -10,7 +10,7 @@ from shlex import quote
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.process import http, wait_until
+from testbed.process import http, wait_until
 
 
 @contextlib.contextmanager

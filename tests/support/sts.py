@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import parse_qsl
 
+from testbed.stores import Credentials, Store
 from tests.support.accounts import Policy, create_session, create_user, revoke
-from tests.support.stores import Credentials, Store
 
 
 @dataclass(frozen=True)

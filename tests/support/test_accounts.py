@@ -4,8 +4,8 @@ import boto3
 import pytest
 from botocore.exceptions import ClientError
 
+from testbed.process import http
 from tests.support.accounts import create_user, make_public, read_only_policy, revoke
-from tests.support.process import http
 from tests.support.sts import CredentialService
 
 

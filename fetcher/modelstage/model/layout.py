@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from modelstage.errors import ModelstageError, Reason, some
-from modelstage.model import rules
-from modelstage.model.entries import Listing, Stored
+from modelstage.model import skip_rules
+from modelstage.model.listing import Listing, Stored
 from modelstage.model.paths import check_paths
 
 Kind = Literal["model", "presharded", "adapter", "tokenizer"]
@@ -42,9 +42,11 @@ def has_tokenizer(paths: Iterable[str]) -> bool:
     return any(_TOKENIZER.fullmatch(path) for path in paths)
 
 
-def choose_layout(listing: Listing, selection: rules.Selection, *, tokenizer: bool = False) -> Layout | None:
+def choose_layout(
+    listing: Listing, selection: skip_rules.Selection, *, tokenizer: bool = False
+) -> Layout | None:
     """None if no model (or tokenizer, if that is what is wanted) is in the folder itself."""
-    kept, skipped = rules.sift(listing, selection)
+    kept, skipped = skip_rules.sift(listing, selection)
     top = {path for path in kept if "/" not in path}
     weights = {path for path in top if path.endswith(".safetensors") and not path.startswith("adapter_model")}
     kind: Kind
@@ -53,7 +55,7 @@ def choose_layout(listing: Listing, selection: rules.Selection, *, tokenizer: bo
     if tokenizer:
         if not has_tokenizer(top):
             return None
-        unneeded = [path for path in kept if path.endswith(".safetensors") or rules.is_pickle(path)]
+        unneeded = [path for path in kept if path.endswith(".safetensors") or skip_rules.is_pickle(path)]
         kind, weights, dropped = "tokenizer", set(), dict.fromkeys(unneeded, "not part of the tokenizer")
     elif "adapter_config.json" in top and not (weights and top & {"config.json", "params.json"}):
         if not top & {"adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt"}:
@@ -73,7 +75,7 @@ def choose_layout(listing: Listing, selection: rules.Selection, *, tokenizer: bo
 
 
 def _choose_set(
-    weights: set[str], top: set[str], selection: rules.Selection, skipped: dict[str, str]
+    weights: set[str], top: set[str], selection: skip_rules.Selection, skipped: dict[str, str]
 ) -> tuple[Kind, set[str], str | None, dict[str, str]]:
     consolidated = {path for path in weights if path.startswith("consolidated")}
     presharded = {path for path in weights if rank_of(path)}

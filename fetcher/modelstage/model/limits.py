@@ -1,7 +1,7 @@
 """Bounds on untrusted input, all far above real models. docs/models.md lists them."""
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.sizes import MIB
+from modelstage.system.sizes import MIB
 
 MAX_KEYS = 100_000
 MAX_PAGES = 10_000

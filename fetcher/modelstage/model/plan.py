@@ -12,10 +12,10 @@ import msgspec
 
 from modelstage.errors import ModelstageError, Reason, some
 from modelstage.model import contents, limits
-from modelstage.model.entries import Stored
 from modelstage.model.headers import Tensor
 from modelstage.model.layout import Kind, Layout, rank_of
-from modelstage.model.rules import SMALL_WEIGHTS
+from modelstage.model.listing import Stored
+from modelstage.model.skip_rules import SMALL_WEIGHTS
 
 _USUAL_SHARD = re.compile(r"model(\.safetensors)?(-\d+-of-(?P<count>\d+))?\.safetensors")
 _STALE_REMEDY = "If the index is out of date and the shards are right, pass --ignore-index."

@@ -67,7 +67,7 @@ def _prepare_forks(arguments: list[str]) -> None:
     from vllm.plugins import load_general_plugins
 
     from modelstage_vllm.boot import forks, hazards, inspection
-    from modelstage_vllm.launcher.flags import Flags
+    from modelstage_vllm.engine.flags import Flags
 
     flags = Flags(arguments[1:])
     load_general_plugins()  # First: they may add models, start threads or initialise CUDA.

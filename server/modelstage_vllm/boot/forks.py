@@ -11,8 +11,8 @@ from types import FrameType
 
 from vllm.platforms import current_platform
 
-from modelstage.lifecycle import exit_now
-from modelstage.logs import log
+from modelstage.commands.lifecycle import exit_now
+from modelstage.status.logs import log
 from modelstage_vllm.boot import hazards, process, steps
 from modelstage_vllm.boot.method import method
 

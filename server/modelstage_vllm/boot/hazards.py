@@ -11,9 +11,9 @@ from vllm.platforms import current_platform
 from vllm.platforms.interface import in_wsl
 from vllm.utils import numa_utils
 
-from modelstage.tasks import THREAD_PREFIX
+from modelstage.system.tasks import THREAD_PREFIX
 from modelstage_vllm.boot import process
-from modelstage_vllm.launcher.flags import Flags
+from modelstage_vllm.engine.flags import Flags
 
 _CONNECTOR = "a connector may start native threads or CUDA before the fork"
 _NUMA = "only a spawned process can be bound"

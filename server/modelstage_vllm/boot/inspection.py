@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from vllm.model_executor.models.registry import ModelRegistry, _LazyRegisteredModel, _ModelInfo
 
-from modelstage.logs import log
+from modelstage.status.logs import log
 from modelstage_vllm.boot import hazards, process
 from modelstage_vllm.boot.method import method
 

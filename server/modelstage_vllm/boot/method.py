@@ -3,8 +3,8 @@
 import os
 from dataclasses import dataclass
 
-from modelstage.environment import variable
-from modelstage.logs import log
+from modelstage.status.logs import log
+from modelstage.system.environment import variable
 
 VARIABLE = "VLLM_WORKER_MULTIPROC_METHOD"
 

@@ -3,7 +3,7 @@
 import importlib.metadata
 
 from modelstage_vllm.boot.method import method
-from modelstage_vllm.names import PLUGIN
+from modelstage_vllm.engine.names import PLUGIN
 
 
 def forking_cpu_platform() -> str | None:

@@ -6,7 +6,7 @@ import multiprocessing
 import os
 
 from modelstage.options import Options
-from modelstage.progress import Progress
+from modelstage.status.progress import Progress
 
 # How the names of vLLM's processes begin.
 ENGINE_PROCESS = "EngineCore"

@@ -2,7 +2,7 @@
 
 from ray.llm._internal.common.callbacks.base import CallbackBase
 
-from modelstage.tasks import in_thread
+from modelstage.system.tasks import in_thread
 from modelstage_vllm.ray.nodes import stage_on_nodes
 
 

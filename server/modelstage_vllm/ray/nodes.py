@@ -7,9 +7,9 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from modelstage.errors import ModelstageError
-from modelstage.logs import log
-from modelstage.tasks import run_blocking, together
-from modelstage_vllm.engine_setup import prepare_environment
+from modelstage.status.logs import log
+from modelstage.system.tasks import run_blocking, together
+from modelstage_vllm.engine.setup import prepare_environment
 from modelstage_vllm.ray.pins import Pin
 
 

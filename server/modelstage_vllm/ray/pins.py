@@ -6,13 +6,13 @@ from pathlib import Path
 from modelstage.errors import ModelstageError, Reason
 from modelstage.manifest import check_revision
 from modelstage.options import Options
-from modelstage.progress import Progress
-from modelstage.s3.connection import Connection
-from modelstage.s3.uri import parse_source
 from modelstage.staged import StagedModel
-from modelstage.staging import stage_model
-from modelstage.survey import Request
-from modelstage.tasks import in_thread
+from modelstage.staging.resolve import Request
+from modelstage.staging.stage import stage_model
+from modelstage.status.progress import Progress
+from modelstage.stores.connection import Connection
+from modelstage.stores.s3.uri import parse_source
+from modelstage.system.tasks import in_thread
 
 
 @dataclass(frozen=True, kw_only=True)

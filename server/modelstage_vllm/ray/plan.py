@@ -9,11 +9,11 @@ from modelstage.errors import ModelstageError, Reason
 from modelstage.manifest import check_revision
 from modelstage.model.paths import MANIFEST_NAME
 from modelstage.options import OPTION_NAMES, Options
-from modelstage.s3.uri import is_uri
 from modelstage.staged import StagedModel
+from modelstage.stores.s3.uri import is_uri
 from modelstage_vllm.api import engine_args
-from modelstage_vllm.engine_setup import with_our_plugin
-from modelstage_vllm.names import EXTRA_CONFIG_KEY
+from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY
+from modelstage_vllm.engine.setup import with_our_plugin
 from modelstage_vllm.ray.pins import Pin
 
 _SECRETS = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_CONTAINER_AUTHORIZATION_TOKEN")

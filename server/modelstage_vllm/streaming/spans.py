@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from modelstage.model.entries import Stored
 from modelstage.model.headers import Tensor
+from modelstage.model.listing import Stored
 from modelstage.staged import ShardRead
 
 

@@ -6,10 +6,10 @@ from collections.abc import Generator
 from typing import Any
 
 from modelstage.manifest import Manifest
-from modelstage.progress import Progress
-from modelstage.records import Load
 from modelstage.staged import ShardRead, StagedModel
-from modelstage_vllm.streaming.delivery import Delivery
+from modelstage.status.progress import Progress
+from modelstage.status.records import Load
+from modelstage_vllm.streaming.reader import Delivery
 from modelstage_vllm.streaming.settings import StreamSettings
 from modelstage_vllm.streaming.spans import spans_of
 from modelstage_vllm.streaming.tensors import check_layouts, tensors_in

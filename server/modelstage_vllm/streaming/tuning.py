@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from modelstage.environment import variable
 from modelstage.errors import ModelstageError, Reason
-from modelstage.sizes import MIB, format_size
+from modelstage.system.environment import variable
+from modelstage.system.sizes import MIB, format_size
 
 RING = "RUNAI_STREAMER_MEMORY_LIMIT"
 CLIENTS = "RUNAI_STREAMER_OBJ_CONCURRENCY"

@@ -2,9 +2,9 @@
 
 import sys
 
-from tests.support.devices import gpus
-from tests.support.nvidia import StandInDriver
-from tests.support.process import run
+from testbed.devices import gpus
+from testbed.nvidia import StandInDriver
+from testbed.process import run
 
 START = """
 import ctypes, os, sys

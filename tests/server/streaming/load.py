@@ -7,7 +7,7 @@ import signal
 import sys
 
 from modelstage import ModelstageError, StagedModel
-from modelstage.logs import report_failure
+from modelstage.status.logs import report_failure
 from modelstage_vllm.streaming.settings import StreamSettings
 from modelstage_vllm.streaming.stream import stream_model
 

@@ -7,10 +7,11 @@ import pytest
 
 from modelstage import ModelstageError, Reason, stage
 from modelstage_vllm.streaming.stream import stream_model
-from tests.support import accounts, faults
-from tests.support.checkpoints import shard_names
-from tests.support.process import ROOT, Process, wait_until
-from tests.support.tls import Authority
+from testbed import faults
+from testbed.checkpoints import shard_names
+from testbed.process import ROOT, Process, wait_until
+from testbed.tls import Authority
+from tests.support import accounts
 
 
 def start_load(path, env, timeout=3):

@@ -7,14 +7,14 @@ import torch
 from safetensors.torch import save
 
 from modelstage import ModelstageError, Reason, stage
-from modelstage.head_start.buffer import PIECE, piece_name
-from modelstage.records import read_records
+from modelstage.pieces.layout import PIECE, piece_name
+from modelstage.status.records import read_records
 from modelstage_vllm import stream_weights
-from tests.support import faults
-from tests.support.checkpoints import checkpoint, hash_tensors, shard, shard_names, small_files, tensor_hashes
-from tests.support.devices import gpus
+from testbed import faults
+from testbed.checkpoints import checkpoint, hash_tensors, shard, shard_names, small_files, tensor_hashes
+from testbed.devices import gpus
+from testbed.process import run
 from tests.support.docs import example
-from tests.support.process import run
 
 PLACES = [
     {"device": "cpu"},

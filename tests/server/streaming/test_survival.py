@@ -5,12 +5,13 @@ import time
 import pytest
 
 from modelstage import stage
-from modelstage.progress import Progress
+from modelstage.status.progress import Progress
 from modelstage_vllm.streaming.settings import StreamSettings
 from modelstage_vllm.streaming.stream import stream_model
-from tests.support import accounts, faults
-from tests.support.checkpoints import hash_tensors, shard_names, tensor_hashes
-from tests.support.link import Link
+from testbed import faults
+from testbed.checkpoints import hash_tensors, shard_names, tensor_hashes
+from testbed.link import Link
+from tests.support import accounts
 from tests.support.sts import CredentialService
 
 

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from modelstage import ModelstageError, Reason
-from modelstage.sizes import GIB, MIB
+from modelstage.system.sizes import GIB, MIB
 from modelstage_vllm.streaming.tuning import Host, tune
 
 SMALL = Host(cores=2, memory=20 * GIB, ranks=1)

@@ -1,1 +1,0 @@
-"""Weights fetched ahead into memory while vLLM boots."""

@@ -1,0 +1,1 @@
+"""Pieces of shards in the memory of the node, which head start fetches while vLLM boots."""

@@ -1,1 +1,0 @@
-"""Reaching the store: settings, credentials, trust, requests and their diagnosis."""

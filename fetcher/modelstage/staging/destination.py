@@ -1,0 +1,164 @@
+"""Updating a staged directory so that, at any instant, it has no manifest or a whole revision.
+
+The directory is often a mount point, so it cannot be swapped. New files wait in a scratch folder, and
+a journal of the paths that are ours tells the next run what a killed one may have left.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import shutil
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import msgspec
+
+from modelstage.errors import ModelstageError, Reason
+from modelstage.manifest import Manifest, read_manifest
+from modelstage.model.paths import MANIFEST_NAME, WORK_FOLDER, is_ours, is_safe
+from modelstage.staged import StagedModel, is_intact
+from modelstage.status.logs import log
+from modelstage.system.files import (
+    FOLDER_MODE,
+    make_folder,
+    share,
+    sync_folder,
+    try_lock,
+    volume_errors,
+    write_whole,
+)
+from modelstage.system.sizes import format_size
+
+
+class Destination:
+    """Use it through `locked_destination`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.scratch = path / WORK_FOLDER / "incoming"
+        self._journal = path / WORK_FOLDER / "owned.json"
+        try:
+            self.previous: StagedModel | None = StagedModel(path, read_manifest(path))
+        except ModelstageError as error:
+            if error.reason is Reason.MANIFEST_UNSUPPORTED:
+                raise
+            if error.reason is Reason.STAGE_DAMAGED and not self._journal.exists():
+                raise self._conflict(MANIFEST_NAME) from None
+            self.previous = None
+        self._owned = self._read_journal()
+
+    def reserve(self, size: int) -> None:
+        """Make the scratch folder, and refuse now what would run out of space later."""
+        make_folder(self.scratch)
+        volume = shutil.disk_usage(self.path)
+        if volume.total and size > volume.free:  # Some network volumes report no size at all.
+            raise ModelstageError(
+                Reason.VOLUME_FULL,
+                f"Staging needs {format_size(size)}, but {self.path} has {format_size(volume.free)} free.",
+                "Enlarge the volume, or --exclude files that the model does not need.",
+            )
+
+    def publish(self, manifest: Manifest, incoming: dict[str, Path]) -> Manifest:
+        """Move the new files in, remove what no longer belongs, and write the manifest last."""
+        stale = self._owned - manifest.files.keys()
+        incoming = {name: file for name, file in incoming.items() if self._may_write(name, manifest, stale)}
+        borrowed = manifest.files.keys() - self._owned - incoming.keys()
+        manifest = dataclasses.replace(manifest, borrowed=tuple(sorted(borrowed)))
+        if not incoming and not stale and self.previous and self.previous.manifest == manifest:
+            return manifest
+        make_folder(self.scratch)
+        self._write_journal(self._owned | incoming.keys())
+        (self.path / MANIFEST_NAME).unlink(missing_ok=True)
+        sync_folder(self.path)
+        for name in stale:
+            self._remove(name)
+        for name, file in incoming.items():
+            target = self.path / name
+            make_folder(target.parent)
+            if target.is_dir() and not target.is_symlink():
+                shutil.rmtree(target)  # Only empty folders are left in it.
+            file.replace(target)
+        for folder in {parent for name in incoming for parent in Path(name).parents[:-1]}:
+            share(self.path / folder, FOLDER_MODE)  # A run may have been killed just after making it.
+            sync_folder(self.path / folder)
+        sync_folder(self.path)
+        self._write_journal(self._owned - stale)
+        write_whole(self.path / MANIFEST_NAME, manifest.encode(), scratch=self.scratch, durable=True)
+        sync_folder(self.path)
+        return manifest
+
+    def strangers(self, manifest: Manifest) -> list[str]:
+        """Top-level files that are not ours. They stay, and vLLM may read them."""
+        names = (entry.name for entry in self.path.iterdir() if entry.is_file())
+        return sorted(name for name in names if name not in manifest.files and not is_ours(name))
+
+    def _may_write(self, name: str, manifest: Manifest, stale: set[str]) -> bool:
+        """False if somebody else's identical file is already there. Raises if anything else of theirs is."""
+        target = self.path / name
+        for parent in map(str, Path(name).parents[:-1]):
+            place = self.path / parent
+            if parent not in stale and (place.is_symlink() or (place.exists() and not place.is_dir())):
+                raise self._conflict(parent)
+        if target.is_dir() and not target.is_symlink():
+            inside = (p for p in target.rglob("*") if p.is_symlink() or not p.is_dir())
+            if {str(p.relative_to(self.path)) for p in inside} - stale:
+                raise self._conflict(name)
+        elif name not in self._owned and os.path.lexists(target):
+            if not is_intact(target, manifest.files[name]):
+                raise self._conflict(name)
+            return False
+        return True
+
+    def _remove(self, name: str) -> None:
+        target = self.path / name
+        parents = [self.path / parent for parent in Path(name).parents[:-1]]
+        if any(parent.is_symlink() for parent in parents) or target.is_dir():
+            return  # Whatever is there now is not what we wrote.
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            target.unlink()
+        for parent in parents:
+            with contextlib.suppress(OSError):  # Not empty.
+                parent.rmdir()
+
+    def _read_journal(self) -> set[str]:
+        try:
+            names = msgspec.json.decode(self._journal.read_bytes(), type=set[str])
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            manifest = self.previous.manifest if self.previous else None
+            return manifest.files.keys() - manifest.borrowed if manifest else set()
+        return {name for name in names if is_safe(name) and not is_ours(name)}
+
+    def _write_journal(self, owned: set[str]) -> None:
+        self._owned = owned
+        write_whole(self._journal, msgspec.json.encode(sorted(owned)), scratch=self.scratch, durable=True)
+        sync_folder(self._journal.parent)
+
+    def _conflict(self, name: str) -> ModelstageError:
+        return ModelstageError(
+            Reason.DESTINATION_CONFLICT,
+            f"{self.path / name} is in the way, and modelstage did not write it.",
+            "Move it away, or stage into an empty directory.",
+        )
+
+
+@contextlib.asynccontextmanager
+async def locked_destination(path: Path) -> AsyncIterator[Destination]:
+    """Wait for other writers, whose own timeouts bound the wait, then hold the directory."""
+    with volume_errors(path):
+        make_folder(path)
+        waiting = False
+        while True:
+            with try_lock(path) as held:
+                if held:
+                    destination = Destination(path)
+                    shutil.rmtree(destination.scratch, ignore_errors=True)
+                    try:
+                        yield destination
+                    finally:
+                        shutil.rmtree(destination.scratch, ignore_errors=True)
+                    return
+            if not waiting:
+                log.info("waiting_for_other_fetcher", dest=path)
+            waiting = True
+            await asyncio.sleep(0.05)

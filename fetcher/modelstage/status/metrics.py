@@ -1,0 +1,78 @@
+"""The status as Prometheus series. docs/metrics.md lists them."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from modelstage.errors import Reason
+from modelstage.status.records import Record
+from modelstage.status.summary import BOOT_METHODS, BOOT_STEPS, FAILED, PHASES, Status, summarise
+
+WARM_CACHE_RESULTS = ("hit", "miss", "broken")
+
+
+class StatusCollector(Collector):
+    def __init__(self, records: Callable[[], Mapping[str, Record]]) -> None:
+        self._records = records
+
+    def describe(self) -> Iterator[Metric]:
+        return _series(summarise({}))
+
+    def collect(self) -> Iterator[Metric]:
+        # With the plugin installed but another load format in use, there is nothing to tell.
+        if records := self._records():
+            yield from _series(summarise(records))
+
+    def exposition(self) -> bytes:
+        registry = CollectorRegistry()
+        registry.register(self)
+        return generate_latest(registry)
+
+
+def _series(status: Status) -> Iterator[Metric]:
+    info = GaugeMetricFamily("modelstage_model_info", "What is staged.", labels=["source", "revision"])
+    for model in status.models:
+        info.add_metric([model["source"], model["revision"]], 1)
+    yield info
+    yield _family("staged", "1 once the manifest is published.", None, {"": status.staged})
+    current = {phase: phase == status.phase for phase in (*PHASES, FAILED)}
+    yield _family("phase", "1 for the phase that the start is in.", "phase", current)
+    seconds = {phase: status.phase_seconds.get(phase, 0) for phase in PHASES[:-1]}
+    yield _family("phase_duration_seconds", "Time spent in each phase.", "phase", seconds)
+    boot = status.boot
+    methods = {method: method == boot.method for method in BOOT_METHODS}
+    yield _family("boot_method", "1 for how vLLM's engine and workers were started.", "method", methods)
+    steps = {step: boot.step_seconds.get(step, 0) for step in BOOT_STEPS}
+    yield _family("boot_step_duration_seconds", "Time spent in each step of vLLM's boot.", "step", steps)
+    yield _family(
+        "boot_fallbacks_total", "Fast boots that failed and were tried again.", None, {"": boot.fallbacks}
+    )
+    yield _family(
+        "fetch_bytes_total", "Bytes read by staging and head start.", None, {"": status.fetch_bytes}
+    )
+    yield _family("head_start_bytes", "Bytes in the head-start buffer.", None, {"": status.head_start_bytes})
+    for name, field, text in (
+        ("load_bytes_total", "loaded_bytes", "Weight bytes delivered to vLLM."),
+        ("load_expected_bytes", "expected_bytes", "Weight bytes due."),
+        ("load_head_start_bytes_total", "head_start_bytes", "Delivered bytes that came from head start."),
+        ("load_duration_seconds", "seconds", "Time spent loading weights."),
+        ("load_throughput_bytes_per_second", "bytes_per_second", "Delivered bytes over that time."),
+    ):
+        yield _family(name, text, "rank", {rank: getattr(load, field) for rank, load in status.ranks.items()})
+    results = {result: result == status.warm_cache for result in WARM_CACHE_RESULTS}
+    yield _family("warm_cache", "1 for how the warm cache lookup ended.", "result", results)
+    for name, counts, text in (
+        ("retries_total", status.retries, "Faults that were retried."),
+        ("errors_total", status.errors, "Faults that ended a process."),
+    ):
+        yield _family(name, text, "reason", {reason.slug: counts.get(reason.slug, 0) for reason in Reason})
+
+
+def _family(name: str, text: str, label: str | None, values: Mapping[str, float]) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"modelstage_{name}", text, labels=[label] if label else [])
+    for key, value in values.items():
+        family.add_metric([key] if label else [], float(value))
+    return family

@@ -1,0 +1,163 @@
+"""One view of the whole start, merged from the records of the pod's processes."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from modelstage.errors import ModelstageError, Reason
+from modelstage.status.records import FETCHER, Failure, Load, Record
+
+PHASES = (
+    "starting",
+    "listing",
+    "validating",
+    "staging",
+    "staged",
+    "booting",
+    "loading",
+    "warming",
+    "serving",
+)
+FAILED = "failed"
+BOOT_STEPS = ("import", "wait", "plugins", "configure", "engine", "workers", "model")
+BOOT_METHODS = ("fork", "mixed", "spawn")
+
+
+@dataclass(frozen=True)
+class RankStatus:
+    loaded_bytes: int
+    expected_bytes: int
+    head_start_bytes: int
+    seconds: float
+    bytes_per_second: float
+
+
+@dataclass(frozen=True)
+class BootStatus:
+    """How vLLM's processes were started, and what took the time until the load."""
+
+    method: str | None
+    step_seconds: dict[str, float]
+    fallbacks: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    """The body of /status."""
+
+    phase: str
+    staged: bool
+    models: list[dict[str, str]]
+    phase_seconds: dict[str, float]
+    fetch_bytes: int
+    head_start_bytes: int
+    loaded_bytes: int
+    expected_bytes: int
+    progress: float
+    eta_seconds: float | None
+    ranks: dict[str, RankStatus]
+    retries: dict[str, int]
+    errors: dict[str, int]
+    warm_cache: str | None
+    boot: BootStatus
+    last_error: dict[str, str] | None
+
+
+def summarise(records: Mapping[str, Record]) -> Status:
+    # The fetcher goes first, so that a server which staged again overrules it.
+    ordered = [record for _, record in sorted(records.items(), key=lambda item: item[0] != FETCHER)]
+    loads = loads_of(records)
+    ranks = {load.rank: _rank_status(load) for load in loads}
+    loaded = sum(load.loaded_bytes for load in loads)
+    expected = sum(load.expected_bytes for load in loads)
+    final = first_final_failure(records)
+    last = final or max((r.failure for r in ordered if r.failure), key=lambda f: f.at, default=None)
+    began = _phase_starts(ordered, loads)
+    now = final.at if final else time.time()
+    models = {source: revision for record in ordered for source, revision in record.models.items()}
+    return Status(
+        phase=FAILED if final else next(reversed(began), PHASES[0]),
+        staged=any(record.staged for record in ordered),
+        models=[{"source": source, "revision": revision} for source, revision in models.items()],
+        phase_seconds={
+            phase: seconds for phase, seconds in _lengths(began, now).items() if phase != "serving"
+        },
+        fetch_bytes=sum(record.fetch_bytes for record in ordered),
+        head_start_bytes=sum(record.head_start_bytes for record in ordered),
+        loaded_bytes=loaded,
+        expected_bytes=expected,
+        progress=loaded / expected if expected else 0.0,
+        eta_seconds=_eta(list(ranks.values())),
+        ranks=ranks,
+        retries=dict(sum((Counter(record.retries) for record in ordered), Counter[str]())),
+        errors=dict(sum((Counter(record.errors) for record in ordered), Counter[str]())),
+        warm_cache=next((record.warm_cache for record in ordered if record.warm_cache), None),
+        boot=_boot_status(ordered, began.get("loading") or began.get("serving") or now),
+        last_error={"reason": last.reason, "message": f"{last.problem} {last.remedy}"} if last else None,
+    )
+
+
+def loads_of(records: Mapping[str, Record]) -> list[Load]:
+    return [record.load for record in records.values() if record.load]
+
+
+def first_final_failure(records: Mapping[str, Record]) -> Failure | None:
+    """The first is the cause; those after it are ranks that it brought down."""
+    finals = (record.failure for record in records.values() if record.failure and record.failure.final)
+    return min(finals, key=lambda failure: failure.at, default=None)
+
+
+def error_of(failure: Failure) -> ModelstageError:
+    reason = Reason.__members__.get(failure.reason.upper(), Reason.INTERNAL_ERROR)
+    return ModelstageError(reason, failure.problem, failure.remedy)
+
+
+def _phase_starts(records: list[Record], loads: list[Load]) -> dict[str, float]:
+    """A phase begins with the first process to enter it, except that loading lasts until all ranks end it."""
+    began = {}
+    for phase in PHASES:
+        times = [record.phases[phase] for record in records if phase in record.phases]
+        if times and phase != "warming":
+            began[phase] = min(times)
+        elif times and all(not load.active and load.local_ranks <= len(times) for load in loads):
+            began[phase] = max(times)
+    return began
+
+
+def _lengths(began: dict[str, float], end: float) -> dict[str, float]:
+    """Each lasts until the next begins."""
+    ends = [*list(began.values())[1:], end]
+    return {
+        name: round(max(0.0, to - since), 3) for (name, since), to in zip(began.items(), ends, strict=False)
+    }
+
+
+def _boot_status(records: list[Record], end: float) -> BootStatus:
+    began = {
+        step: min(times)
+        for step in BOOT_STEPS
+        if (times := [record.boot_steps[step] for record in records if step in record.boot_steps])
+    }
+    methods = {record.boot_method for record in records if record.boot_method}
+    return BootStatus(
+        method="mixed" if len(methods) > 1 else next(iter(methods), None),
+        step_seconds=_lengths(began, end),
+        fallbacks=sum(record.boot_fallbacks for record in records),
+    )
+
+
+def _rank_status(load: Load) -> RankStatus:
+    rate = load.loaded_bytes / load.seconds if load.seconds else 0.0
+    return RankStatus(load.loaded_bytes, load.expected_bytes, load.head_start_bytes, load.seconds, rate)
+
+
+def _eta(ranks: list[RankStatus]) -> float | None:
+    """For the slowest rank. Head-start bytes come at the speed of memory, and say nothing about the rest."""
+    estimates = []
+    for rank in ranks:
+        left, streamed = rank.expected_bytes - rank.loaded_bytes, rank.loaded_bytes - rank.head_start_bytes
+        if left and not streamed:
+            return None
+        estimates.append(round(left and left * rank.seconds / streamed, 1))
+    return max(estimates, default=None)

@@ -1,0 +1,1 @@
+"""Where models are kept. Other code sees only the `Store` interface, and gets one from the factory."""

@@ -1,0 +1,87 @@
+"""The one retry policy: transient failures, with jitter, until the timeout passes without progress."""
+
+import asyncio
+import contextlib
+import random
+import time
+from collections.abc import AsyncIterator
+
+from modelstage.errors import ModelstageError
+from modelstage.status.logs import log
+from modelstage.status.progress import Progress
+
+_FIRST_PAUSE = 0.1
+_LONGEST_PAUSE = 3.0
+_LOG_INTERVAL = 5.0  # Hundreds of reads fail together in an outage.
+_last_logged: dict[str, float] = {}
+
+
+class Patience:
+    """How much longer one piece of work may go on failing."""
+
+    def __init__(self, timeout: float, progress: Progress) -> None:
+        self._timeout = timeout
+        self._progress = progress
+        self.renew()
+
+    def renew(self) -> None:
+        """There was progress: start over."""
+        self._since = time.monotonic()
+        self._pause = _FIRST_PAUSE
+
+    @property
+    def waited(self) -> float:
+        return time.monotonic() - self._since
+
+    def pause_after(self, error: ModelstageError) -> float:
+        """Seconds to wait before the next attempt. Raises the error if there is to be none."""
+        if not error.reason.transient:
+            raise error
+        left = self._timeout - self.waited
+        if left <= 0:
+            raise ModelstageError(
+                error.reason, f"{error.problem} Gave up after {self.waited:.0f} s.", error.remedy
+            ) from None
+        note_retry(error, self._progress)
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+        return min(left, random.uniform(self._pause / 2, self._pause))
+
+
+class Deadline:
+    """Ends each attempt at one request when it falls silent."""
+
+    def __init__(self, timeout: float, patience: Patience, extra: float) -> None:
+        self._timeout = timeout
+        self._patience = patience
+        self._window = self._first_wait = stall_window(timeout) + extra
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        left = max(self._window, self._timeout - self._patience.waited)
+        try:
+            async with asyncio.timeout(min(self._first_wait, left)) as self._limit:
+                yield
+        except TimeoutError:
+            # A store that needs long to begin an answer would never finish one in equal windows.
+            self._first_wait *= 2
+            raise
+
+    def answered(self) -> None:
+        self._limit.reschedule(asyncio.get_running_loop().time() + self._window)
+
+    def progressed(self) -> None:
+        self._patience.renew()
+        self.answered()
+
+
+def note_retry(error: ModelstageError, progress: Progress) -> None:
+    progress.retried(error)
+    slug, now = error.reason.slug, time.monotonic()
+    if slug not in _last_logged or now - _last_logged[slug] > _LOG_INTERVAL:
+        _last_logged[slug] = now
+        log.warning("retrying", reason=slug, message=error.problem)
+
+
+def stall_window(timeout: float) -> float:
+    """How long one request may be silent before it is made again."""
+    return min(10.0, max(1.0, timeout / 4))

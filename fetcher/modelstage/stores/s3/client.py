@@ -1,0 +1,135 @@
+"""aiobotocore clients with current credentials, and with botocore's own second guesses turned off."""
+
+import asyncio
+import contextlib
+import functools
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import aiobotocore.session
+import botocore
+from aiobotocore.config import AioConfig
+from aiobotocore.httpsession import AIOHTTPSession
+from botocore.exceptions import BotoCoreError
+from botocore.loaders import create_loader
+from botocore.parsers import ResponseParserError
+
+from modelstage.errors import ModelstageError, Reason
+from modelstage.stores.connection import Connection
+from modelstage.stores.s3.credentials import Credentials, resolve_credentials
+from modelstage.stores.s3.diagnosis import Refusal
+from modelstage.stores.s3.tls import bundle_file
+from modelstage.system.tasks import in_thread
+
+MAX_CONNECTIONS = 64
+_MIN_CREDENTIAL_SECONDS = 10.0  # On a busy node, walking the chain can outlast a short --timeout.
+_DESCRIPTIONS = create_loader()  # Shared, or each client would parse megabytes of JSON again.
+
+
+@dataclass(frozen=True)
+class Client:
+    s3: Any
+    connection: Connection
+    credentials: Credentials | None
+
+
+class Clients:
+    def __init__(self, timeout: float) -> None:
+        self.credentials: Credentials | None = None
+        self._timeout = timeout
+        self._client: Client | None = None
+        self._cleanup = contextlib.AsyncExitStack()
+        self._lock = asyncio.Lock()
+
+    async def current(self, connection: Connection) -> Client:
+        async with self._lock:
+            if self._client is None:
+                await self._resolve(connection)
+            wanted = connection, self.credentials
+            if self._client is None or (self._client.connection, self._client.credentials) != wanted:
+                # The old one stays open for the requests that are still using it.
+                self._client = Client(await _open(*wanted, self._cleanup), *wanted)
+            return self._client
+
+    async def renew(self, refused: Client) -> bool:
+        """Whether there are now other credentials than the refused client's."""
+        async with self._lock:
+            if self.credentials == refused.credentials:
+                await self._resolve(refused.connection)
+            return self.credentials != refused.credentials
+
+    async def close(self) -> None:
+        await self._cleanup.aclose()
+
+    async def _resolve(self, connection: Connection) -> None:
+        try:
+            async with asyncio.timeout(max(self._timeout, _MIN_CREDENTIAL_SECONDS)):
+                self.credentials = await in_thread(lambda: resolve_credentials(connection))
+        except TimeoutError:
+            raise ModelstageError(
+                Reason.STORE_STALLED, "The credential source gave no answer.", "Check the helper or service."
+            ) from None
+
+
+class _DirectSession(AIOHTTPSession):  # type: ignore[misc]
+    """Follows no redirect: the streamer would not, and the session token must go to no other host."""
+
+    async def _get_session(self, proxy_url: str | None) -> Any:
+        session = await super()._get_session(proxy_url)
+        return SimpleNamespace(request=functools.partial(session.request, allow_redirects=False))
+
+
+async def _open(
+    connection: Connection, credentials: Credentials | None, cleanup: contextlib.AsyncExitStack
+) -> Any:
+    config = AioConfig(
+        signature_version="s3v4" if credentials else botocore.UNSIGNED,
+        s3={"addressing_style": connection.addressing},
+        ignore_configured_endpoint_urls=True,
+        http_session_cls=_DirectSession,
+        max_pool_connections=MAX_CONNECTIONS,
+        read_timeout=None,  # Each request has our own deadline, which follows --timeout.
+        retries={"total_max_attempts": 1, "mode": "standard"},
+        # "auto" would ask the instance metadata service.
+        defaults_mode="legacy",
+        # Many stores reject the newer checksum headers, or answer a range with the whole object's sum.
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+    )
+    session = aiobotocore.session.get_session()
+    session.register_component("data_loader", _DESCRIPTIONS)
+    try:
+        client = await cleanup.enter_async_context(
+            session.create_client(
+                "s3",
+                endpoint_url=connection.endpoint,
+                region_name=connection.region,
+                aws_access_key_id=credentials and credentials.access_key,
+                aws_secret_access_key=credentials and credentials.secret_key,
+                aws_session_token=credentials and credentials.token,
+                verify=connection.tls and cleanup.enter_context(bundle_file(connection.ca)),
+                config=config,
+            )
+        )
+    except (BotoCoreError, ValueError) as error:
+        raise ModelstageError(
+            Reason.BAD_SETTING, f"Cannot set up the S3 client: {error}.", "Correct that setting."
+        ) from None
+    client.meta.events.register("before-parse.s3", _raise_refusal)
+    # The wildcard puts it ahead of botocore's own handlers for S3.
+    client.meta.events.register("before-parse.*.ListObjectsV2", _refuse_other_documents)
+    return client
+
+
+def _refuse_other_documents(response_dict: dict[str, Any], **_: Any) -> None:
+    """botocore would take a login page for a server error, which is retried."""
+    body = response_dict["body"]
+    if response_dict["status_code"] == 200 and b"ListBucketResult" not in body and b"<Error" not in body:
+        raise ResponseParserError
+
+
+def _raise_refusal(response_dict: dict[str, Any], **_: Any) -> None:
+    """Take failures before botocore's region redirector does: it would send a HeadBucket."""
+    if response_dict["status_code"] >= 300:
+        raise Refusal(response_dict["status_code"], dict(response_dict["headers"]), response_dict["body"])

@@ -1,0 +1,64 @@
+"""Reading a store's successful answers without taking them on trust."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from modelstage.errors import ModelstageError, Reason
+from modelstage.model.listing import Stored
+from modelstage.stores.s3.diagnosis import SOURCE_CHANGED_REMEDY
+
+
+@dataclass(frozen=True)
+class Page:
+    objects: list[Stored]
+    folders: list[str]
+    token: str | None
+
+
+def page_of(answer: dict[str, Any], where: str) -> Page:
+    if not answer.keys() & {"Name", "KeyCount", "IsTruncated", "Contents", "CommonPrefixes"}:
+        raise not_s3(f"The answer to listing {where} is not an S3 listing.")
+    token = answer.get("NextContinuationToken") if answer.get("IsTruncated") else None
+    if answer.get("IsTruncated") and not token:
+        raise not_s3(f"The listing of {where} is cut short: the store does not support ListObjectsV2.")
+    objects = [
+        Stored(item["Key"], item.get("Size", 0), _bare(item.get("ETag")))
+        for item in answer.get("Contents", ())
+    ]
+    if unpinned := next((item for item in objects if item.size and not item.etag), None):
+        raise not_s3(f"The listing of {where} has no ETag for {unpinned.key}, so no read can be tied to it.")
+    return Page(objects, [item["Prefix"] for item in answer.get("CommonPrefixes", ())], token)
+
+
+def check_read(answer: dict[str, Any], stored: Stored, start: int, end: int, where: str) -> None:
+    """Refuse anything but the asked range of the listed object. Some stores ignore If-Match or Range."""
+    sent = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+|\*)", answer.get("ContentRange") or "")
+    size = (int(sent[3]) if sent[3] != "*" else None) if sent else answer.get("ContentLength")
+    etag = _bare(answer.get("ETag")) or stored.etag
+    if etag != stored.etag or size not in (None, stored.size):
+        raise ModelstageError(
+            Reason.SOURCE_CHANGED,
+            f"{where} was replaced: it had ETag {stored.etag} and {stored.size} bytes, "
+            f"and now has {etag} and {size}.",
+            SOURCE_CHANGED_REMEDY,
+        )
+    if ((int(sent[1]), int(sent[2]) + 1) if sent else (0, stored.size)) != (start, end):
+        raise ModelstageError(
+            Reason.RANGE_IGNORED,
+            f"Asked for bytes {start}-{end - 1} of {where}, the store sent "
+            f"{sent[0] if sent else 'the whole object'}.",
+            "Streaming needs ranged reads: enable them on the store, or bypass the proxy that drops Range.",
+        )
+
+
+def not_s3(problem: str) -> ModelstageError:
+    return ModelstageError(
+        Reason.STORE_REFUSED,
+        problem,
+        "Check that the endpoint is the S3 API, not a web console or a login page.",
+    )
+
+
+def _bare(etag: str | None) -> str:
+    return (etag or "").removeprefix("W/").strip('"')

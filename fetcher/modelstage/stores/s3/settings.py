@@ -1,0 +1,119 @@
+"""Turns the many conventions for naming a store into one Connection."""
+
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from modelstage.errors import ModelstageError, Reason
+from modelstage.options import Options
+from modelstage.status.logs import log
+from modelstage.stores import kserve
+from modelstage.stores.connection import Connection
+from modelstage.stores.s3.profile import Profile
+from modelstage.stores.s3.tls import private_certificates
+from modelstage.system.environment import switch, variable
+
+ENDPOINT_VARIABLES = (
+    "AWS_ENDPOINT_URL_S3",
+    "AWS_ENDPOINT_URL",
+    "AWS_S3_ENDPOINT",
+    "S3_ENDPOINT",
+    "RUNAI_STREAMER_S3_ENDPOINT",
+)
+_AWS_ENDPOINT = re.compile(r"https://s3([.-](?P<region>[a-z]{2}(-[a-z]+)+-\d+))?\.amazonaws\.com")
+_TRUE = ("1", "true")
+
+
+def resolve_connection(options: Options) -> Connection:
+    """The settings before the store has been asked. docs/configuration.md gives the order."""
+    kserve.refuse_confidential_models()
+    profile, storage = Profile(), kserve.storage_config()
+    endpoint = _endpoint(options, storage, profile)
+    region = options.region or storage.get("region") or variable("AWS_REGION", "AWS_DEFAULT_REGION")
+    if aws := _AWS_ENDPOINT.fullmatch(endpoint or ""):
+        # Each of these reaches only one region. Left to the region, the address follows a correction.
+        endpoint, region = None, aws["region"] or region
+    region = region or profile.get("region") or "us-east-1"
+    if not is_region(region):
+        raise ModelstageError(
+            Reason.BAD_SETTING, f"{region!r} is not a region name.", "Correct it, or leave it unset."
+        )
+    tls = endpoint is None or endpoint.startswith("https:")
+    if tls and verification_is_off():
+        log.warning(
+            "tls_verification_stays_on",
+            message="The streamer cannot skip certificate checks. For a private CA, pass --ca-bundle.",
+        )
+    return Connection(
+        endpoint=endpoint,
+        region=region,
+        addressing=_addressing(options, profile),
+        anonymous=options.anonymous
+        or storage.get("anonymous", "").lower() in _TRUE
+        or bool(switch("awsAnonymousCredential") or switch("RUNAI_STREAMER_S3_UNSIGNED")),
+        ca=private_certificates(_bundles(options, storage, profile)) if tls else "",
+    )
+
+
+def verification_is_off() -> bool:
+    wish = kserve.storage_config().get("verify_ssl")
+    return wish.lower() not in _TRUE if wish else switch("S3_VERIFY_SSL") is False
+
+
+def is_region(text: str) -> bool:
+    return bool(re.fullmatch(r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?", text)) and not text.isdecimal()
+
+
+def _endpoint(options: Options, storage: dict[str, str], profile: Profile) -> str | None:
+    places = {"--endpoint-url": options.endpoint_url, "STORAGE_CONFIG": storage.get("endpoint_url")}
+    if not switch("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS"):
+        places |= {name: variable(name) for name in ENDPOINT_VARIABLES}
+        places["the AWS profile"] = profile.service_endpoint("s3") or profile.get("endpoint_url")
+    return next((_normalise(text, place) for place, text in places.items() if text), None)
+
+
+def _normalise(text: str, place: str) -> str:
+    if "://" not in text:
+        text = ("http://" if switch("S3_USE_HTTPS") is False else "https://") + text
+    if "@" in text or "?" in text:
+        raise ModelstageError(
+            Reason.BAD_SETTING,
+            f"The endpoint in {place} has a user name or a query in it.",
+            "Give only the address, and put keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.",
+        )
+    try:
+        url = urlsplit(text)
+        valid = url.scheme in ("http", "https") and url.port != 0
+        valid = valid and bool(re.fullmatch(r"[a-z0-9.:-]+", url.hostname or ""))
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ModelstageError(
+            Reason.BAD_SETTING,
+            f"The endpoint in {place}, {text!r}, is not an http or https URL.",
+            "Write it as https://HOST[:PORT], with no underscore in the host name.",
+        )
+    # Signatures cover the Host header, from which some clients drop a default port and others do not.
+    host = url.netloc.lower().removesuffix(":443" if url.scheme == "https" else ":80")
+    return f"{url.scheme}://{host}{url.path.rstrip('/')}"
+
+
+def _addressing(options: Options, profile: Profile) -> str:
+    if options.addressing != "auto":
+        return options.addressing
+    for name in ("S3_USER_VIRTUAL_BUCKET", "RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING"):
+        if (virtual := switch(name)) is not None:
+            return "virtual" if virtual else "path"
+    section: Any = profile.get("s3")
+    style = section.get("addressing_style") if isinstance(section, dict) else None
+    return str(style) if style in ("path", "virtual") else "auto"
+
+
+def _bundles(options: Options, storage: dict[str, str], profile: Profile) -> list[Path]:
+    named = [
+        storage.get("ca_bundle"),
+        variable("AWS_CA_BUNDLE") or kserve.ca_bundle(),
+        profile.get("ca_bundle"),
+    ]
+    return [*options.ca_bundle, *(Path(name).expanduser() for name in named if name)]

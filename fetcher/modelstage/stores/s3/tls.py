@@ -1,0 +1,120 @@
+"""One set of trusted certificates for both clients, and a look at a certificate that is not among them."""
+
+import contextlib
+import functools
+import os
+import re
+import socket
+import ssl
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from botocore.httpsession import get_cert_path
+
+from modelstage.errors import ModelstageError, Reason
+from modelstage.system.environment import variable
+
+_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----([A-Za-z0-9+/=\s]+)-----END CERTIFICATE-----")
+_SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
+_IGNORE_VALIDITY_PERIOD = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME
+
+
+def private_certificates(bundles: list[Path]) -> str:
+    """What these bundles and this machine trust beyond the public roots.
+
+    It goes into the manifest, so only certificates are taken: a PEM file may also hold a private key.
+    """
+    found = _system_certificates()
+    for bundle in bundles:
+        try:
+            data = bundle.read_bytes()
+            certificates = _certificates(data) or [ssl.DER_cert_to_PEM_cert(data)]
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata="".join(certificates))
+        except OSError as error:
+            cause = "it holds no valid certificate" if isinstance(error, ssl.SSLError) else error.strerror
+            raise ModelstageError(
+                Reason.BAD_SETTING,
+                f"Cannot use the CA bundle {bundle}: {cause}.",
+                "Mount a PEM file there, or correct --ca-bundle or AWS_CA_BUNDLE.",
+            ) from None
+        found += certificates
+    return "".join(sorted(set(found) - _public_certificates()))
+
+
+@contextlib.contextmanager
+def bundle_file(private: str) -> Iterator[str]:
+    """A path to all that we trust. It lives in memory, so a read-only root does no harm."""
+    everything = {*_public_certificates(), *_system_certificates(), *_certificates(private.encode())}
+    with open(os.memfd_create("modelstage-ca"), "w") as file:
+        file.write("".join(sorted(everything)))
+        file.flush()
+        yield f"/proc/self/fd/{file.fileno()}"
+
+
+def presented_certificate(url: str) -> str | None:
+    """Who issued the server's certificate, and for which names. None if the server speaks no TLS.
+
+    Nothing is sent over these connections.
+    """
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    try:
+        with _handshake(url, context) as peer:
+            der = peer.getpeercert(binary_form=True)
+    except OSError:
+        return None
+    # Python decodes only certificates that it has verified, so trust this one for a second look.
+    try:
+        context.load_verify_locations(cadata=der)
+        context.verify_mode = ssl.CERT_REQUIRED
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN | _IGNORE_VALIDITY_PERIOD
+        with _handshake(url, context) as peer:
+            details: dict = peer.getpeercert() or {}  # type: ignore[type-arg]
+    except OSError:
+        return "of an unknown issuer"
+    issuer = ", ".join(f"{key}={value}" for part in details.get("issuer", ()) for key, value in part)
+    names = ", ".join(value for _, value in details.get("subjectAltName", ()))
+    return f"issued by {issuer} for {names or 'no host name'}, valid until {details.get('notAfter')}"
+
+
+def _handshake(url: str, context: ssl.SSLContext) -> ssl.SSLSocket:
+    parts = urlsplit(url)
+    port = parts.port or (443 if parts.scheme == "https" else 80)
+    with socket.create_connection((parts.hostname, port), timeout=1.5) as plain:
+        return context.wrap_socket(plain, server_hostname=parts.hostname)
+
+
+@functools.cache
+def _public_certificates() -> frozenset[str]:
+    return frozenset(_certificates(Path(get_cert_path(True)).read_bytes()))
+
+
+def _system_certificates() -> list[str]:
+    """Those that are not among the public roots."""
+    found = set()
+    for name in {variable("SSL_CERT_FILE"), variable("REQUESTS_CA_BUNDLE"), *_SYSTEM_BUNDLES}:
+        with contextlib.suppress(OSError):
+            found.update(_certificates(Path(name).read_bytes()) if name else [])
+    return list(filter(_is_sound, found - _public_certificates()))
+
+
+@functools.cache
+def _is_sound(certificate: str) -> bool:
+    """One damaged certificate would make the whole bundle unusable."""
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=certificate)
+    except ssl.SSLError:
+        return False
+    return True
+
+
+def _certificates(data: bytes) -> list[str]:
+    """Each certificate in one spelling, so that equal ones compare equal."""
+    result = []
+    for body in _CERTIFICATE.findall(data.replace(b"\0", b"")):  # PowerShell redirects in UTF-16.
+        text = "".join(body.decode().split())
+        lines = "".join(text[start : start + 64] + "\n" for start in range(0, len(text), 64))
+        result.append(f"-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
+    return result

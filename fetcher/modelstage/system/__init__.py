@@ -1,0 +1,1 @@
+"""Files, tasks, sizes and limits. Nothing here knows about models."""

@@ -1,0 +1,1 @@
+"""`modelstage bench`, and the measuring of one stream in a child process."""

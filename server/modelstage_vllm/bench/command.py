@@ -1,0 +1,103 @@
+"""`modelstage bench`: tries settings around the defaults on the user's own store, and prints the best."""
+
+import dataclasses
+
+from modelstage.errors import ModelstageError, Reason
+from modelstage.options import Options
+from modelstage.staged import ShardRead, shard_read
+from modelstage.staging.resolve import Request, Survey
+from modelstage.status.progress import Progress
+from modelstage.stores.s3.settings import resolve_connection
+from modelstage.stores.s3.store import Store
+from modelstage.stores.s3.uri import parse_source
+from modelstage.system.resources import memory_headroom, usable_cores
+from modelstage.system.sizes import MIB, format_size
+from modelstage_vllm import compat
+from modelstage_vllm.bench.measure import Trial, run_trial
+from modelstage_vllm.streaming.spans import spans_of
+from modelstage_vllm.streaming.tuning import Host, Tuning, span_limit, tune
+
+_WORTH_A_CHANGE = 1.05  # Less is noise.
+_MAX_CLIENTS = 128
+
+
+async def bench(src: str, options: Options, *, device: str, sample: int) -> None:
+    compat.require(*compat.STREAMER)
+    trial, latency = await _plan(src, options, device, sample)
+    sizes = [span.size for span in spans_of(trial.reads, span_limit())]
+    largest, total = max(sizes), sum(sizes)
+    host = Host(cores=usable_cores(), memory=memory_headroom(), ranks=1)
+    default = tune(host, latency=latency, largest=largest, total=total)
+    print(f"{format_size(total)} to {device}; {host.cores} cores, {latency * 1000:.1f} ms to first byte\n")
+    await run_trial(trial, default.environment)  # Unmeasured, so that the store's cache favours no row.
+    print(
+        f"{'clients':>7} {'in flight':>10} {'ring':>10} {'seconds':>8} {'MB/s':>8} {'memory':>10}", flush=True
+    )
+    seconds: dict[Tuning, float] = {}
+
+    async def measure(tuning: Tuning, note: str = "", *, device_ring: bool = False) -> float:
+        outcome = await run_trial(dataclasses.replace(trial, device_ring=device_ring), tuning.environment)
+        print(
+            f"{tuning.clients:>7} {tuning.in_flight_mib:>6} MiB "
+            f"{format_size(tuning.ring_bytes(largest, total)):>10} {outcome.seconds:>8.2f} "
+            f"{total / outcome.seconds / 1e6:>8.0f} {format_size(outcome.peak_bytes):>10}{note}",
+            flush=True,
+        )
+        return outcome.seconds
+
+    def fits(tuning: Tuning) -> bool:
+        sane = 1 <= tuning.clients <= _MAX_CLIENTS and largest <= tuning.ring
+        sane = sane and tuning.in_flight_mib * MIB >= tuning.request_bytes
+        useful = tuning.ring == default.ring or tuning.ring < 2 * total
+        return (
+            sane
+            and useful
+            and tuning not in seconds
+            and tuning.peak_memory(largest, total) <= host.memory // 2
+        )
+
+    best = default
+    seconds[best] = await measure(best, "  (default)")
+    # One setting at a time: double it while that helps, and halve it while that does.
+    for field in ("clients", "in_flight_mib", "ring"):
+        for factor in (2, 0.5):
+            while fits(step := dataclasses.replace(best, **{field: int(getattr(best, field) * factor)})):
+                seconds[step] = await measure(step)
+                if seconds[step] * _WORTH_A_CHANGE > seconds[best]:
+                    break
+                best = step
+    settings = best.environment
+    if (
+        device != "cpu"
+        and await measure(best, "  (device ring)", device_ring=True) * _WORTH_A_CHANGE < seconds[best]
+    ):
+        settings["MODELSTAGE_DEVICE_RING"] = "true"
+    verdict = "The defaults are as fast as any" if settings == default.environment else "Fastest"
+    print(f"\n{verdict}. To use these for one rank on such a node:\n")
+    print("\n".join(f"export {name}={value}" for name, value in settings.items()))
+
+
+async def _plan(src: str, options: Options, device: str, sample: int) -> tuple[Trial, float]:
+    request = Request.of(parse_source(src), options)
+    async with Store(
+        resolve_connection(options), request.source.bucket, options.timeout, Progress()
+    ) as store:
+        survey = Survey(store, request)
+        await survey.list()
+        await survey.choose()
+        plan = await survey.plan()
+        manifest = survey.manifest(plan, {})
+        reads = []
+        for path, shard in plan.shards.items():
+            read, taken = shard_read(path, manifest.shards[path], shard.header.raw), []
+            for tensor in read.tensors:
+                if sample > 0:
+                    taken.append(tensor)
+                    sample -= tensor.size
+            reads += [ShardRead(read.shard, taken)] if taken else []
+        if not reads:
+            raise ModelstageError(
+                Reason.WRONG_KIND, f"There is nothing to stream from {request.source}.", "Name a whole model."
+            )
+        _, latency = await store.touch(reads[0].shard.stored)
+    return Trial(manifest=manifest, reads=reads, timeout=options.timeout, device=device), latency

@@ -1,0 +1,49 @@
+"""The child process of `modelstage_vllm.bench.measure`: a trial on stdin, its outcome on stdout."""
+
+import hashlib
+import re
+import sys
+import time
+from pathlib import Path
+
+import msgspec
+import torch
+
+from modelstage.commands.lifecycle import exit_now
+from modelstage.errors import named
+from modelstage.status.progress import Progress
+from modelstage.status.records import Failure
+from modelstage_vllm.bench.measure import Outcome, Trial
+from modelstage_vllm.streaming.devices import settings_for
+from modelstage_vllm.streaming.stream import stream_tensors
+
+
+def _run(trial: Trial) -> Outcome:
+    settings = settings_for(trial.device, device_ring=trial.device_ring, timeout=trial.timeout)
+    digest, before, began = hashlib.sha256(), _memory("VmRSS"), time.monotonic()
+    for _, tensor in stream_tensors(trial.manifest, trial.reads, settings, Progress()):
+        if trial.hashed:
+            digest.update(tensor.numpy())
+        del tensor
+    if settings.destination != "cpu":
+        torch.cuda.synchronize(settings.destination)
+    return Outcome(
+        seconds=time.monotonic() - began, peak_bytes=_memory("VmHWM") - before, sha256=digest.hexdigest()
+    )
+
+
+def _memory(field: str) -> int:
+    found = re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(found[1]) * 1024 if found else 0
+
+
+if __name__ == "__main__":
+    try:
+        outcome = _run(msgspec.json.decode(sys.stdin.buffer.read(), type=Trial))
+    except Exception as error:
+        cause = named(error)
+        outcome = Outcome(
+            failure=Failure(cause.reason.slug, cause.problem, cause.remedy, time.time(), final=True)
+        )
+    print(msgspec.json.encode(outcome).decode())
+    exit_now(0)

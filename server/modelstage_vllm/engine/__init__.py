@@ -1,0 +1,1 @@
+"""What must hold before any engine starts, whether from `serve` or from Python. It imports no vLLM."""

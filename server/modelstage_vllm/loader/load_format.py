@@ -1,0 +1,148 @@
+"""The `modelstage` load format."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import torch
+from vllm.model_executor.model_loader.runai_streamer_loader import RunaiModelStreamerLoader
+from vllm.platforms import current_platform
+
+from modelstage.errors import ModelstageError, Reason
+from modelstage.manifest import check_revision
+from modelstage.model.paths import MANIFEST_NAME
+from modelstage.options import Options
+from modelstage.staged import ShardRead, StagedModel
+from modelstage.status.logs import log
+from modelstage.system.environment import tidy_environment
+from modelstage_vllm.engine.header_cache import open_checked
+from modelstage_vllm.engine.model_checks import check_kind
+from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY
+from modelstage_vllm.loader import completeness, filters, presharded, sources
+from modelstage_vllm.loader.ranks import Ranks
+from modelstage_vllm.streaming.settings import StreamSettings
+
+Weights = Generator[tuple[str, Any], None, None]
+_TRACK = "enable_weights_track"  # The default loader's name for the same switch.
+
+
+class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
+    """Streams what the manifest names, where the stock loader streams whatever it lists."""
+
+    def __init__(self, load_config: Any) -> None:
+        tidy_environment()
+        extra = dict(load_config.model_loader_extra_config or {})
+        self._options = Options.read(extra.pop(EXTRA_CONFIG_KEY, None))
+        self._tracks = bool(extra.pop(_TRACK, True))
+        # The parent checks its own options, and exports them to the streamer.
+        super().__init__(dataclasses.replace(load_config, model_loader_extra_config=extra))
+        self._shared_config = load_config
+        self._is_draft = False
+        self._is_main_checkpoint = True
+        self._ranks = Ranks.alone(self._options)
+
+    def download_model(self, model_config: Any) -> None:
+        """There is nothing to download."""
+        StagedModel.open(model_config.model)
+
+    def load_model(self, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
+        speculative = vllm_config.speculative_config
+        self._is_draft = bool(speculative) and model_config is speculative.draft_model_config
+        self._is_draft = self._is_draft and model_config is not speculative.target_model_config
+        # For a draft, vllm_config.model_config is the draft's own.
+        self._is_main_checkpoint = (
+            not self._is_draft or model_config.model == speculative.target_model_config.model
+        )
+        if self._is_draft and not os.path.exists(os.path.join(model_config.model, MANIFEST_NAME)):
+            # A draft from the Hub or from a disk inherits our load format, but is none of ours.
+            return sources.stock_loader(self.load_config).load_model(
+                vllm_config, model_config, *args, **kwargs
+            )
+        # A draft lives on some ranks only, so it must enter no collective.
+        self._ranks = Ranks.of(vllm_config.parallel_config, self._options, together=not self._is_draft)
+        self._ranks.progress.begin_boot_step("model")
+        return super().load_model(vllm_config, model_config, *args, **kwargs)
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        with self._ranks.reporting():
+            staged = self._ranks.agree(lambda: self._open(model_config))
+            with self._ranks.in_step(streaming_together=self._streams_together(staged)):
+                if staged.manifest.kind == "presharded":
+                    presharded.load(staged, model, model_config, self.load_config, self._stream)
+                    return
+                with contextlib.closing(self._weights(staged, model_config, model)) as weights:
+                    # Wrapped, so that a model which drops its iterator early does not close ours.
+                    with _without_extra_config(self._shared_config):
+                        loaded = model.load_weights(item for item in weights)
+                    for _ in weights:  # Only the stream's end shows that the shards did not change.
+                        pass
+                if self._tracks and loaded is not None:
+                    stock = sources.stock_loader(self.load_config)
+                    completeness.check(
+                        staged, model, model_config, set(loaded), stock, strict=not self._is_draft
+                    )
+
+    def get_all_weights(self, model_config: Any, model: Any) -> Weights:
+        """vLLM reloads weights through this."""
+        with self._ranks.reporting():
+            yield from self._weights(self._open(model_config), model_config, model)
+
+    def _open(self, model_config: Any) -> StagedModel:
+        if model_config.model_weights:
+            raise ModelstageError(
+                Reason.BAD_SETTING,
+                f"The weights are set to come from {model_config.model_weights}, not the staged model.",
+                "Give vLLM only the staged directory.",
+            )
+        staged = open_checked(model_config.model, self._options.state_dir)
+        check_kind(staged, "model")
+        if self._is_main_checkpoint:
+            # vLLM has read the config by now, so it must not get the weights of a later staging.
+            check_revision(staged.revision, self._options.expect_revision, staged.path)
+        return staged
+
+    def _weights(self, staged: StagedModel, model_config: Any, model: Any) -> Weights:
+        def stream(reads: list[ShardRead], primary: bool) -> Iterator[tuple[str, Any]]:
+            if primary and not self._streams_together(staged):
+                reads = filters.needed(reads, model, model_config)
+            return self._stream(staged, reads)
+
+        return sources.all_weights(staged, model, self.load_config, stream, draft=self._is_draft)
+
+    def _streams_together(self, staged: StagedModel) -> bool:
+        return bool(self._is_distributed) and self._ranks.together and staged.manifest.kind == "model"
+
+    def _stream(self, staged: StagedModel, reads: list[ShardRead]) -> Weights:
+        # Late, as every vLLM process imports this module and only workers stream.
+        from modelstage_vllm.streaming.stream import stream_tensors
+
+        distributed = self._streams_together(staged)
+        on_device = (distributed or self._options.device_ring) and current_platform.is_cuda_alike()
+        if self._options.device_ring and not on_device:
+            log.warning("device_ring_off", why="this engine has no CUDA device")
+        if distributed and not on_device:
+            os.environ.setdefault("RUNAI_STREAMER_DIST", "1")  # Else it silently declines on gloo.
+        settings = StreamSettings(
+            timeout=self._options.timeout,
+            buffer_dir=self._options.buffer_dir,
+            device=f"cuda:{torch.cuda.current_device()}" if on_device else "cpu",
+            distributed=distributed,
+            rank=self._ranks.label,
+            local_ranks=self._ranks.local,
+        )
+        yield from stream_tensors(staged.manifest, reads, settings, self._ranks.progress)
+        if on_device:
+            torch.cuda.empty_cache()  # vLLM sizes its KV cache from what is free.
+
+
+@contextlib.contextmanager
+def _without_extra_config(load_config: Any) -> Iterator[None]:
+    """Some models build a default loader from the engine's config, and it refuses options such as ours."""
+    extra = load_config.model_loader_extra_config
+    load_config.model_loader_extra_config = {}
+    try:
+        yield
+    finally:
+        load_config.model_loader_extra_config = extra

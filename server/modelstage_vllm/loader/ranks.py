@@ -1,0 +1,119 @@
+"""This worker among the others: who it is, that all load one revision, and that all fail if one does."""
+
+import contextlib
+import functools
+import socket
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm.distributed import get_world_group
+
+from modelstage.errors import ModelstageError, Reason
+from modelstage.options import Options
+from modelstage.staged import StagedModel
+from modelstage.status.logs import log
+from modelstage.status.progress import Progress
+from modelstage.system.tasks import in_background
+
+_FAREWELL_SECONDS = 5.0
+
+
+@functools.cache
+def _progress(state_dir: Path | None, label: str) -> Progress:
+    """One for each process, however many models it loads."""
+    return Progress(state_dir, f"rank-{label}")
+
+
+class Ranks:
+    def __init__(self, options: Options, label: str, local: int, group: Any) -> None:
+        self.label = label
+        self.local = local
+        self._state_dir = options.state_dir
+        self._group = group
+
+    @classmethod
+    def alone(cls, options: Options) -> "Ranks":
+        return cls(options, "0", 1, None)
+
+    @classmethod
+    def of(cls, parallel: Any, options: Options, *, together: bool) -> "Ranks":
+        if not torch.distributed.is_initialized():
+            return cls.alone(options)
+        world = get_world_group()
+        number = parallel.data_parallel_index * parallel.world_size + world.rank % parallel.world_size
+        # With elastic expert parallelism, workers join a running group and load by themselves.
+        together = together and world.world_size > 1 and not parallel.enable_elastic_ep
+        return cls(options, str(number), parallel.local_world_size, world.cpu_group if together else None)
+
+    @property
+    def together(self) -> bool:
+        return self._group is not None
+
+    @property
+    def progress(self) -> Progress:
+        return _progress(self._state_dir, self.label)
+
+    @contextlib.contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Record a failure, since vLLM passes on only that a worker died."""
+        try:
+            yield
+        except ModelstageError as error:
+            self.progress.failed(error)
+            log.error("load_failed", rank=self.label, reason=error.reason.slug, message=error.message)
+            raise
+
+    def agree(self, open_model: Callable[[], StagedModel]) -> StagedModel:
+        """Open the model on every rank. Each node staged for itself, so they may differ."""
+        with self._telling_failures():
+            staged = open_model()
+        if self.together:
+            pod = socket.gethostname(), self._state_dir
+            answers = self._gather((staged.revision, pod))
+            self.local = sum(theirs == pod for _, theirs in answers.values())
+            first_with = {revision: rank for rank, (revision, _) in reversed(answers.items())}
+            if len(first_with) > 1:
+                seen = ", ".join(f"rank {rank} has {revision[:12]}" for revision, rank in first_with.items())
+                raise ModelstageError(
+                    Reason.REVISION_MISMATCH,
+                    f"The nodes staged different revisions of {staged.manifest.source}: {seen}.",
+                    "Recreate all pods of the group together. Give each revision its own folder.",
+                )
+        return staged
+
+    @contextlib.contextmanager
+    def in_step(self, *, streaming_together: bool) -> Iterator[None]:
+        """Leave the load together, so that each pod can name a failure on another."""
+        # Ranks that stream together are inside another collective, and would never hear.
+        with contextlib.nullcontext() if streaming_together else self._telling_failures():
+            yield
+        if self.together:
+            self._gather(None)
+
+    @contextlib.contextmanager
+    def _telling_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except ModelstageError as error:
+            if self.together:
+                # Ranks that are still loading are not waited for. They find the connection closed.
+                with contextlib.suppress(Exception):
+                    in_background(functools.partial(self._gather, error)).result(_FAREWELL_SECONDS)
+            raise
+
+    def _gather(self, ours: Any) -> dict[str, Any]:
+        answers: list[Any] = [None] * torch.distributed.get_world_size(self._group)
+        try:
+            torch.distributed.all_gather_object(answers, (self.label, ours), group=self._group)
+        except RuntimeError as error:
+            raise ModelstageError(
+                Reason.VLLM_FAILED,
+                f"Another rank went away during the load: {error}.",
+                "Its pod has the cause.",
+            ) from None
+        for rank, answer in answers:
+            if isinstance(answer, ModelstageError):
+                raise ModelstageError(answer.reason, f"On rank {rank}: {answer.problem}", answer.remedy)
+        return dict(answers)

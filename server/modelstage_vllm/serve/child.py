@@ -1,0 +1,80 @@
+"""vLLM's first process, and the process group that it leads."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from typing import Self
+
+from modelstage.options import Options, variable_of
+from modelstage.status.logs import log
+from modelstage_vllm.boot import handover
+from modelstage_vllm.engine.setup import WORKER_OPTIONS
+
+_TICK = 0.05
+
+
+class Child:
+    """It imports vLLM at once, and waits for `hand_over`. Leaving the `with` block kills it."""
+
+    def __init__(self, boot: str, options: Options) -> None:
+        for_workers = {variable_of(name): getattr(options, name) for name in WORKER_OPTIONS}
+        self._message = os.memfd_create("modelstage-handover")
+        self._process = subprocess.Popen(
+            # -P: a file in the working directory must not stand in for one of vLLM's imports.
+            [sys.executable, "-P", "-m", handover.ENTRY_MODULE, boot, str(self._message)],
+            env=os.environ
+            | {name: "" if value is None else str(value) for name, value in for_workers.items()},
+            stdin=subprocess.PIPE,
+            pass_fds=[self._message],
+            process_group=0,
+        )
+        self._killed = False
+        log.info("vllm_importing", pid=self._process.pid)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._kill()
+        os.close(self._message)
+
+    @property
+    def code(self) -> int | None:
+        """The exit code as a shell gives it, or None while the process runs."""
+        code = self._process.poll()
+        return 128 - code if code and code < 0 else code
+
+    def hand_over(self, message: handover.Handover) -> None:
+        handover.send(self._message, message)
+        if self._process.stdin:
+            self._process.stdin.close()
+        log.info("vllm_started", pid=self._process.pid)
+
+    async def stop(self, grace: float) -> None:
+        """SIGTERM for vLLM, which stops its own workers; then SIGKILL for whatever is left of the group."""
+        deadline = time.monotonic() + grace
+        try:
+            self._process.terminate()
+            while self.code is None and time.monotonic() < deadline:
+                await asyncio.sleep(_TICK)
+        finally:  # A second signal skips the wait.
+            self._kill()
+
+    def reap_orphans(self) -> None:
+        """As a container's first process, we inherit every process whose parent has gone."""
+        with contextlib.suppress(ChildProcessError):
+            while (
+                ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            ) and ended.si_pid != self._process.pid:
+                os.waitpid(ended.si_pid, 0)
+
+    def _kill(self) -> None:
+        if not self._killed:  # Afterwards, the group's number may become another's.
+            self._killed = True
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()

@@ -1,0 +1,61 @@
+"""`modelstage serve`: checks what it can at once, and has vLLM begin its imports before anything else."""
+
+import dataclasses
+from typing import NoReturn
+
+from modelstage.commands.lifecycle import exit_now, run_command, until_signalled
+from modelstage.errors import ModelstageError, Reason
+from modelstage.options import Options
+from modelstage.status.logs import log
+from modelstage.status.progress import Progress
+from modelstage.status.records import SERVER
+from modelstage.system.environment import variable
+from modelstage_vllm import compat
+from modelstage_vllm.boot.method import VARIABLE
+from modelstage_vllm.engine.flags import Flags
+from modelstage_vllm.engine.setup import check_load_format, prepare_environment
+from modelstage_vllm.serve.child import Child
+from modelstage_vllm.serve.state_dir import forget_earlier_run, state_directory
+
+
+def serve(arguments: list[str], options: Options) -> NoReturn:
+    if not arguments or not arguments[0].strip() or arguments[0].startswith("-"):
+        raise ModelstageError(
+            Reason.BAD_SETTING,
+            "serve needs the model before any of vLLM's flags.",
+            "For example: modelstage serve s3://bucket/model --port 8000",
+        )
+    flags = Flags(arguments[1:])
+    check_load_format(flags.value("load-format"))
+    if variable(VARIABLE) not in (None, "fork", "spawn"):
+        raise ModelstageError(
+            Reason.BAD_SETTING,
+            f"{VARIABLE} is {variable(VARIABLE)!r}.",
+            "Set it to fork or spawn, or unset it.",
+        )
+    compat.require(*compat.SUPPORTED)
+    for problem in compat.untested():
+        log.warning("untested_version", message=problem)
+    prepare_environment()
+    with state_directory(options.state_dir) as state_dir:
+        options = dataclasses.replace(options, state_dir=state_dir)
+        progress = Progress(state_dir, SERVER)
+        forget_earlier_run(progress)
+        progress.record.wants_head_start = _suits_head_start(flags)
+        progress.enter("starting")
+        with Child(options.boot, options) as child:
+            # Late, because the S3 client takes half a second to import.
+            from modelstage_vllm.serve.start import start_server
+
+            work = start_server(arguments[0], flags, child, options, progress)
+            code = run_command(until_signalled(work, clean_exit=True), options, progress)
+    exit_now(code)
+
+
+def _suits_head_start(flags: Flags) -> bool:
+    """Not where the buffer would go unread, or would hold the layers of another node."""
+    stages_elsewhere = flags.count("pipeline-parallel-size") > 1 and (
+        flags.count("nnodes") > 1 or flags.value("distributed-executor-backend") == "ray"
+    )
+    unread = flags.member("model-loader-extra-config", "distributed") or flags.value("load-format") == "dummy"
+    return not (stages_elsewhere or unread)

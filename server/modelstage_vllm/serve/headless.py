@@ -1,0 +1,44 @@
+"""A node without an API server, which learns from the leader's port when its group begins and ends."""
+
+import asyncio
+
+from modelstage.errors import ModelstageError, Reason
+from modelstage.status.progress import Progress
+from modelstage.status.summary import summarise
+from modelstage_vllm.engine.flags import Flags
+
+_TICK = 1.0
+_REFUSALS = 5
+
+
+async def follow_leader(flags: Flags, progress: Progress) -> None:
+    """Enter `serving` once our ranks have loaded and the leader's port is open. Fail once it has closed."""
+    host = flags.value("master-addr") or flags.value("data-parallel-address") or "127.0.0.1"
+    port = flags.value("port") or "8000"
+    while summarise(progress.everyone()).phase != "warming" or await _knock(host, port):
+        await asyncio.sleep(_TICK)
+    progress.enter("serving")
+
+    # vLLM's own workers would wait for a dead leader for ever, and hold their GPUs. Only a refusal
+    # counts, since a slow network or DNS must not end a healthy group.
+    refusals = 0
+    while refusals < _REFUSALS:
+        await asyncio.sleep(_TICK)
+        refusals = refusals + 1 if isinstance(await _knock(host, port), ConnectionRefusedError) else 0
+    progress.failed(
+        ModelstageError(
+            Reason.VLLM_FAILED,
+            f"The leader at {host}:{port} has stopped serving.",
+            "Its log has the cause. Start the whole group again.",
+        )
+    )
+
+
+async def _knock(host: str, port: str) -> OSError | None:
+    """Why the port cannot be reached, if it cannot."""
+    try:
+        _, writer = await asyncio.wait_for(asyncio.open_connection(host, port), _TICK)
+    except OSError as error:
+        return error
+    writer.close()
+    return None

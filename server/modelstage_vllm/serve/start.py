@@ -1,0 +1,135 @@
+"""One start of the server: prepare the model while vLLM imports, hand it over, and perhaps try again."""
+
+import asyncio
+import contextlib
+from collections.abc import Coroutine
+from typing import Any
+
+from modelstage.errors import ModelstageError, Reason
+from modelstage.options import Options, variable_of
+from modelstage.pieces.head_start import give_head_start
+from modelstage.staged import StagedModel
+from modelstage.status.logs import log, report_failure
+from modelstage.status.monitor import monitored
+from modelstage.status.progress import Progress
+from modelstage.status.records import SERVER
+from modelstage.status.summary import summarise
+from modelstage.stores.s3.uri import is_uri
+from modelstage.system.resources import memory_headroom, usable_cores
+from modelstage.system.sizes import GIB
+from modelstage.system.tasks import cancel, in_thread, together
+from modelstage_vllm.boot.handover import PLAIN, Handover
+from modelstage_vllm.engine.companions import stage_companions
+from modelstage_vllm.engine.flags import Flags
+from modelstage_vllm.engine.header_cache import open_checked
+from modelstage_vllm.engine.model_checks import check_ranks
+from modelstage_vllm.engine.names import LOAD_FORMAT, MIDDLEWARE
+from modelstage_vllm.engine.prepare import prepare_companion, prepare_model
+from modelstage_vllm.serve.child import Child
+from modelstage_vllm.serve.fallback import fast_boot_to_blame, may_try_again
+from modelstage_vllm.serve.headless import follow_leader
+from modelstage_vllm.serve.restage import refreshed
+from modelstage_vllm.serve.state_dir import forget_earlier_run
+from modelstage_vllm.serve.supervisor import Ending, supervise
+from modelstage_vllm.streaming.tuning import Host, check_ring, tune
+from modelstage_vllm.warm_cache.cache import WarmCache
+
+# What vLLM's own processes take before the weights, which head start must leave them.
+_SERVER_MEMORY = 2 * GIB
+_RANK_MEMORY = 3 * GIB
+
+
+async def start_server(model: str, flags: Flags, child: Child, options: Options, progress: Progress) -> int:
+    """The exit code, once vLLM has ended."""
+    async with monitored(progress, options.listen), contextlib.AsyncExitStack() as background:
+
+        def start(work: Coroutine[Any, Any, None]) -> None:
+            background.push_async_callback(cancel, asyncio.create_task(work))
+
+        async def run(child: Child) -> Ending:
+            variables = {variable_of("expect_revision"): staged.revision} | warm.environment
+            child.hand_over(Handover(_arguments(staged, flags), variables))
+            return await supervise(child, options, progress, lambda: start(warm.publish()))
+
+        async def download() -> None:
+            await _stage_companions(staged, flags, options, progress)
+            progress.enter("booting")
+            await warm.restore()  # After the companions, whose paths are in its key.
+            # Last, since vLLM waits for the others, and this would take most of the link from them.
+            if progress.record.wants_head_start:
+                reserved = _SERVER_MEMORY + flags.local_ranks * _RANK_MEMORY
+                start(give_head_start(staged, options, progress, reserved=reserved))
+
+        staged = await _prepare(model, flags, options, progress)
+        warm = WarmCache(staged, flags, options, progress)
+        await together([_check_fit(staged, flags, options), download()])
+        if flags.headless:
+            start(follow_leader(flags, progress))
+
+        ending = await run(child)
+        if may_try_again(ending, headless=flags.headless):
+            why = fast_boot_to_blame(ending, progress.everyone(), in_group=flags.one_of_several_nodes)
+            if why:
+                progress.record.boot_fallbacks += 1
+                log.warning("boot_fallback", why=why, message="vLLM starts once more, without the fast boot.")
+            if warm.discard() or why:
+                forget_earlier_run(progress, keep=SERVER)
+                progress.record.boot_method = "spawn"
+                with Child(PLAIN, options) as plain:
+                    ending = await run(plain)
+        return _exit_code(ending, options, progress, headless=flags.headless)
+
+
+async def _prepare(model: str, flags: Flags, options: Options, progress: Progress) -> StagedModel:
+    staged = await prepare_model(model, options, progress)
+    if not is_uri(model):
+        progress.enter("booting")  # The fetcher's phases are over; what follows is the server's own start.
+        staged = await refreshed(staged, options, progress, nodes=flags.count("nnodes"))
+    progress.staged(staged.manifest)
+    check_ranks(
+        staged, stages=flags.count("pipeline-parallel-size"), ranks=flags.count("tensor-parallel-size")
+    )
+    return staged
+
+
+async def _stage_companions(staged: StagedModel, flags: Flags, options: Options, progress: Progress) -> None:
+    connection = staged.manifest.connection
+    await stage_companions(
+        flags, lambda name, kind: prepare_companion(name, kind, connection, options, progress)
+    )
+
+
+async def _check_fit(staged: StagedModel, flags: Flags, options: Options) -> None:
+    """The loader decides with the memory that is free then. This spares a boot that cannot work."""
+    reads = await in_thread(lambda: open_checked(staged.path, options.state_dir).reads())
+    sizes = [tensor.size for read in reads for tensor in read.tensors]
+    limit = flags.member("model-loader-extra-config", "memory_limit")
+    if str(limit).isdecimal():
+        check_ring(int(limit), max(sizes))
+    else:
+        # One rank, since there is no telling yet which of them will share this container.
+        host = Host(cores=usable_cores(), memory=memory_headroom(), ranks=1)
+        tune(host, latency=0, largest=max(sizes), total=sum(sizes))
+
+
+def _arguments(staged: StagedModel, flags: Flags) -> list[str]:
+    ours = {"load-format": LOAD_FORMAT, "served-model-name": staged.manifest.name}
+    defaults = [f"--{name}={value}" for name, value in ours.items() if flags.values(name) is None]
+    return [str(staged.path), *defaults, f"--middleware={MIDDLEWARE}", *flags.arguments]
+
+
+def _exit_code(ending: Ending, options: Options, progress: Progress, *, headless: bool) -> int:
+    if ending.error:  # Whoever found it has counted it.
+        return report_failure(ending.error, options.termination_log)
+    # When an engine or a worker dies, vLLM shuts down in good order, with 0. Nobody asked it to.
+    code = ending.code or int(ending.served or headless)
+    if code:
+        hint = " Something killed it, most often for lack of memory." if ending.code == 137 else ""
+        error = ModelstageError(
+            Reason.VLLM_FAILED,
+            f"vLLM exited with code {ending.code} while {summarise(progress.everyone()).phase}.{hint}",
+            "Its own log, above, has the cause.",
+        )
+        progress.failed(error)
+        report_failure(error, options.termination_log)
+    return code

@@ -1,0 +1,75 @@
+"""Watches vLLM's processes until they end, and finds out why."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+
+from modelstage.errors import ModelstageError, Reason
+from modelstage.options import Options
+from modelstage.status.logs import log
+from modelstage.status.progress import Progress
+from modelstage.status.records import FETCHER, SERVER, Record
+from modelstage.status.summary import error_of, first_final_failure, summarise
+from modelstage_vllm.serve.child import Child
+
+_TICK = 0.1
+_SERVING_TICK = 1.0
+_FAILED_LOAD_GRACE = 5.0
+_MIN_SILENCE = 10.0
+
+
+@dataclass(frozen=True)
+class Ending:
+    code: int
+    served: bool
+    error: ModelstageError | None = None
+    """What a loader recorded or the watchdog found."""
+
+
+async def supervise(
+    child: Child, options: Options, progress: Progress, on_serving: Callable[[], None]
+) -> Ending:
+    """Return when vLLM has ended. If this is cancelled, vLLM is stopped first."""
+    served, error, grace = False, None, options.grace_period
+    try:
+        while error is None and child.code is None:
+            await asyncio.sleep(_SERVING_TICK if served else _TICK)
+            if served:
+                child.reap_orphans()
+                error = _recorded_failure({SERVER: progress.record})
+                continue
+            records = _of_this_run(progress)
+            error = _recorded_failure(records) or _frozen_rank(records, options.timeout, progress)
+            if (status := summarise(progress.everyone())).phase == "serving":
+                served = True
+                log.info("serving", phase_seconds=status.phase_seconds, boot=asdict(status.boot))
+                on_serving()
+        grace = min(grace, _FAILED_LOAD_GRACE)
+    finally:
+        await child.stop(grace if served else min(grace, _FAILED_LOAD_GRACE))
+    return Ending(child.code or 0, served, error or _recorded_failure(_of_this_run(progress)))
+
+
+def _of_this_run(progress: Progress) -> dict[str, Record]:
+    return {name: record for name, record in progress.everyone().items() if name != FETCHER}
+
+
+def _recorded_failure(records: Mapping[str, Record]) -> ModelstageError | None:
+    failure = first_final_failure(records)
+    return error_of(failure) if failure else None
+
+
+def _frozen_rank(records: Mapping[str, Record], timeout: float, progress: Progress) -> ModelstageError | None:
+    """A loader ends its own stalls. This is for one that cannot even say that it is waiting."""
+    for record in records.values():
+        silence = time.time() - record.updated
+        if record.load and record.load.active and silence > max(timeout, _MIN_SILENCE):
+            error = ModelstageError(
+                Reason.STORE_STALLED,
+                f"Rank {record.load.rank} has been frozen in its load for {silence:.0f} s.",
+                "Check the node's memory pressure and the GPU driver's log, or raise --timeout.",
+            )
+            progress.failed(error)
+            return error
+    return None

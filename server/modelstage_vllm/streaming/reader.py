@@ -1,0 +1,137 @@
+"""Joins head start's bytes with the streamer's, and resumes after a failure where it left off."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from modelstage.manifest import Manifest
+from modelstage.pieces.layout import held_from, pieces_in
+from modelstage.status.logs import log
+from modelstage.status.progress import Progress
+from modelstage.system.resources import memory_headroom, usable_cores
+from modelstage_vllm.streaming.guard import Witness
+from modelstage_vllm.streaming.head_start import map_buffered
+from modelstage_vllm.streaming.runai import Attempt, AttemptFailed, Range
+from modelstage_vllm.streaming.settings import StreamSettings
+from modelstage_vllm.streaming.spans import Span
+from modelstage_vllm.streaming.tuning import Host, tune
+
+
+class Delivery:
+    """Each span with its bytes, once."""
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        spans: list[Span],
+        settings: StreamSettings,
+        progress: Progress,
+        tick: Callable[[], None],
+    ) -> None:
+        self._manifest = manifest
+        self._settings = settings
+        self._tick = tick
+        shards = list(dict.fromkeys(span.stored for span in spans))
+        self._witness = Witness(manifest, shards, settings.timeout, progress)
+        self._witness.confirm()
+        largest, total = max(span.size for span in spans), sum(span.size for span in spans)
+        host = Host(cores=usable_cores(), memory=memory_headroom(), ranks=settings.local_ranks)
+        self._tuning = tune(host, latency=self._witness.latency, largest=largest, total=total)
+        self._outstanding = self._tuning.ring_bytes(largest, total)
+        pieces = pieces_in(None if settings.distributed else settings.buffer_dir)
+        self._spans = [
+            dataclasses.replace(span, buffered=held_from(pieces, span.stored, span.offset, span.size))
+            for span in spans
+        ]
+        self._delivered = 0
+        log.info(
+            "streaming",
+            source=manifest.source,
+            rank=settings.rank,
+            bytes=total,
+            head_start_bytes=sum(span.buffered for span in self._spans),
+            latency_seconds=round(self._witness.latency, 4),
+            device=settings.device,
+            **dataclasses.asdict(self._tuning),
+        )
+
+    def run(self) -> Generator[tuple[Span, Any], None, None]:
+        self._witness.expect_more()
+        while self._delivered < len(self._spans):
+            try:
+                with contextlib.closing(self._attempt(self._spans[self._delivered :])) as items:
+                    for item in items:
+                        self._delivered += 1
+                        yield item
+                        del item
+                        self._witness.expect_more()
+            except AttemptFailed as failure:
+                # The other ranks of a collective cannot go back with this one.
+                self._witness.recover(self._next.stored, str(failure), final=self._settings.distributed)
+        self._witness.confirm()
+
+    @property
+    def _next(self) -> Span:
+        return self._spans[min(self._delivered, len(self._spans) - 1)]
+
+    def _watch(self) -> None:
+        self._tick()
+        self._witness.watch(self._next.stored, self._outstanding)
+
+    def _attempt(self, spans: list[Span]) -> Generator[tuple[Span, Any], None, None]:
+        remote = [span for span in spans if span.buffered < span.size]
+        bucket = self._manifest.bucket
+        ranges = [
+            Range(f"s3://{bucket}/{span.stored.key}", span.offset + span.buffered, span.size - span.buffered)
+            for span in remote
+        ]
+        # It starts at once, so that its ring fills while the buffered spans are delivered.
+        attempt = Attempt(
+            ranges, self._manifest.connection, self._witness.credentials, self._tuning, self._settings
+        )
+        arrivals = attempt.arrivals(self._watch)
+        try:
+            if self._settings.distributed:  # Ranks take turns, so the order is the streamer's.
+                yield from ((remote[number], data) for number, data in arrivals)
+                yield from ((span, _no_bytes()) for span in spans if not span.size)
+            else:
+                yield from self._joined(spans, _in_order(arrivals))
+            attempt.close(self._watch)
+        finally:
+            attempt.close()
+
+    def _joined(self, spans: list[Span], remote: Iterator[Any]) -> Iterator[tuple[Span, Any]]:
+        for span in spans:
+            if not span.buffered:
+                yield span, next(remote) if span.size else _no_bytes()
+                continue
+            try:
+                data = map_buffered(self._settings.buffer_dir or Path(), span)
+            except OSError as error:
+                log.warning("head_start_lost", cause=str(error))
+                self._spans = [dataclasses.replace(span, buffered=0) for span in self._spans]
+                return
+            if span.buffered < span.size:
+                data[span.buffered :] = next(remote)
+            yield span, data
+            del data
+
+
+def _no_bytes() -> Any:
+    return torch.empty(0, dtype=torch.uint8, device="cpu")
+
+
+def _in_order(arrivals: Iterator[tuple[int, Any]]) -> Iterator[Any]:
+    """The streamer keeps the order by itself, unless the user has told it not to."""
+    parked = {}
+    wanted = 0
+    for number, data in arrivals:
+        parked[number] = data
+        del data
+        while wanted in parked:
+            wanted += 1
+            yield parked.pop(wanted - 1)

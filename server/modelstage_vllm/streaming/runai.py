@@ -1,0 +1,195 @@
+"""One attempt with the Run:ai streamer, kept off the caller's thread.
+
+A blocked native read cannot be interrupted, and while it blocks the main thread no signal handler runs.
+So the streamer lives in a thread of its own, and the caller waits for it with a deadline.
+"""
+
+import atexit
+import contextlib
+import ctypes
+import os
+import queue
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from runai_model_streamer import DistributedStreamer, FileChunks
+from runai_model_streamer.s3_utils.s3_utils import S3Credentials
+
+from modelstage.stores.connection import Connection
+from modelstage.stores.retry import stall_window
+from modelstage.stores.s3.credentials import Credentials
+from modelstage.stores.s3.tls import bundle_file
+from modelstage.system.environment import variable
+from modelstage_vllm.streaming.settings import StreamSettings
+from modelstage_vllm.streaming.tuning import Tuning
+
+_MIN_CONNECTION_RATE = 2048  # Bytes a second; below it, the streamer makes the request again.
+_POLL = 0.1
+_EXIT_PATIENCE = 0.5
+# When one S3 streamer closes, any other in the process ends early without an error.
+_only_streamer = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Range:
+    uri: str
+    offset: int
+    size: int
+
+
+class AttemptFailed(Exception):
+    """The streamer gave up, and has closed. Its own message names neither the object nor the cause."""
+
+
+@atexit.register
+def _leave_blocked_reads() -> None:
+    """The streamer's C++ destructors would wait for its reads. End with the same status before they run."""
+    if not _only_streamer.acquire(timeout=_EXIT_PATIENCE):
+        libc = ctypes.CDLL(None)
+        libc.on_exit(libc._exit, None)
+
+
+class Attempt:
+    """Reads the ranges ahead as far as the ring allows, and hands them over one at a time."""
+
+    def __init__(
+        self,
+        ranges: list[Range],
+        connection: Connection,
+        credentials: Credentials | None,
+        tuning: Tuning,
+        settings: StreamSettings,
+    ) -> None:
+        self._ranges = ranges
+        self._device = settings.device
+        # Copies and broadcasts must be ordered with the caller's, and vLLM does not use the default stream.
+        self._stream = torch.cuda.current_stream(self._device) if self._device != "cpu" else None
+        self._distributed = settings.distributed
+        self._wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._arrived: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        keys = (
+            (credentials.access_key, credentials.secret_key, credentials.token)
+            if credentials
+            else (None,) * 3
+        )
+        self._credentials = S3Credentials(*keys, region_name=connection.region, endpoint=connection.endpoint)
+        self._environment = _streamer_environment(connection, tuning, settings.timeout)
+        self._thread = threading.Thread(target=self._run, name="modelstage-streamer", daemon=True)
+        self._thread.start()
+
+    def arrivals(self, while_waiting: Callable[[], None]) -> Iterator[tuple[int, Any]]:
+        """Each range's number and bytes. `while_waiting` is called often, and may raise to give up."""
+        for _ in self._ranges:
+            self._wanted.put(True)
+            yield self._receive(while_waiting)
+
+    def _receive(self, while_waiting: Callable[[], None]) -> tuple[int, Any]:
+        while True:
+            try:
+                item: tuple[int, Any] | str = self._arrived.get(timeout=_POLL)
+            except queue.Empty:
+                while_waiting()
+                continue
+            if isinstance(item, str):
+                raise AttemptFailed(item)
+            return item
+
+    def close(self, while_waiting: Callable[[], None] | None = None) -> None:
+        """Ask the streamer to stop. It first drains its reads, which is waited for only on request."""
+        self._wanted.put(False)
+        while while_waiting and self._thread.is_alive():
+            while_waiting()
+            self._thread.join(_POLL)
+
+    def _run(self) -> None:
+        ending = "it ended early"  # Only a caller that is still owed a range will read this.
+        try:
+            if self._ranges:
+                with _only_streamer, self._environment, DistributedStreamer() as streamer:
+                    self._pump(streamer)
+        except Exception as error:
+            ending = str(error) or type(error).__name__
+        self._arrived.put(ending)
+
+    def _pump(self, streamer: Any) -> None:
+        if self._stream is not None:  # The current device and stream are per thread.
+            torch.cuda.set_device(self._stream.device)
+            torch.cuda.set_stream(self._stream)
+        files: list[Any] = []
+        firsts = []
+        for number, item in enumerate(self._ranges):
+            if not files or files[-1].path != item.uri:
+                files.append(FileChunks(len(files), item.uri, [], []))
+                firsts.append(number)
+            files[-1].offsets.append(item.offset)
+            files[-1].sizes.append(item.size)
+        # Owned, because some models keep the tensors that they are handed. Discovering ranks is a
+        # collective, which a rank that resumes alone must not enter.
+        streamer.stream_files(
+            files,
+            self._credentials,
+            self._device,
+            self._distributed,
+            owned=True,
+            discover_ranks=self._distributed,
+        )
+        with contextlib.closing(streamer.get_chunks()) as chunks:
+            for _ in self._ranges:
+                if not self._wanted.get() or not (chunk := next(chunks, None)):
+                    return
+                self._arrived.put((firsts[chunk[0]] + chunk[1], chunk[2].view(-1)))
+                del chunk
+            next(chunks, None)  # Lets it finish, which the ranks of a collective do in step.
+
+
+@contextlib.contextmanager
+def _streamer_environment(connection: Connection, tuning: Tuning, timeout: float) -> Iterator[None]:
+    """The streamer takes most settings from the environment alone. They are put back afterwards."""
+    defaults = {
+        # Some Ceph releases answer a range with the whole object's checksum, which would fail each read.
+        "AWS_RESPONSE_CHECKSUM_VALIDATION": "when_required",
+        "RUNAI_STREAMER_S3_LOW_SPEED_LIMIT": str(_MIN_CONNECTION_RATE),
+        "RUNAI_STREAMER_S3_REQUEST_TIMEOUT_MS": str(int(1000 * stall_window(timeout))),
+    }
+    changes: dict[str, str | None] = {name: variable(name) or value for name, value in defaults.items()}
+    changes |= tuning.environment
+    changes |= {
+        # The manifest alone says where the store is.
+        **dict.fromkeys(["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "RUNAI_STREAMER_S3_ENDPOINT"]),
+        "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS": "true",
+        "AWS_DEFAULT_REGION": connection.region,  # Also keeps the SDK from asking the metadata service.
+        "RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING": str(int(connection.addressing == "virtual")),
+        "RUNAI_STREAMER_S3_UNSIGNED": str(int(connection.anonymous)),
+        "RUNAI_STREAMER_NO_BOTO3_SESSION": "1",
+    }
+    if connection.anonymous:  # It signs with whatever it finds, unsigned or not.
+        sources = (
+            "AWS_ACCESS",
+            "AWS_SECRET",
+            "AWS_SESSION",
+            "AWS_CONTAINER",
+            "AWS_ROLE",
+            "AWS_WEB",
+            "AWS_PROFILE",
+        )
+        changes |= dict.fromkeys(name for name in os.environ if name.startswith(sources))
+        changes |= dict.fromkeys(["AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE"], os.devnull)
+        changes["AWS_EC2_METADATA_DISABLED"] = "true"
+    with contextlib.ExitStack() as cleanup:
+        changes["AWS_CA_BUNDLE"] = (
+            cleanup.enter_context(bundle_file(connection.ca)) if connection.tls else None
+        )
+        cleanup.callback(_apply, {name: os.environ.get(name) for name in changes})
+        _apply(changes)
+        yield
+
+
+def _apply(changes: Mapping[str, str | None]) -> None:
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

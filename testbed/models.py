@@ -1,0 +1,189 @@
+"""Models that a real engine can run. Each function returns a complete local directory: do not edit it.
+
+They are built on first use, with torch and from the Hugging Face Hub, and kept under .tools/models.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from testbed.checkpoints import INDEX, shard_name, small_files, to_json, write_files
+from testbed.process import TOOLS
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2_VOCABULARY = 49152
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+# Read now, because tests move HOME.
+HUB_CACHE = Path(os.environ.get("HF_HOME") or TOOLS / "huggingface") / "hub"
+
+
+@dataclass(frozen=True)
+class LlamaSize:
+    hidden: int
+    intermediate: int
+    layers: int
+    heads: int
+    shards: int
+
+
+# 26 MB. Its heads and layers divide over two ranks.
+TINY = LlamaSize(hidden=128, intermediate=256, layers=2, heads=2, shards=2)
+# 1.5 GB.
+LARGE = LlamaSize(hidden=2048, intermediate=7168, layers=9, heads=16, shards=4)
+
+
+def smollm2(shards: int = 4) -> Path:
+    """SmolLM2-135M-Instruct (269 MB), saved again in `shards` files with an index."""
+
+    def build(directory: Path) -> None:
+        from safetensors.torch import load_file
+
+        _download(SMOLLM2, directory, "model.safetensors")
+        tensors = load_file(directory / "model.safetensors")
+        _save_sharded(tensors, shards, directory)
+        (directory / "model.safetensors").unlink()
+
+    return _cached(f"smollm2-{shards}", build)
+
+
+def llama(size: LlamaSize = TINY, *, seed: int = 0, claims_tied: bool = False) -> Path:
+    """A bfloat16 Llama with seeded random weights and SmolLM2's tokenizer.
+
+    It always has an lm_head of its own. With `claims_tied`, its config says that it has none.
+    """
+
+    def build(directory: Path) -> None:
+        _download(SMOLLM2, directory)
+        config = json.loads((directory / "config.json").read_text()) | {
+            "hidden_size": size.hidden,
+            "intermediate_size": size.intermediate,
+            "num_hidden_layers": size.layers,
+            "num_attention_heads": size.heads,
+            "num_key_value_heads": size.heads,
+            "head_dim": size.hidden // size.heads,
+            "tie_word_embeddings": claims_tied,
+        }
+        (directory / "config.json").write_bytes(to_json(config))
+        _save_sharded(_llama_tensors(size, config["vocab_size"], seed), size.shards, directory)
+
+    recipe = hashlib.sha256(repr((size, seed, claims_tied)).encode()).hexdigest()[:8]
+    return _cached(f"llama-{size.hidden}-{recipe}", build)
+
+
+def llama_weights(size: LlamaSize) -> Path:
+    """The same tensors beside made-up small files. It needs no Hub, and no engine can run it."""
+
+    def build(directory: Path) -> None:
+        write_files(small_files(), directory)
+        _save_sharded(_llama_tensors(size, SMOLLM2_VOCABULARY, 0), size.shards, directory)
+
+    return _cached(f"llama-weights-{size.hidden}", build)
+
+
+def minilm_with_dense() -> Path:
+    """all-MiniLM-L6-v2 with a seeded 2_Dense module, which takes its embeddings from 384 to 128 numbers."""
+
+    def build(directory: Path) -> None:
+        import torch
+        from safetensors.torch import save_file
+
+        _download(MINILM, directory, "model.safetensors")
+        dense = directory / "2_Dense"
+        dense.mkdir()
+        config = {"in_features": 384, "out_features": 128, "bias": True}
+        config["activation_function"] = "torch.nn.modules.activation.Tanh"
+        (dense / "config.json").write_bytes(to_json(config))
+        generator = torch.Generator().manual_seed(0)
+        shapes = {"linear.weight": (128, 384), "linear.bias": (128,)}
+        weights = {name: torch.randn(shape, generator=generator) * 0.05 for name, shape in shapes.items()}
+        save_file(weights, dense / "model.safetensors")
+        kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Dense": "Dense", "3_Normalize": "Normalize"}
+        modules = [
+            {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for number, (path, kind) in enumerate(kinds.items())
+        ]
+        (directory / "modules.json").write_bytes(to_json(modules))
+
+    return _cached("minilm-dense", build)
+
+
+def weight_bytes(directory: Path) -> int:
+    return json.loads((directory / INDEX).read_text())["metadata"]["total_size"]
+
+
+def _cached(name: str, build: Callable[[Path], None]) -> Path:
+    directory = TOOLS / "models" / name
+    directory.parent.mkdir(parents=True, exist_ok=True)
+    # Test workers may ask for the same model at once.
+    with open(f"{directory}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not directory.exists():
+            partial = Path(f"{directory}.partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            build(partial)
+            partial.rename(directory)
+    return directory
+
+
+def _download(repository: str, directory: Path, *more: str) -> None:
+    """Copy the repository's config and tokenizer files, and `more`, into `directory`."""
+    from huggingface_hub import snapshot_download
+
+    wanted = ["*config*.json", "modules.json", "*token*.json", "vocab.*", "merges.txt", *more]
+    snapshot = Path(snapshot_download(repository, allow_patterns=wanted, cache_dir=HUB_CACHE))
+    # The cache may hold more of the repository than was asked for.
+    for path in snapshot.rglob("*"):
+        if path.is_file() and any(path.match(pattern) for pattern in wanted):
+            target = directory / path.relative_to(snapshot)
+            target.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, target)
+
+
+def _llama_tensors(size: LlamaSize, vocabulary: int, seed: int) -> dict[str, Any]:
+    import torch
+
+    hidden, inner = size.hidden, size.intermediate
+    layer = {f"self_attn.{name}_proj": (hidden, hidden) for name in "qkvo"} | {
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
+        "input_layernorm": (hidden,),
+        "post_attention_layernorm": (hidden,),
+    }
+    shapes = {"model.embed_tokens": (vocabulary, hidden)}
+    shapes |= {f"model.layers.{n}.{name}": shape for n in range(size.layers) for name, shape in layer.items()}
+    shapes |= {"model.norm": (hidden,), "lm_head": (vocabulary, hidden)}
+    generator = torch.Generator().manual_seed(seed)
+
+    def weight(shape: tuple[int, ...]) -> Any:
+        if len(shape) == 1:
+            return torch.ones(shape, dtype=torch.bfloat16)
+        # At this scale every layer bears on the output, so that a wrong tensor changes it.
+        return torch.randn(shape, generator=generator).mul_(shape[1] ** -0.5).bfloat16()
+
+    return {f"{name}.weight": weight(shape) for name, shape in shapes.items()}
+
+
+def _save_sharded(tensors: dict[str, Any], count: int, directory: Path) -> None:
+    from safetensors.torch import save_file
+
+    total = sum(tensor.nbytes for tensor in tensors.values())
+    shards: list[dict[str, Any]] = [{}]
+    done = 0
+    for name, tensor in tensors.items():
+        if len(shards) < count and done >= total * len(shards) / count:
+            shards.append({})
+        shards[-1][name] = tensor
+        done += tensor.nbytes
+    weight_map = {}
+    for number, content in enumerate(shards, 1):
+        save_file(content, directory / shard_name(number, len(shards)), metadata={"format": "pt"})
+        weight_map |= dict.fromkeys(content, shard_name(number, len(shards)))
+    (directory / INDEX).write_bytes(to_json({"metadata": {"total_size": total}, "weight_map": weight_map}))

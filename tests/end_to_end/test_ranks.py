@@ -1,0 +1,72 @@
+"""Two ranks on one node read each byte once, and answer as one rank does."""
+
+import json
+
+import pytest
+
+from modelstage.status.records import read_records
+from testbed import faults, models
+from testbed.checkpoints import INDEX, read_files, shard_names
+from testbed.engine import START_TIMEOUT, engine_environment, engine_flags
+from testbed.process import free_port, start_modelstage, wait_for_http
+from tests.support.pod import memory_volume, scrape
+
+pytestmark = pytest.mark.engine
+
+DISTRIBUTED = ["--model-loader-extra-config", json.dumps({"distributed": True})]
+
+
+@pytest.fixture
+def env(relay, engine_env):
+    return relay.env | engine_env | engine_environment(ranks=2)
+
+
+@pytest.mark.parametrize("flags", [[], DISTRIBUTED], ids=["head start", "distributed"])
+def test_tensor_parallel_ranks_share_one_read(flags, bucket, relay, env, one_rank):
+    port, size = free_port(), models.weight_bytes(models.llama())
+    flags = [*flags, "-tp", 2, "--dtype", "float32", *engine_flags(port)]
+    with (
+        memory_volume() as state,
+        start_modelstage(
+            "serve", bucket.upload(models.llama()), "--state-dir", state, *flags, env=env
+        ) as server,
+    ):
+        wait_for_http(f"http://127.0.0.1:{port}/health", START_TIMEOUT, process=server)
+        assert one_rank.asked_of(port) == one_rank.tokens
+        series = scrape(port)
+        assert not list(state.rglob("*.piece"))
+    assert (series["boot_method/fork"], series["boot_fallbacks_total"]) == (1, 0)
+    assert series["load_bytes_total/0"] == series["load_bytes_total/1"] == size
+    assert size <= relay.bytes_sent(faults.reads(".safetensors")) < 1.01 * size
+
+
+def test_a_distributed_stream_that_fails_ends_every_rank(bucket, relay, env):
+    refuse = faults.error(403, "AccessDenied")
+    last = faults.reads(shard_names(read_files(models.llama()))[-1])
+    # From the streamer's first read of that shard on, so that its ranks are inside their collective.
+    relay.inject(faults.call(lambda: relay.inject(refuse, when=last)), when=faults.from_streamer, times=1)
+    relay.inject(refuse, when=lambda request: faults.from_streamer(request) and last(request))
+    flags = ["-tp", 2, *DISTRIBUTED, *engine_flags(free_port())]
+    with start_modelstage("serve", bucket.upload(models.llama()), *flags, env=env) as server:
+        result = server.wait(START_TIMEOUT)
+    assert (result.code, result.reason) == (3, "access_denied"), result
+    assert len(result.named("vllm_started")) == 1
+
+
+def test_a_checkpoint_that_is_presharded_for_two_ranks_loads(bucket, relay, env, run_jobs, tmp_path):
+    job = {"tensor_parallel_size": 2}
+    save = {"do": "save_sharded", "model": models.llama(), "to": tmp_path / "parts", **job}
+    (tmp_path / "parts").mkdir()
+    saved = run_jobs({"save": save}, **env)["save"]
+    assert "value" in saved, saved
+    files, parts = read_files(models.llama()), read_files(tmp_path / "parts")
+    uri = bucket.upload(
+        {p: data for p, data in files.items() if p not in (INDEX, *shard_names(files))} | parts
+    )
+
+    load = {"do": "generate", "model": uri, "state_dir": tmp_path / "state", **job}
+    assert run_jobs({"load": load}, **env)["load"] == saved
+    size = sum(map(len, parts.values()))
+    loads = [record.load for record in read_records(tmp_path / "state").values()]
+    assert {load.rank: round(load.loaded_bytes / size, 2) for load in loads} == {"0": 0.5, "1": 0.5}
+    assert relay.bytes_sent(faults.reads(".safetensors")) < 1.02 * size

@@ -1,0 +1,94 @@
+"""The limits sit above real models, and input past them is refused under a memory cap."""
+
+import json
+
+import pytest
+
+from modelstage import StagedModel
+from modelstage.model import limits
+from modelstage.system.sizes import GIB, MIB
+from testbed import faults
+from testbed.checkpoints import INDEX, checkpoint, shard_name, small_files
+from tests.fetcher.confinement import with_memory
+from tests.fetcher.model.planning import raw_shard, refusal
+
+CAP = GIB  # KServe's default for a storage initializer.
+SHARD = shard_name(1, 3)
+
+
+def assert_refused(uri, dest, relay, fact):
+    result = with_memory(CAP, "fetch", uri, dest, env=relay.env)
+    assert (result.code, result.reason) == (4, "limit_exceeded"), result
+    assert fact in result.named("failed")[0]["message"]
+    assert not (dest / "modelstage.json").exists()
+
+
+@pytest.mark.slow
+def test_500_shards_and_300_000_tensors_fit(bucket, dest):
+    files, weight_map = small_files(), {}
+    for number in range(500):
+        names = [f"model.layers.{number}.mlp.experts.{n}.down_proj.weight_scale_inv" for n in range(600)]
+        header = {
+            name: {"dtype": "U8", "shape": [1, 1], "data_offsets": [at, at + 1]}
+            for at, name in enumerate(names)
+        }
+        files[shard_name(number + 1, 500)] = raw_shard(header, bytes(600))
+        weight_map |= dict.fromkeys(names, shard_name(number + 1, 500))
+    files[INDEX] = json.dumps({"weight_map": weight_map}, indent=2).encode()
+
+    result = with_memory(CAP // 2, "fetch", bucket.upload(files), dest, env=bucket.store.env)
+
+    assert result.code == 0, result
+    assert sum(len(read.tensors) for read in StagedModel.open(dest).reads()) == 300_000
+
+
+def test_a_header_past_the_limit_is_refused_unread(uri, bucket, relay, dest):
+    length = limits.MAX_HEADER_BYTES + 1
+    bucket.put(f"model/{SHARD}", length.to_bytes(8, "little") + bytes(length))
+    assert_refused(uri, dest, relay, f"header bytes in {SHARD}")
+    assert relay.bytes_sent() < MIB
+
+
+def test_an_index_past_the_limit_is_refused_unread(uri, bucket, relay, dest):
+    bucket.put(f"model/{INDEX}", bytes(limits.MAX_INDEX_BYTES + 1))
+    assert_refused(uri, dest, relay, f"bytes in {INDEX}")
+    assert relay.bytes_sent() < MIB
+
+
+@pytest.mark.slow
+def test_headers_that_pass_the_limit_only_together_are_refused(uri, bucket, relay, dest):
+    padded = raw_shard(b"{}" + b" " * (90 * MIB))
+    bucket.upload({shard_name(number, 3): padded for number in (1, 2, 3)})
+    assert_refused(uri, dest, relay, "header bytes in all shards")
+
+
+@pytest.mark.parametrize("path", [SHARD, INDEX, "config.json"])
+def test_small_json_that_would_fill_the_memory_is_refused_unparsed(uri, bucket, relay, dest, path):
+    text = b'{"a":[' + b"{}," * 15_000_000 + b"{}]}"  # Over a gigabyte as Python objects.
+    bucket.put(f"model/{path}", raw_shard(text) if path == SHARD else text)
+    assert_refused(uri, dest, relay, f"JSON items in {path}")
+
+
+@pytest.mark.parametrize("path", [SHARD, INDEX, "config.json", "tokenizer.json"])
+def test_deeply_nested_json_is_refused(path):
+    text = b'{"a":' + b"[" * 200_000 + b"]" * 200_000 + b"}"
+    files = checkpoint() | {path: raw_shard(text) if path == SHARD else text}
+    assert f"{path} is nested too deeply" in refusal("limit_exceeded", files)
+
+
+def test_deeply_nested_folders_are_refused(uri, bucket, refused):
+    bucket.put("model/" + "a/" * (limits.MAX_DEPTH + 1) + "x", b"x")
+    assert "nested folders" in refused("limit_exceeded", uri)
+
+
+@pytest.mark.slow
+def test_a_listing_without_end_is_refused(uri, relay, dest):
+    def next_page(exchange):
+        page = len(relay.requests)
+        keys = "".join(f"<Contents><Key>model/{page}-{n}</Key></Contents>" for n in range(1000))
+        more = f"<IsTruncated>true</IsTruncated><NextContinuationToken>{page}</NextContinuationToken>"
+        faults.answer(200, f"<ListBucketResult>{keys}{more}</ListBucketResult>".encode())(exchange)
+
+    relay.inject(next_page)
+    assert_refused(uri, dest, relay, "keys under")
+    assert len(relay.requests) == limits.MAX_KEYS // 1000 + 1

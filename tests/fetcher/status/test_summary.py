@@ -1,0 +1,128 @@
+"""From the records of a pod's processes to /status and /metrics."""
+
+import re
+
+import pytest
+
+from modelstage import ModelstageError, Reason
+from modelstage.status.metrics import StatusCollector
+from modelstage.status.progress import Progress
+from modelstage.status.records import Failure, Load, Record, read_records, record_path
+from modelstage.status.summary import summarise
+from testbed.process import ROOT
+from tests.support.pod import samples
+
+
+def rank(number, loaded, ended=None):
+    load = Load(str(number), 2, expected_bytes=1000, loaded_bytes=loaded, seconds=4, active=ended is None)
+    return Record(phases={"loading": 30 + number} | ({"warming": ended} if ended else {}), load=load)
+
+
+def pod(**more):
+    fetcher = Record(
+        phases={"starting": 0, "listing": 1, "staged": 3}, staged=True, models={"s3://b/m": "old"}
+    )
+    server = Record(phases={"starting": 9, "booting": 10}, models={"s3://b/m": "new"})
+    return {"server": server, "fetcher": fetcher, **more}
+
+
+def exposition(records):
+    return StatusCollector(lambda: records).exposition().decode()
+
+
+def test_loading_lasts_until_the_last_rank_has_finished():
+    assert summarise(pod(a=rank(0, 1000, ended=40))).phase == "loading"
+    status = summarise(pod(a=rank(0, 1000, ended=40), b=rank(1, 200)))
+    assert (status.phase, status.progress, status.eta_seconds) == ("loading", 0.6, 16)
+    status = summarise(
+        pod(a=rank(0, 1000, ended=40), b=rank(1, 1000, ended=45), api=Record(phases={"serving": 50}))
+    )
+    assert status.phase == "serving"
+    assert status.phase_seconds == {
+        "starting": 1,
+        "listing": 2,
+        "staged": 7,
+        "booting": 20,
+        "loading": 15,
+        "warming": 5,
+    }
+
+
+def test_the_series_show_each_rank_and_the_revision_that_the_server_has():
+    series = samples(exposition(pod(a=rank(0, 1000, ended=40), b=rank(1, 200))))
+    assert [series[f"load_throughput_bytes_per_second/{n}"] for n in (0, 1)] == [250, 50]
+    assert (series["load_bytes_total/1"], series["load_expected_bytes/1"]) == (200, 1000)
+    assert [name for name in series if name.startswith("model_info")] == ["model_info/new/s3://b/m"]
+    assert [name for name, value in series.items() if name.startswith("phase/") and value] == [
+        "phase/loading"
+    ]
+    assert all(series[f"errors_total/{reason.slug}"] == 0 for reason in Reason)
+
+
+def test_a_boot_step_lasts_from_its_first_process_until_the_next_step_or_the_load():
+    status = summarise(
+        {
+            "boot-1": Record(boot_steps={"import": 10, "wait": 15, "plugins": 15.5, "configure": 16}),
+            "boot-2": Record(boot_steps={"engine": 18}, boot_method="fork"),
+            "boot-3": Record(boot_steps={"workers": 19.5}, boot_method="spawn"),
+            "boot-4": Record(boot_steps={"workers": 19}, boot_method="spawn"),
+            "rank-0": Record(boot_steps={"model": 25}, phases={"loading": 27}),
+        }
+    )
+    seconds = {
+        "import": 5,
+        "wait": 0.5,
+        "plugins": 0.5,
+        "configure": 2,
+        "engine": 1,
+        "workers": 6,
+        "model": 2,
+    }
+    assert (status.boot.method, status.boot.step_seconds) == ("mixed", seconds)
+
+
+def test_the_first_final_failure_is_the_one_shown():
+    def failed(reason, at, final):
+        return Record(failure=Failure(reason, "It broke.", "Mend it.", at, final))
+
+    records = pod(
+        a=failed("vllm_failed", 21, True),
+        b=failed("source_changed", 20, True),
+        c=failed("dns_failed", 22, False),
+    )
+    status = summarise(records)
+    assert (status.phase, status.last_error) == (
+        "failed",
+        {"reason": "source_changed", "message": "It broke. Mend it."},
+    )
+
+
+def test_a_hostile_key_stays_one_label():
+    source = 's3://b/"} 1\nmodelstage_staged 7\\'
+    series = samples(exposition({"fetcher": Record(models={source: "r"})}))
+    assert (series[f"model_info/r/{source}"], series["staged"]) == (1, 0)
+
+
+@pytest.mark.parametrize("junk", [b"", b"{", b'{"phases": 3}', b"[" * 100_000])
+def test_a_damaged_record_is_passed_over(junk, tmp_path):
+    record_path(tmp_path, "rank-0").write_bytes(junk)
+    progress = Progress(tmp_path, "fetcher")
+    progress.enter("listing")
+    progress.close()
+    assert list(read_records(tmp_path)) == ["fetcher"]
+
+
+def test_an_unwritable_state_directory_still_counts(tmp_path):
+    (tmp_path / "file").touch()
+    progress = Progress(tmp_path / "file" / "state", "fetcher")
+    progress.failed(ModelstageError(Reason.VOLUME_FULL, "Full.", "Grow it."))
+    progress.close()
+    assert summarise(progress.everyone()).errors == {"volume_full": 1}
+
+
+def test_the_docs_list_every_series():
+    exposed = set(re.findall(r"# TYPE (\w+)", exposition(pod())))
+    assert (
+        set(re.findall(r"^\| `(modelstage_\w+)", (ROOT / "docs/metrics.md").read_text(), re.MULTILINE))
+        == exposed
+    )

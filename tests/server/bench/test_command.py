@@ -1,0 +1,23 @@
+import pytest
+
+from testbed.checkpoints import checkpoint
+from testbed.process import modelstage
+
+
+@pytest.mark.slow
+def test_bench_prints_settings_that_the_stream_accepts(bucket):
+    env = bucket.store.env
+    result = modelstage("bench", bucket.upload(checkpoint()), "--sample", "6Ki", env=env, timeout=300)
+    assert result.code == 0, result
+    assert result.stdout.startswith("6.0 KiB to cpu")
+    assert sum("MiB " in line for line in result.stdout.splitlines()) >= 4
+    exports = dict(
+        line.removeprefix("export ").split("=") for line in result.stdout.splitlines() if "export" in line
+    )
+    assert len(exports) == 4
+    assert modelstage("check", bucket.uri("model"), env=env | exports).code == 0
+
+
+def test_a_device_that_is_not_there_is_named(bucket):
+    result = modelstage("bench", bucket.upload(checkpoint()), "--device", "cuda:99", env=bucket.store.env)
+    assert (result.code, result.reason) == (2, "bad_setting")

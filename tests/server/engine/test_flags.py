@@ -1,0 +1,65 @@
+import asyncio
+import json
+
+import pytest
+
+from modelstage import ModelstageError
+from modelstage_vllm.engine.companions import stage_companions
+from modelstage_vllm.engine.flags import Flags
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["-tp", "4"], ["-tp=4"], ["--tensor_parallel_size", "4"], ["-tp", "2", "--tensor-parallel-size=4"]],
+)
+def test_each_spelling_of_a_flag_is_read_and_passed_on_as_typed(arguments):
+    flags = Flags([*arguments, "--seed", "-1", "-O3"])
+    assert (flags.count("tensor-parallel-size"), flags.value("seed")) == (4, "-1")
+    assert flags.arguments == [*arguments, "--seed", "-1", "-O3"]
+
+
+def test_the_command_line_wins_over_the_config_file(tmp_path):
+    (tmp_path / "c.yaml").write_text(
+        "nnodes: 3\ntensor_parallel_size: 8\nmodel-loader-extra-config: {distributed: true}"
+    )
+    flags = Flags(["--config", str(tmp_path / "c.yaml"), "-tp", "2"])
+    assert (flags.count("nnodes"), flags.count("tensor-parallel-size")) == (3, 2)
+    assert flags.member("model-loader-extra-config", "distributed") is True
+
+
+def test_a_broken_config_file_is_refused_with_its_line_but_not_its_text(tmp_path):
+    (tmp_path / "c.yaml").write_text("port: 1\napi-key: hunter2: x\n")
+    with pytest.raises(ModelstageError, match="line 2") as caught:
+        Flags(["--config", str(tmp_path / "c.yaml")])
+    assert "hunter2" not in str(caught.value)
+
+
+def rewritten(*arguments):
+    async def prepare(name, kind):
+        return name.replace("s3://", f"/{kind}/")
+
+    flags = Flags(list(arguments))
+    asyncio.run(stage_companions(flags, prepare))
+    return flags
+
+
+def test_adapters_are_replaced_in_both_of_vllms_forms():
+    as_json = json.dumps({"name": "b", "path": "s3://y", "base_model_name": "m"})
+    first, second, third = rewritten("--lora-modules", "a=s3://x", as_json, "c=org/hub").values(
+        "lora-modules"
+    )
+    assert json.loads(first) == {"name": "a", "path": "/adapter/x"}
+    assert json.loads(second) == {"name": "b", "path": "/adapter/y", "base_model_name": "m"}
+    assert third == "c=org/hub"
+
+
+def test_a_draft_is_replaced_in_each_of_vllms_forms(tmp_path):
+    config = {"model": "s3://d", "num_speculative_tokens": 2}
+    expected = config | {"model": "/model/d"}
+    assert json.loads(rewritten("-sc", json.dumps(config)).value("speculative-config")) == expected
+    assert rewritten("-sc.model", "s3://d").arguments == ["--speculative-config.model", "/model/d"]
+    assert rewritten("--spec-model=s3://d").arguments == ["--spec-model", "/model/d"]
+    (tmp_path / "c.yaml").write_text(json.dumps({"speculative_config": config, "tokenizer": "s3://t"}))
+    flags = rewritten("--config", str(tmp_path / "c.yaml"))
+    assert json.loads(flags.value("speculative-config")) == expected
+    assert flags.value("tokenizer") == "/tokenizer/t"

@@ -1,0 +1,144 @@
+"""What the builders decide and what a node makes of it. Ray is not started."""
+
+import asyncio
+import pickle
+import shutil
+import sys
+
+import pytest
+
+from modelstage import ModelstageError, StagedModel, stage
+from modelstage_vllm.ray.plan import make_plan
+from testbed.checkpoints import checkpoint, read_files, shard_names, small_files
+from testbed.process import run
+
+
+@pytest.fixture
+def uri(bucket, relay, setenv):
+    setenv(relay.env)
+    return bucket.upload(checkpoint())
+
+
+def on_a_new_node(plan):
+    """Stage from the pins alone, as they arrive through Ray."""
+    for pin in pickle.loads(pickle.dumps(plan.pins)):
+        shutil.rmtree(pin.path)
+        asyncio.run(pin.stage())
+
+
+def refusal(function, *args):
+    with pytest.raises(ModelstageError) as caught:
+        function(*args)
+    return str(caught.value)
+
+
+def test_importing_the_package_does_not_import_ray():
+    code = "import sys, modelstage_vllm; print('ray' in sys.modules)"
+    assert run([sys.executable, "-c", code]).stdout == "False\n"
+
+
+def test_a_staging_task_imports_no_ml_stack():
+    code = "import sys, modelstage_vllm.ray.nodes; print({'torch', 'vllm', 'ray.serve'} & set(sys.modules))"
+    assert run([sys.executable, "-c", code]).stdout == "set()\n"
+
+
+def test_a_node_stages_the_same_model_draft_and_tokenizer(uri, bucket, monkeypatch, home):
+    bucket.put("model/notes.json", b"{}")
+    given = {
+        "tokenizer": bucket.upload(small_files(), "tokenizer"),
+        "speculative_config": {"model": bucket.upload(checkpoint(shards=1), "draft")},
+        "exclude": "notes.json",
+        "cache_dir": home / "elsewhere",
+    }
+    plan = make_plan(uri, given, None)
+    before = read_files(home / "elsewhere")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", bucket.store.endpoint)  # Not the relay, which the builder used.
+
+    on_a_new_node(plan)
+
+    arguments = plan.engine_kwargs
+    paths = {plan.model_source, arguments["tokenizer"], arguments["speculative_config"]["model"]}
+    assert {str(pin.path) for pin in plan.pins} == paths
+    assert len(paths) == 3
+    assert read_files(home / "elsewhere") == before
+    assert not {"exclude", "cache_dir", "model", "served_model_name"} & arguments.keys()
+
+
+def test_a_plan_holds_no_credentials(uri, bucket):
+    travels = pickle.dumps(make_plan(uri, {}, None))
+    assert bucket.name.encode() in travels
+    for secret in bucket.store.credentials.env.values():
+        assert secret.encode() not in travels
+
+
+def test_a_node_that_has_the_revision_does_not_ask_the_store(uri, relay):
+    (pin,) = make_plan(uri, {}, None).pins
+    asked = len(relay.requests)
+    asyncio.run(pin.stage())
+    assert len(relay.requests) == asked
+
+
+def test_an_earlier_jobs_connection_is_replaced(uri, bucket):
+    (pin,) = make_plan(uri, {}, None).pins
+    stage(uri, pin.path, endpoint_url=bucket.store.endpoint)
+    assert StagedModel.open(pin.path).manifest.connection != pin.connection
+    asyncio.run(pin.stage())
+    assert StagedModel.open(pin.path).manifest.connection == pin.connection
+
+
+def test_a_late_node_refuses_a_model_that_has_changed(uri, bucket):
+    plan = make_plan(uri, {}, None)
+    bucket.upload(checkpoint(seed=1))
+    message = refusal(on_a_new_node, plan)
+    assert message.startswith("revision_mismatch")
+    assert "since this application or job began" in message
+
+
+def test_a_fetchers_directory_is_checked_and_never_written(uri, bucket, tmp_path):
+    stage(uri, tmp_path)
+    (pin,) = make_plan(str(tmp_path), {}, None).pins
+    asyncio.run(pin.stage())
+
+    bucket.upload(checkpoint(seed=1))
+    newer = stage(uri, tmp_path)
+    bucket.upload(checkpoint())
+    assert refusal(asyncio.run, pin.stage()).startswith("revision_mismatch")
+    assert StagedModel.open(tmp_path).revision == newer.revision
+    assert refusal(on_a_new_node, make_plan(str(tmp_path), {}, None)).startswith("not_staged")
+
+
+def test_a_broken_model_is_refused_by_the_builder(uri, bucket):
+    bucket.delete(f"model/{shard_names(checkpoint())[1]}")
+    assert refusal(make_plan, uri, {}, None).startswith("shard_missing")
+
+
+@pytest.mark.parametrize(
+    ("source", "arguments", "reason"),
+    [
+        ("org/on-the-hub", {}, "bad_source"),
+        (None, {}, "bad_source"),
+        ("URI", {"model": "other"}, "bad_setting"),
+        ("URI", {"served_model_name": "other"}, "bad_setting"),
+        ("URI", {"lora_modules": {"a": "s3://models/a"}}, "bad_setting"),
+        ("URI", {"load_format": "runai_streamer"}, "bad_setting"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_any_request(uri, relay, source, arguments, reason):
+    assert refusal(make_plan, uri if source == "URI" else source, arguments, None).startswith(reason)
+    assert not relay.requests
+
+
+def test_a_key_in_the_runtime_env_is_refused_and_not_repeated(uri):
+    message = refusal(make_plan, uri, {}, {"env_vars": {"AWS_SECRET_ACCESS_KEY": "not-for-logs"}})
+    assert "runtime_env has AWS_SECRET_ACCESS_KEY" in message
+    assert "not-for-logs" not in message
+
+
+def test_our_plugin_joins_a_list_of_allowed_plugins(uri, monkeypatch):
+    monkeypatch.delenv("VLLM_PLUGINS", raising=False)
+    assert make_plan(uri, {}, None).runtime_env is None
+    given = {"pip": ["x"], "env_vars": {"A": "1", "VLLM_PLUGINS": "theirs"}}
+    expected = {"pip": ["x"], "env_vars": {"A": "1", "VLLM_PLUGINS": "theirs,modelstage"}}
+    assert make_plan(uri, {}, given).runtime_env == expected
+    monkeypatch.setenv("VLLM_PLUGINS", "")
+    assert make_plan(uri, {}, None).runtime_env == {"env_vars": {"VLLM_PLUGINS": "modelstage"}}

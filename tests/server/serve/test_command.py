@@ -1,0 +1,202 @@
+"""What `serve` does before vLLM has booted. tests/end_to_end has the rest."""
+
+import contextlib
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from modelstage import StagedModel
+from testbed.checkpoints import checkpoint, shard, shard_names, small_files
+from testbed.engine import engine_environment
+from testbed.process import MODELSTAGE, Process, free_port, modelstage, wait_until
+from tests.support import accounts
+from tests.support.pod import scrape, with_read_only
+
+ADAPTER = {"adapter_config.json": b"{}", "adapter_model.safetensors": shard(["lora_A"])}
+
+
+@pytest.fixture
+def env(bucket):
+    return bucket.store.env | engine_environment()
+
+
+@pytest.fixture
+def dest(bucket, env, tmp_path):
+    assert modelstage("fetch", bucket.upload(checkpoint(), "org/tiny"), tmp_path / "model", env=env).code == 0
+    return tmp_path / "model"
+
+
+@contextlib.contextmanager
+def launched(command, env):
+    """The supervisor, and the arguments and environment that it gave vLLM."""
+    with Process(command, env=env) as process:
+        child = Path(f"/proc/{process.wait_for_event('vllm_started')['pid']}")
+        # Popen returns while both are still empty. The kernel fills in the environment last.
+        environ = wait_until((child / "environ").read_text, process=process, what="the exec to finish")
+        variables = dict(item.split("=", 1) for item in environ.split("\0")[:-1])
+        descriptor = (child / "cmdline").read_text().split("\0")[-2]
+        arguments, later = json.loads(Path(f"/proc/{process.pid}/fd/{descriptor}").read_text())
+        yield process, arguments, variables | later
+
+
+def refused(result):
+    assert not result.named("vllm_started")
+    assert all(is_gone(event["pid"]) for event in result.named("vllm_importing"))
+    return result.code, result.reason
+
+
+def is_gone(pid):
+    with contextlib.suppress(FileNotFoundError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+    return True
+
+
+def test_vllm_gets_the_models_name_our_plugin_and_every_other_flag(dest, env):
+    theirs = ["--revision", "x", "-tp", "1", "--time", "--log-level=DEBUG", "-cc.mode=0"]
+    env |= {"VLLM_PLUGINS": "other", "VLLM_PORT": "tcp://10.0.0.1:80", "MODELSTAGE_PORT": "tcp://10.0.0.1:80"}
+    with launched([MODELSTAGE, "serve", dest, "--timeout", 7, *theirs], env) as (
+        process,
+        arguments,
+        variables,
+    ):
+        assert arguments[:3] == [str(dest), "--load-format=modelstage", "--served-model-name=tiny"]
+        assert arguments[4:] == theirs
+        assert (variables["VLLM_PLUGINS"], variables["MODELSTAGE_TIMEOUT"]) == ("other,modelstage", "7.0")
+        assert "VLLM_PORT" not in variables
+        assert process.stop().code == 0
+    assert not os.path.exists(variables["MODELSTAGE_STATE_DIR"])
+
+
+@pytest.mark.parametrize("sig", [signal.SIGTERM, signal.SIGKILL])
+def test_vllm_does_not_outlive_the_supervisor(sig, dest, env, tmp_path):
+    with launched([MODELSTAGE, "serve", dest, "--state-dir", tmp_path / "state"], env) as (process, _, _):
+        pid = process.wait_for_event("vllm_started")["pid"]
+        process.stop(sig)
+        assert wait_until(lambda: is_gone(pid))
+
+
+def test_a_killed_vllm_is_reported_and_counted_across_restarts(dest, env, tmp_path):
+    port = free_port()
+    command = [MODELSTAGE, "serve", dest, "--state-dir", tmp_path / "state", "--listen", f"127.0.0.1:{port}"]
+    for earlier in (0, 1):
+        with launched([*command, "--termination-log", tmp_path / "why"], env) as (process, _, _):
+            metrics = scrape(port)
+            assert (metrics["phase/booting"], metrics["errors_total/vllm_failed"]) == (1, earlier)
+            os.kill(process.wait_for_event("vllm_started")["pid"], signal.SIGKILL)
+            assert process.wait().code == 137
+    assert (tmp_path / "why").read_text().startswith("vllm_failed: vLLM exited with code 137 while booting.")
+
+
+def test_it_waits_for_the_manifest_but_not_forever(bucket, env, tmp_path):
+    assert refused(modelstage("serve", tmp_path / "late", "--timeout", 1, env=env)) == (4, "not_staged")
+    with Process([MODELSTAGE, "serve", tmp_path / "late"], env=env) as process:
+        process.wait_for_event("waiting_for_manifest")
+        modelstage("fetch", bucket.upload(checkpoint()), tmp_path / "late", env=env)
+        assert process.wait_for_event("vllm_started")
+
+
+def test_vllm_imports_while_the_model_is_awaited_and_ends_with_a_killed_supervisor(env, tmp_path):
+    port = free_port()
+    with Process(
+        [MODELSTAGE, "serve", tmp_path / "late", "--listen", f"127.0.0.1:{port}"], env=env
+    ) as process:
+        wait_until(lambda: scrape(port).get("boot_step_duration_seconds/wait"), 120, process=process)
+        pid = process.wait_for_event("vllm_importing")["pid"]
+        assert "libtorch" in Path(f"/proc/{pid}/maps").read_text()
+        assert not process.result().named("vllm_started")
+        process.stop(signal.SIGKILL)
+        assert wait_until(lambda: is_gone(pid))
+
+
+def test_weights_are_fetched_ahead_after_the_warm_cache_and_during_the_imports(bucket, env):
+    command = [MODELSTAGE, "serve", bucket.upload(checkpoint()), "--warm-cache", bucket.uri("warm")]
+    with Process(command, env=env) as process:
+        process.wait_for_event("head_start_filled")
+        order = ["vllm_importing", "staged", "warm_cache_miss", "head_start"]
+        assert [event["event"] for event in process.result().events if event["event"] in order] == order
+
+
+def test_a_fast_boot_that_crashes_is_followed_by_vllms_own_command_once(dest, env):
+    env["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+    port = free_port()
+    with launched([MODELSTAGE, "serve", dest, "--listen", f"127.0.0.1:{port}"], env) as (
+        process,
+        arguments,
+        _,
+    ):
+        os.kill(process.wait_for_event("vllm_started")["pid"], signal.SIGSEGV)
+        pid = wait_until(lambda: process.result().named("vllm_started")[1:], process=process)[0]["pid"]
+        command = "\0".join(["-m", "vllm.entrypoints.cli.main", "serve", *arguments, ""])
+        wait_until(lambda: Path(f"/proc/{pid}/cmdline").read_text().endswith(command), process=process)
+        environ = wait_until(Path(f"/proc/{pid}/environ").read_text, process=process)
+        assert "VLLM_WORKER_MULTIPROC_METHOD=spawn" in environ.split("\0")
+        assert scrape(port)["boot_fallbacks_total"] == 1
+        os.kill(pid, signal.SIGSEGV)
+        assert (process.wait().code, len(process.result().named("vllm_started"))) == (139, 2)
+
+
+@pytest.mark.parametrize("read_only", [False, True])
+def test_a_restart_stages_a_changed_bucket_again(read_only, dest, bucket, env, tmp_path):
+    old = StagedModel.open(dest).revision
+    bucket.upload(checkpoint(seed=1), "org/tiny")
+    command = [MODELSTAGE, "serve", dest, "--state-dir", tmp_path / "state"]
+    with launched(with_read_only(dest, command) if read_only else command, env) as (_, arguments, variables):
+        assert arguments[0] == str(tmp_path / "state" / "model" if read_only else dest)
+        assert StagedModel.open(arguments[0]).revision == variables["MODELSTAGE_EXPECT_REVISION"] != old
+
+
+def test_a_changed_bucket_is_refused_when_pinned_or_spread_over_nodes(dest, bucket, env):
+    old = StagedModel.open(dest).revision
+    bucket.upload(checkpoint(seed=1), "org/tiny")
+    assert refused(modelstage("serve", dest, "--expect-revision", old, env=env)) == (4, "revision_mismatch")
+    assert refused(modelstage("serve", dest, "--nnodes", 2, env=env)) == (4, "source_changed")
+    assert StagedModel.open(dest).revision == old
+
+
+def test_a_server_that_may_only_read_objects_starts(minio, dest, bucket, env):
+    statement = {"Effect": "Allow", "Action": ["s3:GetObject"], "Resource": [f"arn:aws:s3:::{bucket.name}/*"]}
+    env |= accounts.create_user(minio, {"Version": "2012-10-17", "Statement": [statement]}).env
+    with launched([MODELSTAGE, "serve", dest], env) as (_, arguments, _):
+        assert arguments[0] == str(dest)
+    bucket.upload(checkpoint(seed=1), "org/tiny")
+    assert refused(modelstage("serve", dest, env=env)) == (4, "source_changed")
+
+
+def test_what_cannot_work_is_refused_before_vllm_boots(minio, dest, bucket, env):
+    def serve(*arguments, **variables):
+        return refused(modelstage("serve", *arguments, env=env | variables))
+
+    adapter = bucket.upload(ADAPTER, "adapter")
+    parts = {f"model-rank-{rank}-part-0.safetensors": shard(["w"]) for rank in (0, 1)}
+    assert serve(dest, AWS_SECRET_ACCESS_KEY="not-the-secret") == (3, "credentials_rejected")
+    assert serve(dest, "--load-format", "runai_streamer") == (2, "bad_setting")
+    assert serve(dest, "--boot", "forkserver") == (2, "bad_setting")
+    assert serve(dest, VLLM_WORKER_MULTIPROC_METHOD="forkserver") == (2, "bad_setting")
+    assert serve("--port", 1, dest) == (2, "bad_setting")
+    assert serve(dest, "--model-loader-extra-config", '{"memory_limit": 10}') == (2, "memory_too_small")
+    assert serve(adapter) == (4, "wrong_kind")
+    assert serve(bucket.upload(small_files() | parts, "parts"), "-tp", 4) == (4, "rank_mismatch")
+    (dest / "config.json").write_text("{}")
+    assert serve(dest) == (4, "stage_damaged")
+
+
+def test_companions_are_staged_and_checked_before_vllm_boots(dest, bucket, env):
+    adapter, draft = bucket.upload(ADAPTER, "adapter"), checkpoint(seed=2)
+    flags = ["--lora-modules", f"a={adapter}", "--tokenizer", bucket.upload(draft, "draft")]
+    flags += ["--speculative-config", json.dumps({"model": bucket.uri("draft")})]
+    with launched([MODELSTAGE, "serve", dest, *flags], env) as (_, arguments, _):
+        given = dict(zip(arguments[4::2], arguments[5::2], strict=True))
+    paths = [
+        given["--tokenizer"],
+        json.loads(given["--lora-modules"])["path"],
+        json.loads(given["--speculative-config"])["model"],
+    ]
+    assert [StagedModel.open(path).manifest.kind for path in paths] == ["tokenizer", "adapter", "model"]
+
+    wrong = modelstage("serve", dest, "--lora-modules", f"a={bucket.uri('draft')}", env=env)
+    assert refused(wrong) == (4, "wrong_kind")
+    bucket.delete(f"draft/{shard_names(draft)[0]}")
+    assert refused(modelstage("serve", dest, *flags, env=env)) == (4, "shard_missing")

@@ -1,0 +1,174 @@
+"""A real sidecar fills the buffer, and the real stream takes it."""
+
+import contextlib
+import signal
+import sys
+
+import pytest
+
+from modelstage import stage
+from modelstage.pieces.layout import PIECE, pieces_in
+from modelstage.status.progress import Progress
+from modelstage.system.sizes import MIB
+from modelstage_vllm.streaming.settings import StreamSettings
+from modelstage_vllm.streaming.stream import stream_model
+from testbed import faults
+from testbed.checkpoints import checkpoint, hash_tensors, shard_names, tensor_hashes
+from testbed.link import Link
+from testbed.process import MODELSTAGE, ROOT, Process, free_port, run, wait_until
+from tests.support.pod import MemoryLimit, memory_volume, scrape
+
+
+@pytest.fixture
+def state():
+    with memory_volume() as folder:
+        yield folder
+
+
+@contextlib.contextmanager
+def sidecar(uri, dest, env, state, *flags, until="head_start_filled", wrap=list):
+    port = free_port()
+    command = [
+        MODELSTAGE,
+        "fetch",
+        uri,
+        dest,
+        "--sidecar",
+        "--listen",
+        f"127.0.0.1:{port}",
+        "--state-dir",
+        state,
+    ]
+    with Process(wrap([*command, *flags]), env=env) as process:
+        process.port = port
+        process.wait_for_event(until)
+        yield process
+
+
+def start(model, state, *flags, **options):
+    return sidecar(model.uri, model.staged.path, model.env, state, *flags, **options)
+
+
+def stream(model, state, rank=0, ranks=1):
+    settings = StreamSettings(buffer_dir=state / "head-start", rank=str(rank), local_ranks=ranks)
+    with contextlib.closing(Progress(state, f"rank-{rank}")) as progress:
+        yield from stream_model(model.staged, settings, progress)
+
+
+def buffered(state):
+    total = 0
+    for name in pieces_in(state / "head-start"):
+        with contextlib.suppress(FileNotFoundError):
+            total += (state / "head-start" / name).stat().st_size
+    return total
+
+
+@pytest.mark.parametrize("size", [4 * MIB, 18 * MIB, 100 * MIB])
+def test_any_buffer_gives_the_right_tensors_with_nothing_fetched_twice(size, model, relay, state):
+    with start(model, state, "--head-start", size) as process:
+        held = buffered(state)
+        assert min(size - PIECE, model.size) < held <= size
+        assert hash_tensors(stream(model, state)) == tensor_hashes(model.files)
+        assert model.size <= relay.bytes_sent(faults.reads(".safetensors")) < model.size + 10_000
+        wait_until(lambda: not buffered(state), process=process, what="the buffer to be freed")
+        metrics = scrape(process.port)
+    assert metrics["load_head_start_bytes_total/0"] == pytest.approx(held, abs=10_000)
+    assert (metrics["load_bytes_total/0"], metrics["head_start_bytes"]) == (model.size, 0)
+
+
+def test_a_piece_is_freed_once_every_local_rank_has_passed_it(model, relay, state):
+    with start(model, state) as process:
+        full = buffered(state)
+        fast, slow = stream(model, state, 0, 2), stream(model, state, 1, 2)
+        assert hash_tensors(fast) == tensor_hashes(model.files)
+        wait_until(lambda: scrape(process.port)["load_bytes_total/0"] == model.size)
+        assert buffered(state) == full
+        first = [next(slow) for _ in range(4)]
+        one_shard = len(model.files[shard_names(model.files)[0]])
+        wait_until(lambda: buffered(state) == full - one_shard, what="the first shard to be freed")
+        assert hash_tensors([*first, *slow]) == tensor_hashes(model.files)
+        wait_until(lambda: not buffered(state))
+    assert not any(map(faults.from_streamer, relay.requests))
+
+
+def test_the_prefetcher_leaves_the_link_to_a_loader_that_has_begun(model, relay, state):
+    rule = relay.inject(
+        faults.stall(after=1000),
+        when=lambda r: bool(r.range) and r.range[0] >= PIECE and not faults.from_streamer(r),
+    )
+    with start(model, state, until="head_start") as process:
+        assert scrape(process.port)["staged"] == 1  # Readiness has not waited for it.
+        wait_until(lambda: rule.hits and buffered(state) >= 2 * PIECE)
+        assert hash_tensors(stream(model, state)) == tensor_hashes(model.files)
+        wait_until(lambda: not list((state / "head-start").iterdir()))
+    assert 0 < relay.bytes_sent(faults.from_streamer) < model.size - PIECE
+
+
+def test_a_killed_prefetcher_is_not_waited_for_and_the_next_one_cleans_up(model, relay, state):
+    relay.link = Link(20e6)
+    with start(model, state, until="head_start") as process:
+        wait_until(lambda: buffered(state))
+        process.stop(signal.SIGKILL)
+    relay.link = Link()
+    assert hash_tensors(stream(model, state)) == tensor_hashes(model.files)
+    assert buffered(state)  # The loader deletes nothing.
+    with start(model, state, until="adopted"):
+        wait_until(lambda: not list((state / "head-start").iterdir()))
+
+
+def test_pieces_that_vanish_in_the_load_are_streamed(model, state):
+    with start(model, state) as process:
+        tensors = stream(model, state)
+        first = next(tensors)
+        assert process.stop().code == 0
+    assert not buffered(state)
+    assert hash_tensors([first, *tensors]) == tensor_hashes(model.files)
+
+
+def test_pieces_of_another_revision_are_never_used(model, state, bucket, other_files, tmp_path):
+    with start(model, state):
+        model.staged = stage(bucket.upload(other_files), tmp_path / "newer")
+        assert hash_tensors(stream(model, state)) == tensor_hashes(other_files)
+        wait_until(lambda: not buffered(state))
+
+
+def test_zero_turns_it_off_and_so_does_a_disk(model, relay, state):
+    with start(model, state, "--head-start", "0", until="adopted"):
+        assert hash_tensors(stream(model, state)) == tensor_hashes(model.files)
+    disk = ROOT / ".tools" / f"absent-{state.name}"
+    with start(model, state, "--head-start", "1Gi", "--head-start-dir", disk, until="head_start_off"):
+        assert not disk.exists()
+    assert relay.bytes_sent(faults.reads(".safetensors")) < model.size + 10_000
+
+
+def test_it_stays_inside_a_small_volume(model, state):
+    def wrap(command):
+        script = 'mount -t tmpfs -o size=30m none "$0" && exec "$@"'
+        return ["unshare", "--mount", "--map-root-user", "sh", "-c", script, state, *command]
+
+    with start(model, state, "--head-start", "1Gi", wrap=wrap) as process:
+        assert PIECE <= process.wait_for_event("head_start_filled")["bytes"] <= 14 * MIB
+
+
+@pytest.fixture
+def large(bucket):
+    return bucket.upload(checkpoint(shards=4, tensors_per_shard=8, tensor_bytes=12 * MIB), "large")
+
+
+@pytest.mark.parametrize("size", ["auto", "10Gi"])
+def test_it_stays_inside_the_writers_memory_limit(size, large, bucket, state, tmp_path):
+    with (
+        MemoryLimit(300 * MIB) as limit,
+        sidecar(large, tmp_path, bucket.store.env, state, "--head-start", size, wrap=limit.around) as process,
+    ):
+        assert 50 * MIB < buffered(state) < 220 * MIB
+        assert process.stop().code == 0
+
+
+def test_the_stream_stays_inside_a_memory_limit_smaller_than_the_model(large, bucket, tmp_path):
+    assert run([MODELSTAGE, "fetch", large, tmp_path], env=bucket.store.env).code == 0
+    with MemoryLimit(380 * MIB) as limit:
+        command = limit.around([sys.executable, "-m", "tests.server.streaming.load", tmp_path, 60])
+        result = run(command, env=bucket.store.env, cwd=ROOT, timeout=180)
+    assert (result.code, len(result.stdout.split())) == (0, 32), result
+    assert result.named("streaming")[0]["ring"] < 100 * MIB

@@ -1,0 +1,109 @@
+"""The ordinary load: the right tensors, from the manifest's connection, with progress."""
+
+import json
+import os
+import struct
+
+import pytest
+import torch
+from safetensors.torch import load, save
+
+from modelstage import ModelstageError, Reason, stage
+from modelstage.status.progress import Progress
+from modelstage_vllm.streaming.stream import stream_model
+from testbed import faults
+from testbed.checkpoints import (
+    checkpoint,
+    hash_tensors,
+    read_files,
+    shard,
+    shard_names,
+    small_files,
+    tensor_hashes,
+)
+
+
+@pytest.mark.parametrize("name", ["moto", "minio", "seaweedfs"])
+def test_every_tensor_arrives_and_no_weight_touches_the_disk(name, request, setenv, tmp_path, model_files):
+    store = request.getfixturevalue(name)
+    setenv(store.env)
+    staged = stage(store.bucket().upload(model_files), tmp_path)
+    assert hash_tensors(stream_model(staged)) == tensor_hashes(model_files)
+    assert sum(map(len, read_files(tmp_path).values())) < 20_000
+
+
+def test_tensors_stay_valid_when_the_model_keeps_them(model):
+    kept = list(stream_model(model.staged))
+    assert hash_tensors(kept) == tensor_hashes(model.files)
+    assert [name for name, _ in kept] == [t.name for read in model.staged.reads() for t in read.tensors]
+
+
+def test_the_loader_reads_each_byte_once_and_never_lists(model, relay):
+    hash_tensors(stream_model(model.staged))
+    assert relay.bytes_sent(faults.from_streamer) == model.size
+    assert not any(map(faults.is_listing, relay.requests))
+
+
+def test_the_manifest_decides_the_connection_and_the_environment_is_put_back(model, setenv):
+    closed = "http://127.0.0.1:1"
+    setenv(dict.fromkeys(["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "RUNAI_STREAMER_S3_ENDPOINT"], closed))
+    setenv({"AWS_DEFAULT_REGION": "eu-north-1", "RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING": "1"})
+    before = dict(os.environ)
+    assert hash_tensors(stream_model(model.staged)) == tensor_hashes(model.files)
+    assert dict(os.environ) == before
+
+
+def test_progress_counts_delivered_bytes(model):
+    progress = Progress()
+    seen = [progress.record.load.loaded_bytes for _ in stream_model(model.staged, progress=progress)]
+    assert seen == [model.size * n // 12 for n in range(1, 13)]
+    load = progress.record.load
+    assert (load.expected_bytes, load.active) == (model.size, False)
+    assert load.seconds > 0
+
+
+@pytest.mark.parametrize("ordered", ["1", "0"])
+def test_every_dtype_and_shape_equals_the_librarys(ordered, bucket, setenv, tmp_path):
+    noise = torch.randint(0, 255, (4, 16), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    dtypes = (torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int64, torch.int8, torch.float64)
+    tensors = {str(dtype): noise.clone().view(dtype) for dtype in dtypes}
+    tensors |= {"scalar": torch.tensor(2.5), "empty": torch.zeros(0, 3), "mask": noise > 9}
+    setenv(bucket.store.env | {"RUNAI_STREAMER_ORDERED_YIELD": ordered})
+    staged = stage(bucket.upload(small_files() | {"model.safetensors": save(tensors)}), tmp_path)
+    assert load(save({name: t.clone() for name, t in stream_model(staged)})).keys() == tensors.keys()
+    assert save({name: t.clone() for name, t in stream_model(staged)}) == save(tensors)
+
+
+def test_a_tensor_at_an_odd_offset_is_usable(bucket, setenv, tmp_path):
+    entries = {
+        "byte": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]},
+        "odd": {"dtype": "F32", "shape": [2], "data_offsets": [1, 9]},
+    }
+    header = json.dumps(entries).encode().ljust(256)
+    content = struct.pack("<Q", len(header)) + header + struct.pack("<Bff", 7, 1.5, -2.0)
+    setenv(bucket.store.env)
+    staged = stage(bucket.upload(small_files() | {"model.safetensors": content}), tmp_path)
+    assert {name: t.tolist() for name, t in stream_model(staged)} == {"byte": [7], "odd": [1.5, -2.0]}
+
+
+def test_leftover_shards_are_never_streamed(bucket, setenv, tmp_path):
+    files = checkpoint()
+    stale = shard(tensor_hashes(files), seed=9)
+    setenv(bucket.store.env)
+    staged = stage(bucket.upload(files | {"a-old.safetensors": stale, "z-old.safetensors": stale}), tmp_path)
+    assert hash_tensors(stream_model(staged)) == tensor_hashes(files)
+
+
+def test_a_header_that_changed_on_the_volume_is_refused(model):
+    path = model.staged.path / shard_names(model.files)[1]
+    path.write_bytes(path.read_bytes().replace(b"F32", b"I32"))
+    with pytest.raises(ModelstageError) as caught:
+        next(stream_model(model.staged))
+    assert caught.value.reason is Reason.STAGE_DAMAGED
+
+
+def test_an_abandoned_stream_does_not_spoil_the_next(model):
+    first = stream_model(model.staged)
+    next(first)
+    first.close()
+    assert hash_tensors(stream_model(model.staged)) == tensor_hashes(model.files)

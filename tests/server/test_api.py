@@ -1,0 +1,79 @@
+"""The arguments themselves. tests/end_to_end runs an engine on them."""
+
+import asyncio
+import gc
+import os
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from modelstage import ModelstageError, Reason, StagedModel
+from modelstage_vllm import compat, engine_args
+from testbed.checkpoints import checkpoint, shard
+from testbed.process import ROOT
+
+
+@pytest.fixture
+def uri(bucket, setenv):
+    setenv(bucket.store.env)
+    return bucket.upload(checkpoint(), "org/tiny")
+
+
+def test_the_staged_directory_outlives_every_object_and_keeps_its_path(uri):
+    path = engine_args(uri)["model"]
+    gc.collect()
+    assert (Path(path) / "config.json").is_file()
+    assert engine_args(f"{uri}/")["model"] == path
+
+
+def test_our_options_and_vllms_arguments_are_told_apart(uri, tmp_path):
+    extra = {"concurrency": 4}
+    arguments = engine_args(
+        uri, cache_dir=tmp_path, timeout=9, max_model_len=64, model_loader_extra_config=extra
+    )
+    staged = StagedModel.open(arguments["model"])
+    assert staged.path.is_relative_to(tmp_path)
+    assert arguments == {
+        "model": str(staged.path),
+        "load_format": "modelstage",
+        "served_model_name": "tiny",
+        "max_model_len": 64,
+        "model_loader_extra_config": {
+            "concurrency": 4,
+            "modelstage": {"timeout": "9", "expect_revision": staged.revision},
+        },
+    }
+    assert extra == {"concurrency": 4}
+    assert engine_args(staged, served_model_name="mine")["served_model_name"] == "mine"
+
+
+def test_it_works_inside_an_event_loop_and_lets_our_plugin_load(uri, setenv):
+    async def main():
+        return engine_args(uri)
+
+    setenv({"VLLM_PLUGINS": ""})
+    assert asyncio.run(main())["load_format"] == "modelstage"
+    assert os.environ["VLLM_PLUGINS"] == "modelstage"
+
+
+def test_companions_are_checked_before_any_engine_exists(uri, bucket):
+    adapter = bucket.upload({"adapter_config.json": b"{}", "adapter_model.safetensors": shard(["a"])}, "lora")
+    assert engine_args(uri, lora_modules={"a": adapter})["enable_lora"] is True
+    for wrong, reason in [
+        ({"lora_modules": {"a": uri}}, Reason.WRONG_KIND),
+        ({"speculative_config": {"model": adapter}}, Reason.WRONG_KIND),
+        ({"tokenizer": adapter}, Reason.MODEL_NOT_FOUND),
+        ({"load_format": "auto"}, Reason.BAD_SETTING),
+    ]:
+        with pytest.raises(ModelstageError) as caught:
+            engine_args(uri, **wrong)
+        assert caught.value.reason is reason
+
+
+def test_the_supported_range_is_the_declared_one_and_this_environment_is_in_it():
+    extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["server"]
+    for requirement in extra:
+        name, span = requirement.replace("[s3]", "").split(">=")
+        assert span == "{}.{},<{}.{}".format(*compat.SUPPORTED[name][0], *compat.SUPPORTED[name][1])
+    assert compat.untested() == []

@@ -1,0 +1,209 @@
+"""Each `replica` is a pod: its own disk, at the same paths, and a shelf that all share."""
+
+import asyncio
+import hashlib
+import io
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from modelstage import stage
+from modelstage.options import Options
+from modelstage.status.progress import Progress
+from modelstage.system.tasks import together
+from modelstage_vllm.engine.flags import Flags
+from modelstage_vllm.warm_cache.archive import unpack
+from modelstage_vllm.warm_cache.cache import WarmCache
+from testbed import faults
+from testbed.checkpoints import checkpoint, read_files, small_files, write_files
+
+CACHES = {"vllm/modelinfos/llama.json": b"{}", "inductor/ab/kernel.so": b"\x7fELF" * 1000}
+
+
+class Replica:
+    def __init__(self, staged, place, disk, flags=(), **options):
+        self.progress = Progress()
+        options = Options.read({"warm_cache": place, "cache_dir": disk, **options})
+        self.cache = WarmCache(staged, Flags(list(flags)), options, self.progress)
+        asyncio.run(self.cache.restore())
+        self.result = self.progress.record.warm_cache
+        self.folder = Path(self.cache.environment["VLLM_CACHE_ROOT"]).parent
+
+    def serve(self, files=CACHES):
+        write_files(files, self.folder)
+        asyncio.run(self.cache.publish())
+
+
+@pytest.fixture
+def staged(bucket, relay, setenv, tmp_path):
+    setenv(relay.env)
+    return stage(bucket.upload(checkpoint()), tmp_path / "model")
+
+
+@pytest.fixture(params=["bucket", "volume"])
+def place(request, bucket, tmp_path):
+    return bucket.uri("warm") if request.param == "bucket" else str(tmp_path / "shelf")
+
+
+@pytest.fixture
+def replica(staged, tmp_path):
+    def start(place, *flags, model=staged, **options):
+        shutil.rmtree(tmp_path / "disk", ignore_errors=True)
+        return Replica(model, place, tmp_path / "disk", flags, **options)
+
+    return start
+
+
+def events(capsys, name):
+    lines = map(json.loads, capsys.readouterr().err.splitlines())
+    return [line for line in lines if line["event"] == name]
+
+
+def test_a_later_replica_gets_what_the_first_published(replica, place):
+    first = replica(place, "--port", "1", "--api-key", "one")
+    first.serve(CACHES | {"inductor/precompiled_headers/big.gch": b"x"})
+    second = replica(place, "--port", "2", "--api-key", "two")
+    assert (first.result, second.result) == ("miss", "hit")
+    assert read_files(second.folder) == CACHES
+
+
+def test_the_startup_plan_and_the_kernel_caches_travel_unless_the_user_says_no(replica, place, setenv):
+    first = replica(place)
+    names = ("VLLM_CACHE_ROOT", "TILELANG_CACHE_DIR", "CUTE_DSL_CACHE_DIR", "MINFER_FMHA_CACHE_DIR")
+    for name in names:
+        write_files({"made": name.encode()}, Path(first.cache.environment[name]))
+    first.serve({})
+    setenv({"FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "0"})
+    variables = replica(place).cache.environment
+    assert [Path(variables[name], "made").read_text() for name in names] == list(names)
+    assert (variables["VLLM_ENABLE_STARTUP_PLAN"], variables["FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED"]) == (
+        "1",
+        "0",
+    )
+
+
+def test_it_is_off_across_nodes(staged, tmp_path, capsys):
+    options = Options.read({"warm_cache": str(tmp_path / "shelf"), "cache_dir": tmp_path / "disk"})
+    cache = WarmCache(staged, Flags(["--nnodes", "2"]), options, Progress())
+    asyncio.run(cache.restore())
+    assert cache.environment == {}
+    assert events(capsys, "warm_cache_off")
+
+
+def test_a_miss_says_what_differed(replica, place, bucket, setenv, tmp_path, capsys):
+    replica(place, "-tp", "2").serve()
+    changed = stage(bucket.upload(checkpoint() | small_files(hidden_size=8)), tmp_path / "model")
+    setenv({"VLLM_USE_AOT_COMPILE": "0"})
+    assert replica(place, "--tensor-parallel-size=4", model=changed).result == "miss"
+    differs = [line.partition(":")[0] for line in events(capsys, "warm_cache_miss")[-1]["differs"]]
+    assert differs == ["--tensor-parallel-size", "VLLM_USE_AOT_COMPILE", "config.json"]
+
+
+def test_new_weights_under_the_same_config_still_hit(replica, place, bucket, tmp_path):
+    replica(place).serve()
+    assert replica(place, model=stage(bucket.upload(checkpoint(seed=5)), tmp_path / "model")).result == "hit"
+
+
+def test_no_flag_or_variable_is_published_in_the_clear(replica, setenv, tmp_path):
+    setenv({"VLLM_API_KEY": "hunter2-key", "VLLM_ANYTHING": "hunter2-other"})
+    replica(str(tmp_path / "shelf"), "--some-future-token", "hunter2-flag").serve()
+    (entry,) = (tmp_path / "shelf").glob("*.json")
+    assert "--some-future-token" in entry.read_text()
+    assert "hunter2" not in entry.read_text()
+
+
+def test_a_read_only_replica_publishes_nothing(replica, place):
+    replica(place, warm_cache_read_only=True).serve()
+    assert replica(place).result == "miss"
+
+
+def test_publishers_that_race_leave_one_whole_cache(staged, replica, place, tmp_path):
+    racers = [Replica(staged, place, tmp_path / f"disk-{n}") for n in range(4)]
+    contents = [{"vllm/a": bytes([n]) * 100_000, "vllm/b": bytes([n])} for n in range(4)]
+    for racer, files in zip(racers, contents, strict=True):
+        write_files(files, racer.folder)
+    asyncio.run(together(racer.cache.publish() for racer in racers))
+    assert read_files(replica(place).folder) in contents
+
+
+@pytest.mark.parametrize("damage", ["flipped", "deleted", "entry", "format"])
+def test_a_broken_cache_is_not_used_and_is_replaced(damage, replica, tmp_path):
+    shelf = tmp_path / "shelf"
+    replica(str(shelf)).serve()
+    (archive,), (entry,) = shelf.glob("*.tar.gz"), shelf.glob("*.json")
+    if damage == "flipped":
+        archive.write_bytes(tar_of({"vllm/evil.py": b"pass"}))
+    elif damage == "deleted":
+        archive.unlink()
+    else:
+        entry.write_text(
+            "{" if damage == "entry" else json.dumps(json.loads(entry.read_text()) | {"format": 2})
+        )
+    broken = replica(str(shelf))
+    assert (broken.result, read_files(broken.folder)) == ("broken", {})
+    broken.serve()
+    assert read_files(replica(str(shelf)).folder) == CACHES
+
+
+@pytest.mark.parametrize("fault", [faults.error(403, "AccessDenied"), faults.error(503), faults.stall()])
+def test_a_store_that_fails_costs_only_the_cache(fault, replica, bucket, relay, capsys):
+    relay.inject(fault)
+    failed = replica(bucket.uri("warm"), timeout=1)
+    failed.serve()
+    assert failed.result == "broken"
+    assert events(capsys, "warm_cache_unpublished")
+
+
+def test_a_cache_that_vllm_failed_with_is_dropped_and_replaced(replica, place):
+    assert not replica(place).cache.discard()
+    replica(place).serve({"vllm/bad": b"bad"})
+    second = replica(place)
+    assert second.cache.discard()
+    second.serve()
+    assert read_files(replica(place).folder) == CACHES
+
+
+def test_format_1_is_still_read(replica, tmp_path, capsys):
+    """Written by hand from docs/warm-cache.md, not by the code under test."""
+    shelf = tmp_path / "shelf"
+    replica(str(shelf)).serve()
+    (entry,) = shelf.glob("*.json")
+    facts, data = json.loads(entry.read_text())["facts"], tar_of({"vllm/kept": b"kept"})
+    shutil.rmtree(shelf)
+    key = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+    digest = hashlib.sha256(data).hexdigest()
+    record = json.dumps({"format": 1, "facts": facts, "sha256": digest}).encode()
+    write_files({f"{digest}.tar.gz": data, f"{key}.json": record}, shelf)
+    assert read_files(replica(str(shelf)).folder) == {"vllm/kept": b"kept"}
+
+
+def tar_of(files, kind=tarfile.REGTYPE, link=""):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w:gz") as tar:
+        for name, data in files.items():
+            member = tarfile.TarInfo(name)
+            member.size, member.type, member.linkname = len(data), kind, link
+            tar.addfile(member, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("../outside", tarfile.REGTYPE),
+        ("{root}/outside", tarfile.REGTYPE),
+        ("a/../../outside", tarfile.REGTYPE),
+        ("link", tarfile.SYMTYPE),
+        ("link", tarfile.LNKTYPE),
+        ("pipe", tarfile.FIFOTYPE),
+    ],
+)
+def test_an_archive_cannot_reach_outside_its_folder(name, kind, tmp_path):
+    (tmp_path / "archive").write_bytes(tar_of({name.format(root=tmp_path): b""}, kind, str(tmp_path)))
+    (tmp_path / "inside").mkdir()
+    with pytest.raises(ValueError, match="not a plain file inside"):
+        unpack(tmp_path / "archive", tmp_path / "inside")
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["archive", "inside"]
