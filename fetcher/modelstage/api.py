@@ -10,7 +10,7 @@ from typing import Any
 from modelstage.errors import ModelstageError, Reason
 from modelstage.options import Options
 from modelstage.staged import StagedModel
-from modelstage.stores.s3.uri import Source, parse_source
+from modelstage.stores.s3.uri import Location, parse_source
 from modelstage.system.environment import variable
 from modelstage.system.files import make_folder, volume_errors
 from modelstage.system.tasks import run_blocking
@@ -28,7 +28,7 @@ def stage(src: str, dest: str | os.PathLike[str] | None = None, **options: Any) 
 async def stage_async(src: str, dest: str | os.PathLike[str] | None = None, **options: Any) -> StagedModel:
     """`stage`, to be awaited."""
     # Late, because the S3 client takes half a second to import and every vLLM process imports this package.
-    from modelstage.staging.resolve import Request
+    from modelstage.staging.resolve import StageRequest
     from modelstage.staging.stage import stage_model
     from modelstage.status.progress import Progress
     from modelstage.stores.s3.settings import resolve_connection
@@ -36,11 +36,11 @@ async def stage_async(src: str, dest: str | os.PathLike[str] | None = None, **op
     settings, source = Options.read(options), parse_source(src)
     connection = resolve_connection(settings)
     folder = default_destination(source, connection.endpoint, settings) if dest is None else dest
-    request = Request.of(source, settings)
+    request = StageRequest.of(source, settings)
     return await stage_model(request, Path(os.path.abspath(folder)), connection, settings.timeout, Progress())
 
 
-def default_destination(source: Source, endpoint: str | None, options: Options, variant: str = "") -> Path:
+def default_destination(source: Location, endpoint: str | None, options: Options, variant: str = "") -> Path:
     """The same path on every start and node, since vLLM keys its compile cache by it."""
     choices = options.include, options.exclude, options.weights, options.ignore_index, variant
     digest = hashlib.sha256(repr((str(source), endpoint, choices)).encode()).hexdigest()

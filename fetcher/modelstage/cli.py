@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from modelstage.errors import ModelstageError, Reason, named
+from modelstage.errors import ModelstageError, Reason, as_failure
 from modelstage.options import Options, flag_of, variable_of
 from modelstage.status.logs import report_failure
 from modelstage.system.environment import variable
@@ -58,10 +58,10 @@ def fetch(pairs: tuple[str, ...], **given: Any) -> None:
 def check(src: str, as_json: bool, **given: Any) -> None:
     """Check the connection and the model, and write nothing."""
     from modelstage.commands.check import check
-    from modelstage_vllm.bench.measure import native_read
+    from modelstage_vllm.bench.measure import streamer_read
 
     given["timeout"] = given["timeout"] or variable(variable_of("timeout")) or _CHECK_TIMEOUT
-    report = asyncio.run(check(src, given, native_read))
+    report = asyncio.run(check(src, given, streamer_read))
     print(report.as_json() if as_json else report.as_text())
     sys.exit(report.error.reason.exit_code if report.error else 0)
 
@@ -119,5 +119,5 @@ def main() -> None:
     except click.Abort:
         sys.exit(128 + signal.SIGINT)
     except Exception as error:
-        failure = named(error)
+        failure = as_failure(error)
     sys.exit(report_failure(failure, shared["termination_log"]))

@@ -86,7 +86,7 @@ class ModelstageError(Exception):
         return ModelstageError, (self.reason, self.problem, self.remedy)
 
 
-def named(error: BaseException) -> ModelstageError:
+def as_failure(error: BaseException) -> ModelstageError:
     """The error itself if it is one of ours, else a report of a bug."""
     if isinstance(error, ModelstageError):
         return error
@@ -99,7 +99,7 @@ def named(error: BaseException) -> ModelstageError:
     return bug
 
 
-def some(names: list[str], most: int = 5) -> str:
+def abbreviate(names: list[str], most: int = 5) -> str:
     """The first few of a list, for a message."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest

@@ -7,7 +7,7 @@ import msgspec
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.model.layout import Kind
-from modelstage.model.listing import Stored
+from modelstage.model.listing import StoredObject
 from modelstage.model.paths import MANIFEST_NAME, is_ours, is_safe
 from modelstage.model.skip_rules import Selection
 from modelstage.stores.connection import Connection
@@ -37,8 +37,8 @@ class Shard:
     """Not in the index: streamed only for a model that asks for it."""
 
     @property
-    def stored(self) -> Stored:
-        return Stored(self.key, self.size, self.etag)
+    def stored(self) -> StoredObject:
+        return StoredObject(self.key, self.size, self.etag)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from modelstage.manifest import RESTAGE, Manifest, Shard, StagedFile, read_manif
 from modelstage.model.headers import Tensor, parse_header
 from modelstage.system.files import sha256_of, try_lock
 
-_WRITER_PATIENCE = 30.0
+_WRITER_WAIT_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class StagedModel:
     def open(cls, path: str | os.PathLike[str]) -> "StagedModel":
         """Read the manifest and check every file against it. An update under way is waited for."""
         folder = Path(os.path.abspath(path))
-        deadline = time.monotonic() + _WRITER_PATIENCE
+        deadline = time.monotonic() + _WRITER_WAIT_SECONDS
         while os.access(folder, os.R_OK) and folder.is_dir() and time.monotonic() < deadline:
             with try_lock(folder, shared=True) as quiet:
                 try:

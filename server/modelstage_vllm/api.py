@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from modelstage.options import OPTION_NAMES, Options
-from modelstage.system.tasks import run_blocking, together
+from modelstage.system.tasks import gather_or_cancel, run_blocking
 from modelstage_vllm.engine.model_checks import check_kind, check_ranks
 from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY, LOAD_FORMAT
 from modelstage_vllm.engine.setup import WORKER_OPTIONS, check_load_format, prepare_environment
@@ -74,7 +74,7 @@ async def _engine_args(model: str, ours: Mapping[str, Any], arguments: dict[str,
         arguments[name] = copy.copy(arguments[name])  # The caller's own stays as it is.
     adapters = dict(arguments.pop("lora_modules", None) or {})
     by_modality = arguments.get("default_mm_loras") or {}
-    await together(
+    await gather_or_cancel(
         [
             replace(arguments, "tokenizer", "tokenizer"),
             replace(arguments, "spec_model", "model"),

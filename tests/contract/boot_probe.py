@@ -38,14 +38,14 @@ def main():
 
     from vllm.platforms import current_platform
 
-    from modelstage_vllm.boot.hazards import speaks_against_fork
+    from modelstage_vllm.boot.hazards import discourages_fork
 
     found["platform"] = type(current_platform).__name__
-    found["flags"] = {line: speaks_against_fork(Flags(line.split())) for line in sys.argv[1:]}
+    found["flags"] = {line: discourages_fork(Flags(line.split())) for line in sys.argv[1:]}
     os.environ["VLLM_ENABLE_CUDA_COMPATIBILITY"] = "1"
-    found["compatibility"] = speaks_against_fork(Flags([]))
+    found["compatibility"] = discourages_fork(Flags([]))
     threading.Thread(target=threading.Event().wait, name="theirs", daemon=True).start()
-    found["thread"] = speaks_against_fork(Flags([]))
+    found["thread"] = discourages_fork(Flags([]))
     print(json.dumps(found))
 
 

@@ -7,23 +7,23 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from modelstage.commands.check_report import STEPS, ModelSummary, Report
-from modelstage.errors import ModelstageError, Reason, named
+from modelstage.errors import ModelstageError, Reason, as_failure
 from modelstage.manifest import Manifest
 from modelstage.model import limits
 from modelstage.model.headers import header_length
 from modelstage.model.plan import Plan
-from modelstage.model.small_files import bytes_to_review, review
+from modelstage.model.small_files import bytes_to_check, check_small_files
 from modelstage.options import Options
 from modelstage.staged import ShardRead, shard_read
-from modelstage.staging.resolve import Request, Survey
+from modelstage.staging.resolve import StageRequest, Survey
 from modelstage.status.progress import Progress
 from modelstage.stores.s3.settings import resolve_connection
 from modelstage.stores.s3.store import Store
 from modelstage.stores.s3.uri import parse_source
 from modelstage.system.sizes import MIB
-from modelstage.system.tasks import together
+from modelstage.system.tasks import gather_or_cancel
 
-NativeRead = Callable[[Manifest, ShardRead, float], Awaitable[str | None]]
+StreamerRead = Callable[[Manifest, ShardRead, float], Awaitable[str | None]]
 """Reads through the streamer and returns the SHA-256 of what came; None if it is not installed."""
 
 # One request walks the first steps at once, so its failure says how far it got.
@@ -41,12 +41,12 @@ _STEP_OF = {
 }
 
 
-async def check(text: str, given: dict[str, Any], native_read: NativeRead) -> Report:
+async def check(text: str, given: dict[str, Any], streamer_read: StreamerRead) -> Report:
     report = Report()
     with contextlib.suppress(ModelstageError):  # It is in the report.
         with _step(report, "settings"):
             options = Options.read(given)
-            request = Request.of(parse_source(text), options)
+            request = StageRequest.of(parse_source(text), options)
             connection = resolve_connection(options)
             report.source = str(request.source)
             report.passed("settings", f"endpoint {connection.url}")
@@ -54,7 +54,7 @@ async def check(text: str, given: dict[str, Any], native_read: NativeRead) -> Re
             survey = Survey(store, request)
             await _reach(report, store, survey)
             plan = await _judge(report, store, survey)
-            await _read(report, store, survey.manifest(plan, {}), plan, native_read)
+            await _read(report, store, survey.manifest(plan, {}), plan, streamer_read)
     return report
 
 
@@ -62,7 +62,7 @@ async def _reach(report: Report, store: Store, survey: Survey) -> None:
     try:
         await survey.list()
     except Exception as error:
-        failure = named(error)
+        failure = as_failure(error)
         step = _STEP_OF.get(failure.reason, "listing")
         if store.credentials is None and not store.connection.anonymous and step != "settings":
             step = "credentials"  # They are resolved before the store is contacted at all.
@@ -100,7 +100,7 @@ async def _judge(report: Report, store: Store, survey: Survey) -> Plan:
         async def read_start(path: str) -> None:
             nonlocal header_bytes
             stored = plan.files[path]
-            starts[path] = await store.read(stored, 0, bytes_to_review(plan, path))
+            starts[path] = await store.read(stored, 0, bytes_to_check(plan, path))
             if path.endswith(".safetensors"):
                 length = header_length(starts[path], stored.size, path)
                 header_bytes += length
@@ -108,15 +108,15 @@ async def _judge(report: Report, store: Store, survey: Survey) -> Plan:
                 starts[path] += await store.read(stored, len(starts[path]), length)
 
         with survey.in_context():
-            await together(map(read_start, plan.files))
+            await gather_or_cancel(map(read_start, plan.files))
             await survey.confirm()
-            report.warnings += review(plan, lambda path, count: starts[path][:count])
+            report.warnings += check_small_files(plan, lambda path, count: starts[path][:count])
         report.passed("files", f"{len(plan.files)} to stage")
     return plan
 
 
 async def _read(
-    report: Report, store: Store, manifest: Manifest, plan: Plan, native_read: NativeRead
+    report: Report, store: Store, manifest: Manifest, plan: Plan, streamer_read: StreamerRead
 ) -> None:
     reads = (shard_read(path, manifest.shards[path], shard.header.raw) for path, shard in plan.shards.items())
     found = next(((read.shard, t) for read in reads for t in reversed(read.tensors) if t.size), None)
@@ -131,7 +131,7 @@ async def _read(
         report.passed("ranged read", f"{size} bytes of {shard.key}")
     with _step(report, "streamer"):
         sample = ShardRead(shard, [tensor._replace(dtype="U8", shape=(size,), size=size)])
-        digest = await native_read(manifest, sample, store.timeout)
+        digest = await streamer_read(manifest, sample, store.timeout)
         if digest is None:
             report.skipped("streamer", "not installed here")
         elif digest == hashlib.sha256(data).hexdigest():
@@ -149,8 +149,8 @@ def _step(report: Report, step: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        report.failed(step, named(error))
-        raise named(error) from None
+        report.failed(step, as_failure(error))
+        raise as_failure(error) from None
 
 
 def _summarise(plan: Plan) -> ModelSummary:

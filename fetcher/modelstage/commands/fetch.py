@@ -14,8 +14,8 @@ from modelstage.status.logs import log
 from modelstage.status.monitor import monitored
 from modelstage.status.progress import Progress
 from modelstage.status.records import FETCHER, read_records
-from modelstage.stores.s3.uri import Source, parse_source
-from modelstage.system.tasks import in_thread, together
+from modelstage.stores.s3.uri import Location, parse_source
+from modelstage.system.tasks import gather_or_cancel, in_thread
 
 SIDECAR_ADDRESS = ("", 9400)
 
@@ -33,7 +33,7 @@ def fetch(arguments: tuple[str, ...], options: Options) -> NoReturn:
     exit_now(run_command(work, options, progress))
 
 
-def _pairs(arguments: tuple[str, ...]) -> list[tuple[Source, Path]]:
+def _pairs(arguments: tuple[str, ...]) -> list[tuple[Location, Path]]:
     if not arguments or len(arguments) % 2:
         raise ModelstageError(
             Reason.BAD_SETTING,
@@ -52,13 +52,13 @@ def _pairs(arguments: tuple[str, ...]) -> list[tuple[Source, Path]]:
     return list(zip(sources, folders, strict=True))
 
 
-async def _run(pairs: list[tuple[Source, Path]], options: Options, progress: Progress) -> int:
+async def _run(pairs: list[tuple[Location, Path]], options: Options, progress: Progress) -> int:
     async with monitored(progress, options.listen or (SIDECAR_ADDRESS if options.sidecar else None)):
         # The S3 client is slow to import, and the routes must answer meanwhile.
         await in_thread(lambda: importlib.import_module("modelstage.staging.stage"))
-        from modelstage.pieces.head_start import give_head_start
+        from modelstage.pieces.head_start import run_head_start
 
-        models = await together(
+        models = await gather_or_cancel(
             _stage(source, dest, options, progress, first=number == 0)
             for number, (source, dest) in enumerate(pairs)
         )
@@ -68,19 +68,19 @@ async def _run(pairs: list[tuple[Source, Path]], options: Options, progress: Pro
             result = {"source": model.manifest.source, "dest": str(model.path), "revision": model.revision}
             print(json.dumps(result), flush=True)
         if options.sidecar:
-            await give_head_start(models[0], options, progress)
+            await run_head_start(models[0], options, progress)
             await asyncio.Event().wait()
     return 0
 
 
 async def _stage(
-    source: Source, dest: Path, options: Options, progress: Progress, *, first: bool
+    source: Location, dest: Path, options: Options, progress: Progress, *, first: bool
 ) -> StagedModel:
-    from modelstage.staging.resolve import Request
+    from modelstage.staging.resolve import StageRequest
     from modelstage.staging.stage import stage_model
     from modelstage.stores.s3.settings import resolve_connection
 
-    request, connection = Request.of(source, options, pinned=first), resolve_connection(options)
+    request, connection = StageRequest.of(source, options, pinned=first), resolve_connection(options)
     if options.sidecar:
         # vLLM may be running on these files, and the store may be down: neither may disturb the other.
         try:

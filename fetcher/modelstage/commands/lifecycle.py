@@ -8,7 +8,7 @@ import sys
 from collections.abc import Coroutine
 from typing import Any, NoReturn
 
-from modelstage.errors import named
+from modelstage.errors import as_failure
 from modelstage.options import Options
 from modelstage.status.logs import report_failure
 from modelstage.status.progress import Progress
@@ -36,8 +36,8 @@ def run_command(work: Coroutine[Any, Any, int], options: Options, progress: Prog
     try:
         return asyncio.new_event_loop().run_until_complete(work)
     except Exception as error:
-        progress.failed(named(error))
-        return report_failure(named(error), options.termination_log)
+        progress.failed(as_failure(error))
+        return report_failure(as_failure(error), options.termination_log)
     finally:
         progress.close()
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from modelstage.errors import ModelstageError, Reason, some
+from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.model import skip_rules
-from modelstage.model.listing import Listing, Stored
+from modelstage.model.listing import Listing, StoredObject
 from modelstage.model.paths import check_paths
 
 Kind = Literal["model", "presharded", "adapter", "tokenizer"]
@@ -24,9 +24,9 @@ _UNSTREAMABLE = re.compile(r".*\.(bin|pt|pth|gguf|ckpt|h5|msgpack|onnx)")
 @dataclass(frozen=True)
 class Layout:
     kind: Kind
-    files: dict[str, Stored]
+    files: dict[str, StoredObject]
     """To be staged whole, unless the index turns out to name them as shards."""
-    candidates: dict[str, Stored]
+    candidates: dict[str, StoredObject]
     """Top-level safetensors of the chosen set."""
     index: str | None
     skipped: dict[str, str]
@@ -46,7 +46,7 @@ def choose_layout(
     listing: Listing, selection: skip_rules.Selection, *, tokenizer: bool = False
 ) -> Layout | None:
     """None if no model (or tokenizer, if that is what is wanted) is in the folder itself."""
-    kept, skipped = skip_rules.sift(listing, selection)
+    kept, skipped = skip_rules.filter_listing(listing, selection)
     top = {path for path in kept if "/" not in path}
     weights = {path for path in top if path.endswith(".safetensors") and not path.startswith("adapter_model")}
     kind: Kind
@@ -88,7 +88,7 @@ def _choose_set(
         if not (has_mistral if mistral else ordinary or presharded or HF_INDEX in top):
             raise ModelstageError(
                 Reason.SHARD_MISSING,
-                f"--weights is {selection.weights}, but the only shards are {some(sorted(weights))}.",
+                f"--weights is {selection.weights}, but the only shards are {abbreviate(sorted(weights))}.",
                 "Leave --weights at auto.",
             )
 
@@ -118,7 +118,7 @@ def _refuse_weightless(listing: Listing, top: set[str], skipped: dict[str, str])
     ]:
         raise ModelstageError(
             Reason.SHARD_MISSING,
-            f"Every shard is excluded: {some(excluded)}.",
+            f"Every shard is excluded: {abbreviate(excluded)}.",
             "Shards are streamed, never downloaded, so leave them out of --exclude and KServe's patterns.",
         )
     has_config = bool(top & {"config.json", "params.json"})
@@ -129,7 +129,7 @@ def _refuse_weightless(listing: Listing, top: set[str], skipped: dict[str, str])
     if (others := [path for path in names if _UNSTREAMABLE.fullmatch(path)]) and (has_config or not deeper):
         raise ModelstageError(
             Reason.SAFETENSORS_REQUIRED,
-            f"The only weights are {some(others)}, and streaming needs safetensors.",
+            f"The only weights are {abbreviate(others)}, and streaming needs safetensors.",
             "Convert the model (transformers' save_pretrained does) and upload the .safetensors files.",
         )
     if has_config and not deeper:

@@ -9,7 +9,7 @@ MAX_DEPTH = 16
 MAX_HEADER_BYTES = 100_000_000  # The safetensors library's own limit.
 MAX_TOTAL_HEADER_BYTES = 256 * MIB
 MAX_INDEX_BYTES = 128 * MIB
-MAX_REVIEWED_BYTES = 384 * MIB
+MAX_CHECKED_BYTES = 384 * MIB
 MAX_TENSORS = 1_000_000
 # Parsed JSON takes memory by its items rather than its bytes, so they are counted first.
 MAX_JSON_MEMBERS = 2_000_000

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class StoredObject:
     """One version of one object."""
 
     key: str
@@ -16,7 +16,7 @@ class Stored:
 class Listing:
     """Paths here are relative to the model's folder. Those of folders end in a slash."""
 
-    objects: dict[str, Stored]
+    objects: dict[str, StoredObject]
     folders: frozenset[str] = frozenset()
     skipped_folders: dict[str, str] = field(default_factory=dict)
     """Those that were not entered, each with the reason."""

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 import msgspec
 
-from modelstage.errors import ModelstageError, Reason, some
+from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.model import contents, limits
 from modelstage.model.headers import Tensor
 from modelstage.model.layout import Kind, Layout, rank_of
-from modelstage.model.listing import Stored
+from modelstage.model.listing import StoredObject
 from modelstage.model.skip_rules import SMALL_WEIGHTS
 
 _USUAL_SHARD = re.compile(r"model(\.safetensors)?(-\d+-of-(?P<count>\d+))?\.safetensors")
@@ -41,7 +41,7 @@ class Header:
 
 @dataclass(frozen=True)
 class PlannedShard:
-    stored: Stored
+    stored: StoredObject
     header: Header
     skip: tuple[str, ...] = ()
     side: bool = False
@@ -50,13 +50,13 @@ class PlannedShard:
 @dataclass(frozen=True)
 class Plan:
     kind: Kind
-    files: dict[str, Stored]
+    files: dict[str, StoredObject]
     shards: dict[str, PlannedShard]
     skipped: dict[str, str]
     warnings: list[str]
 
     @property
-    def objects(self) -> dict[str, Stored]:
+    def objects(self) -> dict[str, StoredObject]:
         return self.files | {path: shard.stored for path, shard in self.shards.items()}
 
     @property
@@ -85,7 +85,7 @@ def parse_index(data: bytes, path: str) -> dict[str, str]:
     return {name: normal[shard] for name, shard in weight_map.items()}
 
 
-def main_shards(layout: Layout, weight_map: Mapping[str, str] | None) -> dict[str, Stored]:
+def main_shards(layout: Layout, weight_map: Mapping[str, str] | None) -> dict[str, StoredObject]:
     if weight_map is None:
         if not layout.candidates:
             raise ModelstageError(
@@ -100,7 +100,7 @@ def main_shards(layout: Layout, weight_map: Mapping[str, str] | None) -> dict[st
         replaced = any(_USUAL_SHARD.fullmatch(path) for path in layout.candidates.keys() - named)
         raise ModelstageError(
             Reason.SHARD_MISSING,
-            f"{layout.index} names {len(named)} shards, and {len(missing)} missing: {some(shown)}.",
+            f"{layout.index} names {len(named)} shards, and {len(missing)} missing: {abbreviate(shown)}.",
             "Upload what is missing." + (f" {_STALE_REMEDY}" if replaced else ""),
         )
     return {path: present[path] for path in named}
@@ -124,7 +124,7 @@ def make_plan(
         homes, skips = _assign(sound, weight_map or {}, layout.index)
     if main and not any(header.names for header in sound.values()):
         raise ModelstageError(
-            Reason.SHARD_CORRUPT, f"{some(list(main))} holds no tensor.", "Upload it again."
+            Reason.SHARD_CORRUPT, f"{abbreviate(list(main))} holds no tensor.", "Upload it again."
         )
 
     files = {path: stored for path, stored in layout.files.items() if path not in main}

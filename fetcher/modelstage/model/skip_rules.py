@@ -69,7 +69,7 @@ class Selection:
         )
 
 
-def sift(listing: Listing, selection: Selection) -> tuple[list[str], dict[str, str]]:
+def filter_listing(listing: Listing, selection: Selection) -> tuple[list[str], dict[str, str]]:
     """The paths to keep, and the reason for each of the rest."""
     with_safetensors = {posixpath.dirname(path) for path in listing.objects if path.endswith(".safetensors")}
     kept, skipped = [], dict(listing.skipped_folders)

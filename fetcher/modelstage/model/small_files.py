@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from modelstage.errors import ModelstageError, Reason, some
+from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.model import contents, vllm_files
 from modelstage.model.headers import header_length, parse_header
 from modelstage.model.layout import has_tokenizer
@@ -22,13 +22,13 @@ _CONFIGS_WITH_CODE = (
 )
 
 
-def bytes_to_review(plan: Plan, path: str) -> int:
+def bytes_to_check(plan: Plan, path: str) -> int:
     """How much of a file `review` reads, a safetensors header aside."""
     size = plan.files[path].size
     return size if _is_checked_json(plan, path) else min(size, KIB)
 
 
-def review(plan: Plan, read: Read) -> list[str]:
+def check_small_files(plan: Plan, read: Read) -> list[str]:
     """Raises for what vLLM could not load. Returns warnings for what it might do without."""
 
     def load(path: str) -> Any:
@@ -43,7 +43,7 @@ def review(plan: Plan, read: Read) -> list[str]:
     needed = vllm_files.files_read(plan, load)
     warnings = []
     for path, stored in plan.files.items():
-        data = read(path, bytes_to_review(plan, path))
+        data = read(path, bytes_to_check(plan, path))
         contents.check_not_placeholder(data[:KIB], path)
         if path.endswith(".safetensors"):
             parse_header(read(path, header_length(data, stored.size, path)), stored.size, path)
@@ -57,7 +57,7 @@ def review(plan: Plan, read: Read) -> list[str]:
     if "modules.json" in needed and (missing := vllm_files.missing_modules(load("modules.json"), plan.files)):
         raise ModelstageError(
             Reason.FILE_MISSING,
-            f"modules.json needs {some(missing)}, which is missing.",
+            f"modules.json needs {abbreviate(missing)}, which is missing.",
             "Upload the model with its sub-folders.",
         )
     # Only a warning: vLLM has its own code for most models, and then never looks for theirs.

@@ -12,7 +12,7 @@ LOW_MEMORY = 32 * MIB
 """With less headroom than this, pieces are given back."""
 
 
-def affordable(folder: Path, asked: int | None, *, reserved: int | None) -> int:
+def buffer_size(folder: Path, asked: int | None, *, reserved: int | None) -> int:
     """The buffer's size: what was asked for, or by default what is comfortable, but never what is not there.
 
     `reserved` is what vLLM will take from the writer's cgroup. None means that it has its own.

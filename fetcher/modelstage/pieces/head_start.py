@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from modelstage.errors import named
-from modelstage.model.listing import Stored
+from modelstage.errors import as_failure
+from modelstage.model.listing import StoredObject
 from modelstage.options import Options
-from modelstage.pieces.budget import LOW_MEMORY, affordable
+from modelstage.pieces.budget import LOW_MEMORY, buffer_size
 from modelstage.pieces.layout import PIECE, SUFFIX, piece_name, pieces_in
 from modelstage.staged import StagedModel
 from modelstage.status.logs import log
@@ -22,9 +22,9 @@ from modelstage.status.progress import Progress
 from modelstage.status.records import Load, Record
 from modelstage.status.summary import loads_of, summarise
 from modelstage.stores.s3.store import Store
-from modelstage.system.files import make_folder, share, try_lock, volume_errors
+from modelstage.system.files import add_permissions, make_folder, try_lock, volume_errors
 from modelstage.system.resources import is_memory_backed, memory_headroom, usable_cores
-from modelstage.system.tasks import cancel, together
+from modelstage.system.tasks import cancel, gather_or_cancel
 
 _TICK = 0.1
 _LATE_RANK_SECONDS = 60.0  # After this, a rank that has not begun is not coming.
@@ -33,13 +33,13 @@ _PARTIAL = f"{SUFFIX}.partial"
 
 @dataclass(frozen=True)
 class _Piece:
-    stored: Stored
+    stored: StoredObject
     start: int
     end: int
     path: Path
 
 
-async def give_head_start(
+async def run_head_start(
     staged: StagedModel, options: Options, progress: Progress, *, reserved: int | None = None
 ) -> None:
     """Run until the buffer is no longer needed. A failure here costs time, never the start."""
@@ -63,7 +63,7 @@ async def give_head_start(
                         return
                 await asyncio.sleep(5 * _TICK)
     except Exception as error:
-        log.warning("head_start_off", why=named(error).problem)
+        log.warning("head_start_off", why=as_failure(error).problem)
 
 
 class _Prefetcher:
@@ -80,7 +80,7 @@ class _Prefetcher:
         try:
             self._adopt()
             filling = asyncio.create_task(
-                self._fill(affordable(self._folder, self._options.head_start, reserved=reserved))
+                self._fill(buffer_size(self._folder, self._options.head_start, reserved=reserved))
             )
             try:
                 await self._follow(filling)
@@ -124,17 +124,17 @@ class _Prefetcher:
                 manifest.connection, manifest.bucket, self._options.timeout, self._progress
             ) as store:
                 with volume_errors(self._folder):
-                    await together(work() for _ in range(min(32, max(8, 4 * usable_cores()))))
+                    await gather_or_cancel(work() for _ in range(min(32, max(8, 4 * usable_cores()))))
             log.info("head_start_filled", bytes=self._progress.record.head_start_bytes)
         except Exception as error:
-            log.warning("head_start_stopped", why=named(error).problem)
+            log.warning("head_start_stopped", why=as_failure(error).problem)
 
     async def _fetch(self, store: Store, piece: _Piece) -> None:
         partial = piece.path.with_suffix(_PARTIAL)
         try:
             with partial.open("wb") as file:
                 await store.copy(piece.stored, file.write, piece.start, piece.end)
-            share(partial)
+            add_permissions(partial)
             partial.replace(piece.path)
         finally:
             partial.unlink(missing_ok=True)
@@ -144,7 +144,7 @@ class _Prefetcher:
     async def _follow(self, filling: "asyncio.Task[None]") -> None:
         busy_at = None
         while not (filling.done() and not self._held):
-            records = self._progress.everyone()
+            records = self._progress.all_records()
             loads = loads_of(records)
             if not self._still_wanted(records) or (busy_at and not loads):  # The server restarted.
                 return

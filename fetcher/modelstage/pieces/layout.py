@@ -8,14 +8,14 @@ import hashlib
 import os
 from pathlib import Path
 
-from modelstage.model.listing import Stored
+from modelstage.model.listing import StoredObject
 from modelstage.system.sizes import MIB
 
 PIECE = 4 * MIB
 SUFFIX = ".piece"
 
 
-def piece_name(stored: Stored, offset: int) -> str:
+def piece_name(stored: StoredObject, offset: int) -> str:
     """The name of the piece that holds this byte."""
     version = hashlib.sha256(f"{stored.key}\0{stored.size}\0{stored.etag}".encode()).hexdigest()[:32]
     return f"{version}-{offset // PIECE}{SUFFIX}"
@@ -28,7 +28,7 @@ def pieces_in(folder: Path | None) -> set[str]:
         return set()
 
 
-def held_from(pieces: set[str], stored: Stored, offset: int, size: int) -> int:
+def buffered_bytes(pieces: set[str], stored: StoredObject, offset: int, size: int) -> int:
     """How many bytes at the start of this range are in the buffer."""
     at = offset
     while pieces and at < offset + size and piece_name(stored, at) in pieces:

@@ -21,8 +21,8 @@ from modelstage.staged import StagedModel, is_intact
 from modelstage.status.logs import log
 from modelstage.system.files import (
     FOLDER_MODE,
+    add_permissions,
     make_folder,
-    share,
     sync_folder,
     try_lock,
     volume_errors,
@@ -80,7 +80,7 @@ class Destination:
                 shutil.rmtree(target)  # Only empty folders are left in it.
             file.replace(target)
         for folder in {parent for name in incoming for parent in Path(name).parents[:-1]}:
-            share(self.path / folder, FOLDER_MODE)  # A run may have been killed just after making it.
+            add_permissions(self.path / folder, FOLDER_MODE)  # A run may have died after making it.
             sync_folder(self.path / folder)
         sync_folder(self.path)
         self._write_journal(self._owned - stale)
@@ -88,7 +88,7 @@ class Destination:
         sync_folder(self.path)
         return manifest
 
-    def strangers(self, manifest: Manifest) -> list[str]:
+    def foreign_files(self, manifest: Manifest) -> list[str]:
         """Top-level files that are not ours. They stay, and vLLM may read them."""
         names = (entry.name for entry in self.path.iterdir() if entry.is_file())
         return sorted(name for name in names if name not in manifest.files and not is_ours(name))

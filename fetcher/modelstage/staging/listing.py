@@ -6,21 +6,21 @@ import difflib
 import re
 from collections.abc import Callable
 
-from modelstage.errors import ModelstageError, Reason, some
+from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.model import limits
-from modelstage.model.listing import Listing, Stored
+from modelstage.model.listing import Listing, StoredObject
 from modelstage.model.skip_rules import marks_a_model
 from modelstage.stores.s3.discovery import first_page
 from modelstage.stores.s3.responses import Page, not_s3
 from modelstage.stores.s3.store import Store
-from modelstage.stores.s3.uri import Source
-from modelstage.system.tasks import together
+from modelstage.stores.s3.uri import Location
+from modelstage.system.tasks import gather_or_cancel
 
 _SEARCH_FOLDERS = 40  # How far to look for a suggestion; the answer is "no" either way.
 _SEARCH_SECONDS = 2.5
 
 
-async def locate(store: Store, source: Source) -> tuple[Source, Page]:
+async def locate(store: Store, source: Location) -> tuple[Location, Page]:
     """The folder that the user meant, and the first page of its listing."""
     likeliest, *others = source.spellings()
     source, page = likeliest, await first_page(store, likeliest.prefix)
@@ -31,7 +31,7 @@ async def locate(store: Store, source: Source) -> tuple[Source, Page]:
                 source, page = (other, found) if found.objects or found.folders else (source, page)
     snapshots = f"{source.prefix}snapshots/"
     if snapshots in page.folders and not any(marks_a_model(item.key) for item in page.objects):
-        source = Source(source.bucket, await _snapshot(store, source.prefix))
+        source = Location(source.bucket, await _snapshot(store, source.prefix))
         page = await store.list_page(source.prefix)
     return source, page
 
@@ -40,7 +40,7 @@ async def list_tree(
     store: Store, prefix: str, skips_folder: Callable[[str], str | None], first: Page | None = None
 ) -> Listing:
     """Every object below the prefix, without entering the folders that are skipped."""
-    objects: dict[str, Stored] = {}
+    objects: dict[str, StoredObject] = {}
     skipped: dict[str, str] = {}
     folders: set[str] = set()
     pages = 0
@@ -69,13 +69,13 @@ async def list_tree(
         entered = sorted(below - skipped.keys())
         for name in entered:
             limits.check(name.count("/"), limits.MAX_DEPTH, f"nested folders in {store.uri(prefix + name)}")
-        await together(walk(name, None) for name in entered)
+        await gather_or_cancel(walk(name, None) for name in entered)
 
     await walk("", first)
     return Listing(dict(sorted(objects.items())), frozenset(folders), skipped)
 
 
-async def no_model(store: Store, source: Source) -> ModelstageError:
+async def no_model(store: Store, source: Location) -> ModelstageError:
     """The failure for a folder without a model, with the places nearby that have one."""
     found: list[str] = []
     is_file = False
@@ -105,20 +105,24 @@ async def no_model(store: Store, source: Source) -> ModelstageError:
         async with asyncio.timeout(_SEARCH_SECONDS):
             while batch := sorted(set(queue) - seen, key=likeness)[: min(10, _SEARCH_FOLDERS - len(seen))]:
                 seen.update(batch)
-                queue += [folder for folders in await together(map(look, batch)) for folder in folders]
+                queue += [
+                    folder for folders in await gather_or_cancel(map(look, batch)) for folder in folders
+                ]
 
     problem = f"{source} is a file, not a folder." if is_file else f"There is no model in {source}"
     problem += "" if is_file else f" at {store.connection.url}."
-    nearby = [str(Source(source.bucket, prefix)) for prefix in sorted(found, key=likeness)]
+    nearby = [str(Location(source.bucket, prefix)) for prefix in sorted(found, key=likeness)]
     remedy = "Name the folder that holds config.json and the safetensors files."
     return ModelstageError(
-        Reason.MODEL_NOT_FOUND, problem, f"Did you mean {some(nearby)}?" if nearby else remedy
+        Reason.MODEL_NOT_FOUND, problem, f"Did you mean {abbreviate(nearby)}?" if nearby else remedy
     )
 
 
 async def _snapshot(store: Store, prefix: str) -> str:
     """In a synced Hugging Face cache, the snapshot that `main` points to."""
-    refs, page = await together([store.list_page(f"{prefix}refs/"), store.list_page(f"{prefix}snapshots/")])
+    refs, page = await gather_or_cancel(
+        [store.list_page(f"{prefix}refs/"), store.list_page(f"{prefix}snapshots/")]
+    )
     main = next((item for item in refs.objects if item.key == f"{prefix}refs/main"), None)
     if main:
         commit = (await store.read(main, 0, min(main.size, 256))).decode("utf-8-sig", "replace").strip()
@@ -129,5 +133,5 @@ async def _snapshot(store: Store, prefix: str) -> str:
     raise ModelstageError(
         Reason.MODEL_AMBIGUOUS,
         f"{store.uri(prefix)} is a Hugging Face cache with no usable refs/main.",
-        f"Name one snapshot: {some([store.uri(folder) for folder in page.folders])}.",
+        f"Name one snapshot: {abbreviate([store.uri(folder) for folder in page.folders])}.",
     )

@@ -4,42 +4,42 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from modelstage.errors import ModelstageError, Reason, some
+from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.manifest import Manifest, Shard, StagedFile, check_revision
 from modelstage.model import limits
 from modelstage.model.contents import check_not_placeholder
 from modelstage.model.headers import LENGTH_BYTES, header_length, parse_header
 from modelstage.model.layout import Layout, choose_layout
-from modelstage.model.listing import Listing, Stored
+from modelstage.model.listing import Listing, StoredObject
 from modelstage.model.plan import Header, Plan, main_shards, make_plan, parse_index
-from modelstage.model.skip_rules import Selection, sift
-from modelstage.model.small_files import bytes_to_review
+from modelstage.model.skip_rules import Selection, filter_listing
+from modelstage.model.small_files import bytes_to_check
 from modelstage.options import Options
 from modelstage.staged import StagedModel, read_intact
 from modelstage.staging.listing import list_tree, locate, no_model
 from modelstage.stores import kserve
 from modelstage.stores.s3.diagnosis import SOURCE_CHANGED_REMEDY
 from modelstage.stores.s3.store import Store
-from modelstage.stores.s3.uri import Source
+from modelstage.stores.s3.uri import Location
 from modelstage.system.sizes import KIB, format_size
-from modelstage.system.tasks import in_thread, together
+from modelstage.system.tasks import gather_or_cancel, in_thread
 
 _FIRST_READ = 64 * KIB  # Most headers fit, which saves a round trip.
 _HARMLESS_IN_A_LEFTOVER = (Reason.SHARD_CORRUPT, Reason.PLACEHOLDER_FILE, Reason.ACCESS_DENIED)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class StageRequest:
     """What to stage."""
 
-    source: Source
+    source: Location
     selection: Selection
     max_staged_size: int
     expect_revision: str | None
     tokenizer: bool = False
 
     @classmethod
-    def of(cls, source: Source, options: Options, *, pinned: bool = True) -> "Request":
+    def of(cls, source: Location, options: Options, *, pinned: bool = True) -> "StageRequest":
         """`pinned` is for the main model, the only one that --expect-revision speaks of."""
         selection = Selection(
             include=options.include,
@@ -63,7 +63,7 @@ class Request:
 class Survey:
     """Call `list`, `choose`, `plan` and, once the files are read, `confirm`."""
 
-    def __init__(self, store: Store, request: Request, known: StagedModel | None = None) -> None:
+    def __init__(self, store: Store, request: StageRequest, known: StagedModel | None = None) -> None:
         self._store = store
         self._request = request
         self._known = known
@@ -90,7 +90,7 @@ class Survey:
         headers: dict[str, Header | ModelstageError] = {}
         weight_map = None
 
-        async def read_header(path: str, stored: Stored) -> None:
+        async def read_header(path: str, stored: StoredObject) -> None:
             try:
                 headers[path] = await self._header(path, stored)
             except ModelstageError as error:
@@ -103,10 +103,14 @@ class Survey:
             if layout.index:
                 weight_map = await self._index(layout.index, layout.files[layout.index])
                 nested = main_shards(layout, weight_map).items()
-                await together(read_header(*item) for item in nested if item[0] not in layout.candidates)
+                await gather_or_cancel(
+                    read_header(*item) for item in nested if item[0] not in layout.candidates
+                )
 
         with self.in_context():
-            await together([read_index(), *(read_header(*item) for item in layout.candidates.items())])
+            await gather_or_cancel(
+                [read_index(), *(read_header(*item) for item in layout.candidates.items())]
+            )
             if layout.kind in ("adapter", "tokenizer"):
                 plan = Plan(layout.kind, layout.files, {}, layout.skipped, [])
             else:
@@ -123,7 +127,7 @@ class Survey:
         if changed := sorted({path for path, _ in before.items() ^ after.items()}):
             raise ModelstageError(
                 Reason.SOURCE_CHANGED,
-                f"{self.folder} changed while it was being read: {some(changed)}.",
+                f"{self.folder} changed while it was being read: {abbreviate(changed)}.",
                 SOURCE_CHANGED_REMEDY,
             )
 
@@ -145,7 +149,7 @@ class Survey:
             },
         )
 
-    def already_staged(self, path: str, stored: Stored) -> StagedFile | None:
+    def already_staged(self, path: str, stored: StoredObject) -> StagedFile | None:
         """The earlier run's record of this very object. Its file may since have been damaged."""
         if self._known is None:
             return None
@@ -168,20 +172,20 @@ class Survey:
             where = f"In {self.folder} at {self._store.connection.url}:"
             raise ModelstageError(error.reason, f"{where} {error.problem}", error.remedy) from None
 
-    def _staged_bytes(self, path: str, stored: Stored) -> bytes | None:
+    def _staged_bytes(self, path: str, stored: StoredObject) -> bytes | None:
         staged = self.already_staged(path, stored)
         return read_intact(self._known.path / path, staged) if staged and self._known else None
 
-    async def _index(self, path: str, stored: Stored) -> dict[str, str]:
+    async def _index(self, path: str, stored: StoredObject) -> dict[str, str]:
         limits.check(stored.size, limits.MAX_INDEX_BYTES, f"bytes in {path}")
         data = self._staged_bytes(path, stored) or await self._store.read(stored)
         check_not_placeholder(data[:KIB], path)
         self.index_data[path] = data
         return await in_thread(lambda: parse_index(data, path))
 
-    async def _header(self, path: str, stored: Stored) -> Header:
+    async def _header(self, path: str, stored: StoredObject) -> Header:
         if raw := self._staged_bytes(path, stored):
-            await self._store.touch(stored)  # Permissions can change while the object does not.
+            await self._store.probe(stored)  # Permissions can change while the object does not.
         else:
             # Never the whole object, so that a store which ignores Range is always found out.
             first = min(_FIRST_READ, stored.size - 1) if stored.size > LENGTH_BYTES else stored.size
@@ -196,8 +200,8 @@ class Survey:
         return header
 
     def _check_budget(self, plan: Plan) -> None:
-        reviewed = sum(bytes_to_review(plan, path) for path in plan.files)
-        limits.check(reviewed, limits.MAX_REVIEWED_BYTES, "bytes of JSON to check")
+        reviewed = sum(bytes_to_check(plan, path) for path in plan.files)
+        limits.check(reviewed, limits.MAX_CHECKED_BYTES, "bytes of JSON to check")
         if plan.staged_bytes > self._request.max_staged_size:
             largest = sorted(plan.files.items(), key=lambda item: -item[1].size)[:3]
             raise ModelstageError(
@@ -209,5 +213,5 @@ class Survey:
             )
 
 
-def _kept(listing: Listing, selection: Selection) -> dict[str, Stored]:
-    return {path: listing.objects[path] for path in sift(listing, selection)[0]}
+def _kept(listing: Listing, selection: Selection) -> dict[str, StoredObject]:
+    return {path: listing.objects[path] for path in filter_listing(listing, selection)[0]}

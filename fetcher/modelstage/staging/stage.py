@@ -6,28 +6,28 @@ import os
 from collections import defaultdict
 from pathlib import Path
 
-from modelstage.errors import ModelstageError, Reason, some
+from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.manifest import StagedFile
-from modelstage.model.listing import Stored
+from modelstage.model.listing import StoredObject
 from modelstage.model.plan import Plan
-from modelstage.model.small_files import review
+from modelstage.model.small_files import check_small_files
 from modelstage.staged import StagedModel, is_intact
 from modelstage.staging.destination import Destination, locked_destination
-from modelstage.staging.resolve import Request, Survey
+from modelstage.staging.resolve import StageRequest, Survey
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.stores.connection import Connection
 from modelstage.stores.retry import note_retry
 from modelstage.stores.s3.store import Store
-from modelstage.system.files import share
-from modelstage.system.tasks import in_thread, together
+from modelstage.system.files import add_permissions
+from modelstage.system.tasks import gather_or_cancel, in_thread
 
 _ATTEMPTS = 3  # A bucket that changes under each of these is being uploaded to.
 _OPEN_FILES = 32
 
 
 async def stage_model(
-    request: Request, dest: Path, connection: Connection, timeout: float, progress: Progress
+    request: StageRequest, dest: Path, connection: Connection, timeout: float, progress: Progress
 ) -> StagedModel:
     async with (
         locked_destination(dest) as destination,
@@ -44,7 +44,7 @@ async def stage_model(
         return await _stage(store, request, destination)
 
 
-async def _stage(store: Store, request: Request, destination: Destination) -> StagedModel:
+async def _stage(store: Store, request: StageRequest, destination: Destination) -> StagedModel:
     survey = Survey(store, request, destination.previous)
     store.progress.enter("listing")
     await survey.list()
@@ -70,14 +70,14 @@ async def _stage(store: Store, request: Request, destination: Destination) -> St
         with incoming.get(path, destination.path / path).open("rb") as file:
             return file.read(count)
 
-    await together(map(receive, wanted))
+    await gather_or_cancel(map(receive, wanted))
     await survey.confirm()
     with survey.in_context():
-        warnings = plan.warnings + await in_thread(lambda: review(plan, read))
+        warnings = plan.warnings + await in_thread(lambda: check_small_files(plan, read))
     manifest = destination.publish(survey.manifest(plan, files), incoming)
 
-    if strangers := destination.strangers(manifest):
-        warnings.append(f"{destination.path} also holds {some(strangers)}, which vLLM may read.")
+    if foreign_files := destination.foreign_files(manifest):
+        warnings.append(f"{destination.path} also holds {abbreviate(foreign_files)}, which vLLM may read.")
     _log_choices(plan, warnings)
     log.info(
         "staged",
@@ -102,7 +102,7 @@ def _reusable(survey: Survey, plan: Plan, destination: Destination) -> dict[str,
     return found
 
 
-async def _receive(store: Store, stored: Stored, in_hand: bytes | None, target: Path) -> StagedFile:
+async def _receive(store: Store, stored: StoredObject, in_hand: bytes | None, target: Path) -> StagedFile:
     digest = hashlib.sha256()
     with target.open("wb") as file:
 
@@ -117,7 +117,7 @@ async def _receive(store: Store, stored: Stored, in_hand: bytes | None, target: 
         file.flush()
         await asyncio.to_thread(os.fsync, file.fileno())
         size = file.tell()
-    share(target)
+    add_permissions(target)
     return StagedFile(size=size, sha256=digest.hexdigest(), etag=stored.etag)
 
 

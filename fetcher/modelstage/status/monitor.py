@@ -43,7 +43,7 @@ async def monitored(progress: Progress, listen: tuple[str, int] | None) -> Async
 
 
 def _routes(progress: Progress) -> web.Application:
-    collector = StatusCollector(progress.everyone)
+    collector = StatusCollector(progress.all_records)
 
     async def healthz(_: web.Request) -> web.Response:
         return web.Response(text="alive\n")
@@ -53,7 +53,7 @@ def _routes(progress: Progress) -> web.Application:
         return web.Response(text="staged\n" if staged else "not staged\n", status=200 if staged else 503)
 
     async def status(_: web.Request) -> web.Response:
-        return web.json_response(dataclasses.asdict(summarise(progress.everyone())))
+        return web.json_response(dataclasses.asdict(summarise(progress.all_records())))
 
     async def metrics(_: web.Request) -> web.Response:
         return web.Response(body=collector.exposition(), headers={"Content-Type": TEXT_FORMAT})
@@ -67,7 +67,7 @@ async def _draw(progress: Progress) -> None:
     shown = ""
     try:
         while True:
-            if (line := _bar(summarise(progress.everyone()))) != shown:
+            if (line := _bar(summarise(progress.all_records()))) != shown:
                 shown = line
                 print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
             await asyncio.sleep(0.1)

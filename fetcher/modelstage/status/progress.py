@@ -63,7 +63,7 @@ class Progress:
         self._count(self.record.errors, error, final=True)
         self.flush()
 
-    def everyone(self) -> dict[str, Record]:
+    def all_records(self) -> dict[str, Record]:
         """All the pod's records, with ours taken from memory."""
         return read_records(self.state_dir) | {self.name: self.record}
 

@@ -16,7 +16,7 @@ _LOG_INTERVAL = 5.0  # Hundreds of reads fail together in an outage.
 _last_logged: dict[str, float] = {}
 
 
-class Patience:
+class RetryBudget:
     """How much longer one piece of work may go on failing."""
 
     def __init__(self, timeout: float, progress: Progress) -> None:
@@ -47,17 +47,17 @@ class Patience:
         return min(left, random.uniform(self._pause / 2, self._pause))
 
 
-class Deadline:
+class RequestDeadline:
     """Ends each attempt at one request when it falls silent."""
 
-    def __init__(self, timeout: float, patience: Patience, extra: float) -> None:
+    def __init__(self, timeout: float, budget: RetryBudget, extra: float) -> None:
         self._timeout = timeout
-        self._patience = patience
+        self._budget = budget
         self._window = self._first_wait = stall_window(timeout) + extra
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        left = max(self._window, self._timeout - self._patience.waited)
+        left = max(self._window, self._timeout - self._budget.waited)
         try:
             async with asyncio.timeout(min(self._first_wait, left)) as self._limit:
                 yield
@@ -70,7 +70,7 @@ class Deadline:
         self._limit.reschedule(asyncio.get_running_loop().time() + self._window)
 
     def progressed(self) -> None:
-        self._patience.renew()
+        self._budget.renew()
         self.answered()
 
 

@@ -27,10 +27,10 @@ def make_folder(path: Path) -> None:
         if not path.is_dir():
             raise
     else:
-        share(path, FOLDER_MODE)
+        add_permissions(path, FOLDER_MODE)
 
 
-def share(path: Path, mode: int = FILE_MODE) -> None:
+def add_permissions(path: Path, mode: int = FILE_MODE) -> None:
     try:
         path.chmod(path.stat().st_mode | mode)
     except OSError as error:
@@ -48,7 +48,7 @@ def write_whole(path: Path, data: bytes, *, scratch: Path | None = None, durable
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        share(temporary)
+        add_permissions(temporary)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)

@@ -12,7 +12,7 @@ THREAD_PREFIX = "modelstage"
 """How the name of each thread of ours begins."""
 
 
-async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+async def gather_or_cancel(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """All results, or the first failure (not a group of them) once the rest are cancelled."""
     try:
         async with asyncio.TaskGroup() as group:

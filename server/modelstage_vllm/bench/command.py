@@ -5,7 +5,7 @@ import dataclasses
 from modelstage.errors import ModelstageError, Reason
 from modelstage.options import Options
 from modelstage.staged import ShardRead, shard_read
-from modelstage.staging.resolve import Request, Survey
+from modelstage.staging.resolve import StageRequest, Survey
 from modelstage.status.progress import Progress
 from modelstage.stores.s3.settings import resolve_connection
 from modelstage.stores.s3.store import Store
@@ -13,7 +13,7 @@ from modelstage.stores.s3.uri import parse_source
 from modelstage.system.resources import memory_headroom, usable_cores
 from modelstage.system.sizes import MIB, format_size
 from modelstage_vllm import compat
-from modelstage_vllm.bench.measure import Trial, run_trial
+from modelstage_vllm.bench.measure import StreamJob, measure_stream
 from modelstage_vllm.streaming.spans import spans_of
 from modelstage_vllm.streaming.tuning import Host, Tuning, span_limit, tune
 
@@ -23,20 +23,20 @@ _MAX_CLIENTS = 128
 
 async def bench(src: str, options: Options, *, device: str, sample: int) -> None:
     compat.require(*compat.STREAMER)
-    trial, latency = await _plan(src, options, device, sample)
-    sizes = [span.size for span in spans_of(trial.reads, span_limit())]
+    job, latency = await _plan(src, options, device, sample)
+    sizes = [span.size for span in spans_of(job.reads, span_limit())]
     largest, total = max(sizes), sum(sizes)
     host = Host(cores=usable_cores(), memory=memory_headroom(), ranks=1)
     default = tune(host, latency=latency, largest=largest, total=total)
     print(f"{format_size(total)} to {device}; {host.cores} cores, {latency * 1000:.1f} ms to first byte\n")
-    await run_trial(trial, default.environment)  # Unmeasured, so that the store's cache favours no row.
+    await measure_stream(job, default.environment)  # Unmeasured, so that the store's cache favours no row.
     print(
         f"{'clients':>7} {'in flight':>10} {'ring':>10} {'seconds':>8} {'MB/s':>8} {'memory':>10}", flush=True
     )
     seconds: dict[Tuning, float] = {}
 
     async def measure(tuning: Tuning, note: str = "", *, device_ring: bool = False) -> float:
-        outcome = await run_trial(dataclasses.replace(trial, device_ring=device_ring), tuning.environment)
+        outcome = await measure_stream(dataclasses.replace(job, device_ring=device_ring), tuning.environment)
         print(
             f"{tuning.clients:>7} {tuning.in_flight_mib:>6} MiB "
             f"{format_size(tuning.ring_bytes(largest, total)):>10} {outcome.seconds:>8.2f} "
@@ -77,8 +77,8 @@ async def bench(src: str, options: Options, *, device: str, sample: int) -> None
     print("\n".join(f"export {name}={value}" for name, value in settings.items()))
 
 
-async def _plan(src: str, options: Options, device: str, sample: int) -> tuple[Trial, float]:
-    request = Request.of(parse_source(src), options)
+async def _plan(src: str, options: Options, device: str, sample: int) -> tuple[StreamJob, float]:
+    request = StageRequest.of(parse_source(src), options)
     async with Store(
         resolve_connection(options), request.source.bucket, options.timeout, Progress()
     ) as store:
@@ -99,5 +99,5 @@ async def _plan(src: str, options: Options, device: str, sample: int) -> tuple[T
             raise ModelstageError(
                 Reason.WRONG_KIND, f"There is nothing to stream from {request.source}.", "Name a whole model."
             )
-        _, latency = await store.touch(reads[0].shard.stored)
-    return Trial(manifest=manifest, reads=reads, timeout=options.timeout, device=device), latency
+        _, latency = await store.probe(reads[0].shard.stored)
+    return StreamJob(manifest=manifest, reads=reads, timeout=options.timeout, device=device), latency

@@ -21,7 +21,7 @@ _MIN_RATE = 1e6
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trial:
+class StreamJob:
     manifest: Manifest
     reads: list[ShardRead]
     timeout: float
@@ -31,7 +31,7 @@ class Trial:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
+class Measurement:
     seconds: float = 0.0
     peak_bytes: int = 0
     """Resident memory above what the process had before the stream."""
@@ -39,9 +39,9 @@ class Outcome:
     failure: Failure | None = None
 
 
-async def run_trial(trial: Trial, environment: Mapping[str, str] | None = None) -> Outcome:
-    size = sum(tensor.size for read in trial.reads for tensor in read.tensors)
-    allowed = _IMPORT_SECONDS + trial.timeout + size / _MIN_RATE
+async def measure_stream(job: StreamJob, environment: Mapping[str, str] | None = None) -> Measurement:
+    size = sum(tensor.size for read in job.reads for tensor in read.tensors)
+    allowed = _IMPORT_SECONDS + job.timeout + size / _MIN_RATE
     pipe = asyncio.subprocess.PIPE
     child = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "modelstage_vllm.bench.worker"),
@@ -51,13 +51,13 @@ async def run_trial(trial: Trial, environment: Mapping[str, str] | None = None) 
         stderr=pipe,
     )
     try:
-        out, err = await asyncio.wait_for(child.communicate(msgspec.json.encode(trial)), allowed)
-        outcome = msgspec.json.decode(out.splitlines()[-1], type=Outcome)
+        out, err = await asyncio.wait_for(child.communicate(msgspec.json.encode(job)), allowed)
+        outcome = msgspec.json.decode(out.splitlines()[-1], type=Measurement)
     except TimeoutError:
-        raise _failed(trial, f"did not finish in {allowed:.0f} s") from None
+        raise _failed(job, f"did not finish in {allowed:.0f} s") from None
     except (IndexError, ValueError):
         last = err.decode(errors="replace").strip().rpartition("\n")[2]
-        raise _failed(trial, f"exited with code {child.returncode} ({last})") from None
+        raise _failed(job, f"exited with code {child.returncode} ({last})") from None
     finally:
         with contextlib.suppress(ProcessLookupError):
             child.kill()
@@ -67,16 +67,18 @@ async def run_trial(trial: Trial, environment: Mapping[str, str] | None = None) 
     return outcome
 
 
-async def native_read(manifest: Manifest, read: ShardRead, timeout: float) -> str | None:
+async def streamer_read(manifest: Manifest, read: ShardRead, timeout: float) -> str | None:
     """For `check`: the digest of what the streamer's own client reads, or None if it is not installed."""
     if not all(map(compat.is_installed, compat.STREAMER)):
         return None
-    return (await run_trial(Trial(manifest=manifest, reads=[read], timeout=timeout, hashed=True))).sha256
+    return (
+        await measure_stream(StreamJob(manifest=manifest, reads=[read], timeout=timeout, hashed=True))
+    ).sha256
 
 
-def _failed(trial: Trial, how: str) -> ModelstageError:
+def _failed(job: StreamJob, how: str) -> ModelstageError:
     return ModelstageError(
         Reason.STREAM_FAILED,
-        f"The streamer, reading {trial.manifest.source} at {trial.manifest.connection.url}, {how}.",
+        f"The streamer, reading {job.manifest.source} at {job.manifest.connection.url}, {how}.",
         "Check that torch and the streamer import here, and any RUNAI_STREAMER_ variables.",
     )

@@ -10,24 +10,24 @@ import msgspec
 import torch
 
 from modelstage.commands.lifecycle import exit_now
-from modelstage.errors import named
+from modelstage.errors import as_failure
 from modelstage.status.progress import Progress
 from modelstage.status.records import Failure
-from modelstage_vllm.bench.measure import Outcome, Trial
+from modelstage_vllm.bench.measure import Measurement, StreamJob
 from modelstage_vllm.streaming.devices import settings_for
 from modelstage_vllm.streaming.stream import stream_tensors
 
 
-def _run(trial: Trial) -> Outcome:
-    settings = settings_for(trial.device, device_ring=trial.device_ring, timeout=trial.timeout)
+def _run(job: StreamJob) -> Measurement:
+    settings = settings_for(job.device, device_ring=job.device_ring, timeout=job.timeout)
     digest, before, began = hashlib.sha256(), _memory("VmRSS"), time.monotonic()
-    for _, tensor in stream_tensors(trial.manifest, trial.reads, settings, Progress()):
-        if trial.hashed:
+    for _, tensor in stream_tensors(job.manifest, job.reads, settings, Progress()):
+        if job.hashed:
             digest.update(tensor.numpy())
         del tensor
     if settings.destination != "cpu":
         torch.cuda.synchronize(settings.destination)
-    return Outcome(
+    return Measurement(
         seconds=time.monotonic() - began, peak_bytes=_memory("VmHWM") - before, sha256=digest.hexdigest()
     )
 
@@ -39,10 +39,10 @@ def _memory(field: str) -> int:
 
 if __name__ == "__main__":
     try:
-        outcome = _run(msgspec.json.decode(sys.stdin.buffer.read(), type=Trial))
+        outcome = _run(msgspec.json.decode(sys.stdin.buffer.read(), type=StreamJob))
     except Exception as error:
-        cause = named(error)
-        outcome = Outcome(
+        cause = as_failure(error)
+        outcome = Measurement(
             failure=Failure(cause.reason.slug, cause.problem, cause.remedy, time.time(), final=True)
         )
     print(msgspec.json.encode(outcome).decode())

@@ -73,7 +73,7 @@ def _prepare_forks(arguments: list[str]) -> None:
     load_general_plugins()  # First: they may add models, start threads or initialise CUDA.
     if method.asked == "spawn":
         method.choose("spawn", method.asked_by)
-    elif why := hazards.forbids_fork() or (method.asked == "auto" and hazards.speaks_against_fork(flags)):
+    elif why := hazards.forbids_fork() or (method.asked == "auto" and hazards.discourages_fork(flags)):
         method.choose("spawn", why)
     else:
         method.choose("fork", "nothing speaks against it" if method.asked == "auto" else method.asked_by)

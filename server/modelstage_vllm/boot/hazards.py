@@ -64,7 +64,7 @@ def is_known_platform() -> bool:
     return bool(current_platform.is_cuda() or current_platform.is_cpu())
 
 
-def speaks_against_fork(flags: Flags) -> str | None:
+def discourages_fork(flags: Flags) -> str | None:
     """What makes `auto` spawn: the fork is not known to be safe, or serving would be slower after it."""
     if not is_known_platform():
         return f"a fork is not known to be safe on {type(current_platform).__name__}"

@@ -21,7 +21,7 @@ from modelstage_vllm.boot.method import method
 _CHILD_SECONDS = 120.0
 
 
-class Findings(NamedTuple):
+class Inspection(NamedTuple):
     """What the child learnt."""
 
     info: Any
@@ -52,7 +52,7 @@ class ForkInspectedModel(_LazyRegisteredModel):  # type: ignore[misc]
             method.avoid_fork(f"{name} {findings.hazard}")
         return findings.info
 
-    def _ask_a_child(self) -> Findings | None:
+    def _ask_a_child(self) -> Inspection | None:
         reader, writer = multiprocessing.Pipe(duplex=False)
         process.end_openmp_threads()
         with reader, writer:
@@ -75,7 +75,7 @@ class ForkInspectedModel(_LazyRegisteredModel):  # type: ignore[misc]
                     os.kill(pid, signal.SIGKILL)
                     os.waitpid(pid, 0)
 
-    def _examine(self) -> Findings:
+    def _examine(self) -> Inspection:
         silence = os.open(os.devnull, os.O_WRONLY)  # It would repeat whatever the parent has yet to flush.
         for descriptor in (1, 2):
             os.dup2(silence, descriptor)
@@ -84,12 +84,12 @@ class ForkInspectedModel(_LazyRegisteredModel):  # type: ignore[misc]
         source = Path(sys.modules[self.module_name].__file__ or "")
         self._save_modelinfo_to_cache(info, self._get_modelinfo_module_hash(source))
         if process.cuda_is_initialised():
-            return Findings(info, "initialises CUDA when it is imported")
+            return Inspection(info, "initialises CUDA when it is imported")
         if process.other_threads():
-            return Findings(info, "starts a thread when it is imported")
+            return Inspection(info, "starts a thread when it is imported")
         if self.class_name.startswith("Whisper"):
-            return Findings(info, "is known to hang in a forked worker")
-        return Findings(info, None)
+            return Inspection(info, "is known to hang in a forked worker")
+        return Inspection(info, None)
 
 
 def inspect_models_in_a_fork() -> None:

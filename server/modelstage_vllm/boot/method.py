@@ -10,7 +10,7 @@ VARIABLE = "VLLM_WORKER_MULTIPROC_METHOD"
 
 
 @dataclass
-class Method:
+class StartMethod:
     """One for the process. Outside `modelstage serve`, nothing is asked and nothing is chosen."""
 
     asked: str | None = None
@@ -48,4 +48,4 @@ class Method:
         os.environ[VARIABLE] = "fork" if self.forks else "spawn"
 
 
-method = Method()
+method = StartMethod()

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Awaitable, Callable
 
-from modelstage.system.tasks import together
+from modelstage.system.tasks import gather_or_cancel
 from modelstage_vllm.engine.flags import Flags
 
 Prepare = Callable[[str, str], Awaitable[str]]
@@ -36,7 +36,9 @@ async def stage_companions(flags: Flags, prepare: Prepare) -> None:
 
     async def adapters() -> None:
         given = flags.values("lora-modules") or []
-        if (items := await together(map(adapter, given))) != given:
+        if (items := await gather_or_cancel(map(adapter, given))) != given:
             flags.replace("lora-modules", items)
 
-    await together([plain("tokenizer", "tokenizer"), plain("spec-model", "model"), draft(), adapters()])
+    await gather_or_cancel(
+        [plain("tokenizer", "tokenizer"), plain("spec-model", "model"), draft(), adapters()]
+    )

@@ -40,7 +40,7 @@ class _Result(msgspec.Struct):
 
 
 @dataclasses.dataclass(frozen=True)
-class CheckedModel(StagedModel):
+class CachedModel(StagedModel):
     """A staged model whose headers have been parsed already."""
 
     tensors: dict[str, bytes] = dataclasses.field(repr=False)
@@ -50,7 +50,7 @@ class CheckedModel(StagedModel):
         return ShardRead(self.manifest.shards[path], tensors)
 
 
-def open_checked(path: str | os.PathLike[str], state_dir: Path | None) -> StagedModel:
+def open_cached(path: str | os.PathLike[str], state_dir: Path | None) -> StagedModel:
     """As `StagedModel.open`. Without a state directory that works, each process checks for itself."""
     folder = Path(os.path.abspath(path))
     if state_dir:
@@ -59,12 +59,12 @@ def open_checked(path: str | os.PathLike[str], state_dir: Path | None) -> Staged
         with contextlib.suppress(OSError, ModelstageError):
             manifest = read_manifest(folder)
             make_folder(file.parent)
-            with _turn(file.parent):
-                return _take(folder, manifest, file) or _check(folder, manifest, file)
+            with _locked(file.parent):
+                return _from_cache(folder, manifest, file) or _check(folder, manifest, file)
     return StagedModel.open(folder)
 
 
-def _take(folder: Path, manifest: Manifest, file: Path) -> CheckedModel | None:
+def _from_cache(folder: Path, manifest: Manifest, file: Path) -> CachedModel | None:
     try:
         result = msgspec.msgpack.decode(file.read_bytes(), type=_Result)
     except (OSError, ValueError):
@@ -72,7 +72,7 @@ def _take(folder: Path, manifest: Manifest, file: Path) -> CheckedModel | None:
     if (result.format, result.stamps) != (FORMAT, _stamps(folder, manifest)):
         return None
     # Read again, since an update may have come between the first look and the stamps.
-    return CheckedModel(folder, manifest, result.tensors) if read_manifest(folder) == manifest else None
+    return CachedModel(folder, manifest, result.tensors) if read_manifest(folder) == manifest else None
 
 
 def _check(folder: Path, manifest: Manifest, file: Path) -> StagedModel:
@@ -86,7 +86,7 @@ def _check(folder: Path, manifest: Manifest, file: Path) -> StagedModel:
     if len(data) <= _MAX_BYTES:
         with contextlib.suppress(OSError):
             write_whole(file, data)
-    return CheckedModel(folder, staged.manifest, tensors)
+    return CachedModel(folder, staged.manifest, tensors)
 
 
 def _stamps(folder: Path, manifest: Manifest) -> Stamps:
@@ -96,7 +96,7 @@ def _stamps(folder: Path, manifest: Manifest) -> Stamps:
 
 
 @contextlib.contextmanager
-def _turn(folder: Path) -> Iterator[None]:
+def _locked(folder: Path) -> Iterator[None]:
     deadline = time.monotonic() + _LOCK_SECONDS
     while True:
         with try_lock(folder) as ours:

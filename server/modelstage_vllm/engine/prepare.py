@@ -13,7 +13,7 @@ from modelstage.model.paths import MANIFEST_NAME
 from modelstage.model.skip_rules import Selection
 from modelstage.options import Options
 from modelstage.staged import StagedModel
-from modelstage.staging.resolve import Request
+from modelstage.staging.resolve import StageRequest
 from modelstage.staging.stage import stage_model
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
@@ -22,14 +22,14 @@ from modelstage.stores.s3.settings import resolve_connection
 from modelstage.stores.s3.uri import is_uri, parse_source
 from modelstage.system.files import try_lock
 from modelstage.system.tasks import in_thread
-from modelstage_vllm.engine.header_cache import open_checked
+from modelstage_vllm.engine.header_cache import open_cached
 from modelstage_vllm.engine.model_checks import check_kind
 
 
 async def prepare_model(model: str, options: Options, progress: Progress) -> StagedModel:
     """Stage a URI, or wait for the fetcher to publish in a directory."""
     if is_uri(model):
-        request, connection = Request.of(parse_source(model), options), resolve_connection(options)
+        request, connection = StageRequest.of(parse_source(model), options), resolve_connection(options)
         dest = default_destination(request.source, connection.endpoint, options)
         staged = await stage_model(request, dest, connection, options.timeout, progress)
     else:
@@ -48,7 +48,7 @@ async def prepare_companion(
     """
     if is_uri(name):
         plain = dataclasses.replace(options, include=(), exclude=(), weights="auto", ignore_index=False)
-        request = Request(
+        request = StageRequest(
             source=parse_source(name),
             selection=Selection(),
             max_staged_size=options.max_staged_size,
@@ -71,7 +71,7 @@ async def _published(folder: Path, options: Options) -> StagedModel:
     announced = False
     while True:
         try:
-            return await in_thread(lambda: open_checked(folder, options.state_dir))
+            return await in_thread(lambda: open_cached(folder, options.state_dir))
         except ModelstageError as error:
             if error.reason is not Reason.NOT_STAGED:
                 raise

@@ -5,7 +5,7 @@ from typing import Any
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from modelstage.errors import ModelstageError, Reason, some
+from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.staged import StagedModel
 
 
@@ -15,7 +15,7 @@ def check(
     """`strict` adds the layers that vLLM's own check exempts. A draft may borrow those from its target."""
     problem = None
     if strict and (empty := _empty_layers(model, loaded)):
-        problem = f"No tensor filled {some(empty)}"
+        problem = f"No tensor filled {abbreviate(empty)}"
     elif model_config.quantization is None:
         try:
             stock.track_weights_loading(model, loaded)

@@ -17,7 +17,7 @@ from modelstage.options import Options
 from modelstage.staged import ShardRead, StagedModel
 from modelstage.status.logs import log
 from modelstage.system.environment import tidy_environment
-from modelstage_vllm.engine.header_cache import open_checked
+from modelstage_vllm.engine.header_cache import open_cached
 from modelstage_vllm.engine.model_checks import check_kind
 from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY
 from modelstage_vllm.loader import completeness, filters, presharded, sources
@@ -68,7 +68,7 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
     def load_weights(self, model: Any, model_config: Any) -> None:
         with self._ranks.reporting():
             staged = self._ranks.agree(lambda: self._open(model_config))
-            with self._ranks.in_step(streaming_together=self._streams_together(staged)):
+            with self._ranks.finishing_together(streaming_together=self._streams_together(staged)):
                 if staged.manifest.kind == "presharded":
                     presharded.load(staged, model, model_config, self.load_config, self._stream)
                     return
@@ -96,7 +96,7 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
                 f"The weights are set to come from {model_config.model_weights}, not the staged model.",
                 "Give vLLM only the staged directory.",
             )
-        staged = open_checked(model_config.model, self._options.state_dir)
+        staged = open_cached(model_config.model, self._options.state_dir)
         check_kind(staged, "model")
         if self._is_main_checkpoint:
             # vLLM has read the config by now, so it must not get the weights of a later staging.

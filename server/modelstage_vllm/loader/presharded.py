@@ -28,11 +28,11 @@ def load(
             # It found this rank's files by their staged headers.
             reads = staged.reads(sorted(os.path.basename(path) for path in paths))
             names = {tensor.name for read in reads for tensor in read.tensors}
-            twins = _untied_twins(model, model_config, names)
+            embeddings = _untied_embeddings(model, model_config, names)
             for name, tensor in stream(staged, reads):
                 yield name, tensor
                 if name.endswith("lm_head.weight"):
-                    yield from ((twin, tensor) for twin in twins)
+                    yield from ((embedding, tensor) for embedding in embeddings)
 
     config = dataclasses.replace(load_config, load_format="sharded_state", model_loader_extra_config={})
     try:
@@ -45,7 +45,7 @@ def load(
         ) from None
 
 
-def _untied_twins(model: Any, model_config: Any, names: set[str]) -> list[str]:
+def _untied_embeddings(model: Any, model_config: Any, names: set[str]) -> list[str]:
     """A saved state holds tied embeddings once, as the head. Seeing that header, vLLM has untied them."""
     if not model_config.word_embeddings_untied_by_checkpoint:
         return []

@@ -17,7 +17,7 @@ from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.system.tasks import in_background
 
-_FAREWELL_SECONDS = 5.0
+_NOTIFY_SECONDS = 5.0
 
 
 @functools.cache
@@ -67,7 +67,7 @@ class Ranks:
 
     def agree(self, open_model: Callable[[], StagedModel]) -> StagedModel:
         """Open the model on every rank. Each node staged for itself, so they may differ."""
-        with self._telling_failures():
+        with self._broadcasting_failures():
             staged = open_model()
         if self.together:
             pod = socket.gethostname(), self._state_dir
@@ -84,23 +84,23 @@ class Ranks:
         return staged
 
     @contextlib.contextmanager
-    def in_step(self, *, streaming_together: bool) -> Iterator[None]:
+    def finishing_together(self, *, streaming_together: bool) -> Iterator[None]:
         """Leave the load together, so that each pod can name a failure on another."""
         # Ranks that stream together are inside another collective, and would never hear.
-        with contextlib.nullcontext() if streaming_together else self._telling_failures():
+        with contextlib.nullcontext() if streaming_together else self._broadcasting_failures():
             yield
         if self.together:
             self._gather(None)
 
     @contextlib.contextmanager
-    def _telling_failures(self) -> Iterator[None]:
+    def _broadcasting_failures(self) -> Iterator[None]:
         try:
             yield
         except ModelstageError as error:
             if self.together:
                 # Ranks that are still loading are not waited for. They find the connection closed.
                 with contextlib.suppress(Exception):
-                    in_background(functools.partial(self._gather, error)).result(_FAREWELL_SECONDS)
+                    in_background(functools.partial(self._gather, error)).result(_NOTIFY_SECONDS)
             raise
 
     def _gather(self, ours: Any) -> dict[str, Any]:

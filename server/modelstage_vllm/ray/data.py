@@ -7,7 +7,7 @@ import ray
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage_vllm.ray.nodes import stage_on_nodes
-from modelstage_vllm.ray.pins import Pin
+from modelstage_vllm.ray.pins import PinnedModel
 from modelstage_vllm.ray.plan import make_plan
 
 _TOKENIZING_STAGES = ("ChatTemplateStage", "TokenizeStage", "DetokenizeStage")
@@ -42,7 +42,7 @@ def build_processor(config: Any, *args: Any, **kwargs: Any) -> Any:
     return processor
 
 
-def _staging_first(actor: Any, pins: Sequence[Pin]) -> Any:
+def _staging_first(actor: Any, pins: Sequence[PinnedModel]) -> Any:
     """Ray Data has no hook before a stage reads the model, and may start its actors on any node."""
 
     class Staging(actor):  # type: ignore[misc]

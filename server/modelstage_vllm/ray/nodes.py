@@ -8,12 +8,12 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from modelstage.errors import ModelstageError
 from modelstage.status.logs import log
-from modelstage.system.tasks import run_blocking, together
+from modelstage.system.tasks import gather_or_cancel, run_blocking
 from modelstage_vllm.engine.setup import prepare_environment
-from modelstage_vllm.ray.pins import Pin
+from modelstage_vllm.ray.pins import PinnedModel
 
 
-def stage_on_nodes(pins: Sequence[Pin], group: Any) -> None:
+def stage_on_nodes(pins: Sequence[PinnedModel], group: Any) -> None:
     """Stage on this node and on each node of the placement group, if there is one, all at once."""
     prepare_environment()
     nodes = set(ray.util.placement_group_table(group)["bundles_to_node_id"].values()) if group else set()
@@ -33,10 +33,10 @@ def stage_on_nodes(pins: Sequence[Pin], group: Any) -> None:
         raise failure
 
 
-def _stage_here(pins: Sequence[Pin]) -> ModelstageError | None:
+def _stage_here(pins: Sequence[PinnedModel]) -> ModelstageError | None:
     """The failure is returned, because Ray would bury a raised one in a traceback."""
     try:
-        run_blocking(together(pin.stage() for pin in pins))
+        run_blocking(gather_or_cancel(pin.stage() for pin in pins))
     except ModelstageError as error:
         node = ray.util.get_node_ip_address()
         return ModelstageError(error.reason, f"On Ray node {node}: {error.problem}", error.remedy)

@@ -7,7 +7,7 @@ from modelstage.errors import ModelstageError, Reason
 from modelstage.manifest import check_revision
 from modelstage.options import Options
 from modelstage.staged import StagedModel
-from modelstage.staging.resolve import Request
+from modelstage.staging.resolve import StageRequest
 from modelstage.staging.stage import stage_model
 from modelstage.status.progress import Progress
 from modelstage.stores.connection import Connection
@@ -16,20 +16,20 @@ from modelstage.system.tasks import in_thread
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pin:
+class PinnedModel:
     """It travels in Ray's config, so like the manifest it holds no secret: each node has its own."""
 
     path: Path
-    request: Request
+    request: StageRequest
     connection: Connection
     timeout: float
     fetched: bool
     """A fetcher owns the directory on each node, so it is checked and never written."""
 
     @classmethod
-    def of(cls, staged: StagedModel, options: Options, *, fetched: bool) -> "Pin":
+    def of(cls, staged: StagedModel, options: Options, *, fetched: bool) -> "PinnedModel":
         manifest = staged.manifest
-        request = Request(
+        request = StageRequest(
             source=parse_source(manifest.source),
             selection=manifest.selection,
             max_staged_size=options.max_staged_size,

@@ -14,7 +14,7 @@ from modelstage.stores.s3.uri import is_uri
 from modelstage_vllm.api import engine_args
 from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY
 from modelstage_vllm.engine.setup import with_our_plugin
-from modelstage_vllm.ray.pins import Pin
+from modelstage_vllm.ray.pins import PinnedModel
 
 _SECRETS = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_CONTAINER_AUTHORIZATION_TOKEN")
 _NOT_FOR_RAY = {
@@ -31,7 +31,7 @@ class Plan:
     model_source: str
     engine_kwargs: dict[str, Any]
     runtime_env: dict[str, Any] | None
-    pins: tuple[Pin, ...]
+    pins: tuple[PinnedModel, ...]
 
 
 def make_plan(source: object, engine_kwargs: Mapping[str, Any], runtime_env: dict[str, Any] | None) -> Plan:
@@ -50,7 +50,7 @@ def make_plan(source: object, engine_kwargs: Mapping[str, Any], runtime_env: dic
     options = Options.read({name: engine_kwargs[name] for name in OPTION_NAMES & engine_kwargs.keys()})
     arguments = engine_args(source, **engine_kwargs)
     pins = {
-        path: Pin.of(StagedModel.open(path), options, fetched=not is_uri(given))
+        path: PinnedModel.of(StagedModel.open(path), options, fetched=not is_uri(given))
         for given, path in _staged_paths({**engine_kwargs, "model": source}, arguments)
     }
     path = arguments.pop("model")

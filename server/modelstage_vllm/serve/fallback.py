@@ -5,18 +5,18 @@ from collections.abc import Mapping
 
 from modelstage.status.records import Record
 from modelstage_vllm.boot.handover import USAGE_ERROR
-from modelstage_vllm.serve.supervisor import Ending
+from modelstage_vllm.serve.supervisor import VllmExit
 
 _KILLED = 128 + signal.SIGKILL
 
 
-def may_try_again(ending: Ending, *, headless: bool) -> bool:
+def may_try_again(ending: VllmExit, *, headless: bool) -> bool:
     """Not for a named failure or a mistyped flag. A headless node ends with 0 when its workers die."""
     failed = bool(ending.code) or headless
     return failed and not (ending.served or ending.error or ending.code == USAGE_ERROR)
 
 
-def fast_boot_to_blame(ending: Ending, records: Mapping[str, Record], *, in_group: bool) -> str | None:
+def fast_boot_to_blame(ending: VllmExit, records: Mapping[str, Record], *, in_group: bool) -> str | None:
     """Why the fast boot may be the cause. None if vLLM would have failed just so without it."""
     blamed = {record.boot_blame for record in records.values()}
     if "fork" in blamed:

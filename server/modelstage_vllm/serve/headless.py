@@ -15,7 +15,7 @@ async def follow_leader(flags: Flags, progress: Progress) -> None:
     """Enter `serving` once our ranks have loaded and the leader's port is open. Fail once it has closed."""
     host = flags.value("master-addr") or flags.value("data-parallel-address") or "127.0.0.1"
     port = flags.value("port") or "8000"
-    while summarise(progress.everyone()).phase != "warming" or await _knock(host, port):
+    while summarise(progress.all_records()).phase != "warming" or await _connection_error(host, port):
         await asyncio.sleep(_TICK)
     progress.enter("serving")
 
@@ -24,7 +24,9 @@ async def follow_leader(flags: Flags, progress: Progress) -> None:
     refusals = 0
     while refusals < _REFUSALS:
         await asyncio.sleep(_TICK)
-        refusals = refusals + 1 if isinstance(await _knock(host, port), ConnectionRefusedError) else 0
+        refusals = (
+            refusals + 1 if isinstance(await _connection_error(host, port), ConnectionRefusedError) else 0
+        )
     progress.failed(
         ModelstageError(
             Reason.VLLM_FAILED,
@@ -34,7 +36,7 @@ async def follow_leader(flags: Flags, progress: Progress) -> None:
     )
 
 
-async def _knock(host: str, port: str) -> OSError | None:
+async def _connection_error(host: str, port: str) -> OSError | None:
     """Why the port cannot be reached, if it cannot."""
     try:
         _, writer = await asyncio.wait_for(asyncio.open_connection(host, port), _TICK)

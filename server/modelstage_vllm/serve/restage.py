@@ -9,19 +9,21 @@ from modelstage.manifest import check_revision
 from modelstage.model.paths import WORK_FOLDER
 from modelstage.options import Options
 from modelstage.staged import StagedModel
-from modelstage.staging.resolve import Request, Survey
+from modelstage.staging.resolve import StageRequest, Survey
 from modelstage.staging.stage import stage_model
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.stores.s3.store import Store
 from modelstage.stores.s3.uri import parse_source
-from modelstage.system.tasks import together
+from modelstage.system.tasks import gather_or_cancel
 
 
-async def refreshed(staged: StagedModel, options: Options, progress: Progress, *, nodes: int) -> StagedModel:
+async def restage_if_changed(
+    staged: StagedModel, options: Options, progress: Progress, *, nodes: int
+) -> StagedModel:
     """The staged model if the bucket still holds it, else the new revision. This proves the keys too."""
     manifest = staged.manifest
-    request = Request(
+    request = StageRequest(
         source=parse_source(manifest.source),
         selection=manifest.selection,
         # The fetcher may have been given a larger budget than this container.
@@ -36,13 +38,13 @@ async def refreshed(staged: StagedModel, options: Options, progress: Progress, *
             if error.reason is not Reason.ACCESS_DENIED:
                 raise
             # Streaming needs no listing, so the server's role may lack it.
-            await together(store.touch(shard.stored) for shard in manifest.shards.values())
+            await gather_or_cancel(store.probe(shard.stored) for shard in manifest.shards.values())
             return staged
         layout = await survey.choose()
         objects = layout.files | layout.candidates
         if objects.keys() == manifest.files.keys() and all(starmap(survey.already_staged, objects.items())):
             # The same objects make the same revision, so no header needs parsing again.
-            await together(store.touch(shard.stored) for shard in manifest.shards.values())
+            await gather_or_cancel(store.probe(shard.stored) for shard in manifest.shards.values())
             return staged
         revision = (await survey.plan()).revision
     if revision == staged.revision:

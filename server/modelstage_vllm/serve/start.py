@@ -7,7 +7,7 @@ from typing import Any
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.options import Options, variable_of
-from modelstage.pieces.head_start import give_head_start
+from modelstage.pieces.head_start import run_head_start
 from modelstage.staged import StagedModel
 from modelstage.status.logs import log, report_failure
 from modelstage.status.monitor import monitored
@@ -17,20 +17,20 @@ from modelstage.status.summary import summarise
 from modelstage.stores.s3.uri import is_uri
 from modelstage.system.resources import memory_headroom, usable_cores
 from modelstage.system.sizes import GIB
-from modelstage.system.tasks import cancel, in_thread, together
+from modelstage.system.tasks import cancel, gather_or_cancel, in_thread
 from modelstage_vllm.boot.handover import PLAIN, Handover
 from modelstage_vllm.engine.companions import stage_companions
 from modelstage_vllm.engine.flags import Flags
-from modelstage_vllm.engine.header_cache import open_checked
+from modelstage_vllm.engine.header_cache import open_cached
 from modelstage_vllm.engine.model_checks import check_ranks
 from modelstage_vllm.engine.names import LOAD_FORMAT, MIDDLEWARE
 from modelstage_vllm.engine.prepare import prepare_companion, prepare_model
 from modelstage_vllm.serve.child import Child
 from modelstage_vllm.serve.fallback import fast_boot_to_blame, may_try_again
 from modelstage_vllm.serve.headless import follow_leader
-from modelstage_vllm.serve.restage import refreshed
+from modelstage_vllm.serve.restage import restage_if_changed
 from modelstage_vllm.serve.state_dir import forget_earlier_run
-from modelstage_vllm.serve.supervisor import Ending, supervise
+from modelstage_vllm.serve.supervisor import VllmExit, supervise
 from modelstage_vllm.streaming.tuning import Host, check_ring, tune
 from modelstage_vllm.warm_cache.cache import WarmCache
 
@@ -46,7 +46,7 @@ async def start_server(model: str, flags: Flags, child: Child, options: Options,
         def start(work: Coroutine[Any, Any, None]) -> None:
             background.push_async_callback(cancel, asyncio.create_task(work))
 
-        async def run(child: Child) -> Ending:
+        async def run(child: Child) -> VllmExit:
             variables = {variable_of("expect_revision"): staged.revision} | warm.environment
             child.hand_over(Handover(_arguments(staged, flags), variables))
             return await supervise(child, options, progress, lambda: start(warm.publish()))
@@ -58,17 +58,17 @@ async def start_server(model: str, flags: Flags, child: Child, options: Options,
             # Last, since vLLM waits for the others, and this would take most of the link from them.
             if progress.record.wants_head_start:
                 reserved = _SERVER_MEMORY + flags.local_ranks * _RANK_MEMORY
-                start(give_head_start(staged, options, progress, reserved=reserved))
+                start(run_head_start(staged, options, progress, reserved=reserved))
 
         staged = await _prepare(model, flags, options, progress)
         warm = WarmCache(staged, flags, options, progress)
-        await together([_check_fit(staged, flags, options), download()])
+        await gather_or_cancel([_check_memory(staged, flags, options), download()])
         if flags.headless:
             start(follow_leader(flags, progress))
 
         ending = await run(child)
         if may_try_again(ending, headless=flags.headless):
-            why = fast_boot_to_blame(ending, progress.everyone(), in_group=flags.one_of_several_nodes)
+            why = fast_boot_to_blame(ending, progress.all_records(), in_group=flags.one_of_several_nodes)
             if why:
                 progress.record.boot_fallbacks += 1
                 log.warning("boot_fallback", why=why, message="vLLM starts once more, without the fast boot.")
@@ -84,7 +84,7 @@ async def _prepare(model: str, flags: Flags, options: Options, progress: Progres
     staged = await prepare_model(model, options, progress)
     if not is_uri(model):
         progress.enter("booting")  # The fetcher's phases are over; what follows is the server's own start.
-        staged = await refreshed(staged, options, progress, nodes=flags.count("nnodes"))
+        staged = await restage_if_changed(staged, options, progress, nodes=flags.count("nnodes"))
     progress.staged(staged.manifest)
     check_ranks(
         staged, stages=flags.count("pipeline-parallel-size"), ranks=flags.count("tensor-parallel-size")
@@ -99,9 +99,9 @@ async def _stage_companions(staged: StagedModel, flags: Flags, options: Options,
     )
 
 
-async def _check_fit(staged: StagedModel, flags: Flags, options: Options) -> None:
+async def _check_memory(staged: StagedModel, flags: Flags, options: Options) -> None:
     """The loader decides with the memory that is free then. This spares a boot that cannot work."""
-    reads = await in_thread(lambda: open_checked(staged.path, options.state_dir).reads())
+    reads = await in_thread(lambda: open_cached(staged.path, options.state_dir).reads())
     sizes = [tensor.size for read in reads for tensor in read.tensors]
     limit = flags.member("model-loader-extra-config", "memory_limit")
     if str(limit).isdecimal():
@@ -118,7 +118,7 @@ def _arguments(staged: StagedModel, flags: Flags) -> list[str]:
     return [str(staged.path), *defaults, f"--middleware={MIDDLEWARE}", *flags.arguments]
 
 
-def _exit_code(ending: Ending, options: Options, progress: Progress, *, headless: bool) -> int:
+def _exit_code(ending: VllmExit, options: Options, progress: Progress, *, headless: bool) -> int:
     if ending.error:  # Whoever found it has counted it.
         return report_failure(ending.error, options.termination_log)
     # When an engine or a worker dies, vLLM shuts down in good order, with 0. Nobody asked it to.
@@ -127,7 +127,7 @@ def _exit_code(ending: Ending, options: Options, progress: Progress, *, headless
         hint = " Something killed it, most often for lack of memory." if ending.code == 137 else ""
         error = ModelstageError(
             Reason.VLLM_FAILED,
-            f"vLLM exited with code {ending.code} while {summarise(progress.everyone()).phase}.{hint}",
+            f"vLLM exited with code {ending.code} while {summarise(progress.all_records()).phase}.{hint}",
             "Its own log, above, has the cause.",
         )
         progress.failed(error)

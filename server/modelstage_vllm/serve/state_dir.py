@@ -33,7 +33,7 @@ def state_directory(wanted: Path | None) -> Iterator[Path | None]:
             continue
         try:
             with try_lock(folder):
-                _sweep(folder.parent)
+                _remove_abandoned(folder.parent)
                 yield folder
         finally:
             shutil.rmtree(folder, ignore_errors=True)
@@ -50,7 +50,7 @@ def forget_earlier_run(progress: Progress, keep: str = "") -> None:
                 record_path(progress.state_dir, name).unlink()
 
 
-def _sweep(parent: Path) -> None:
+def _remove_abandoned(parent: Path) -> None:
     """A supervisor that was killed leaves its head start behind, in memory."""
     for folder in parent.glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError), try_lock(folder) as abandoned:

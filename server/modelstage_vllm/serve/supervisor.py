@@ -20,7 +20,7 @@ _MIN_SILENCE = 10.0
 
 
 @dataclass(frozen=True)
-class Ending:
+class VllmExit:
     code: int
     served: bool
     error: ModelstageError | None = None
@@ -29,7 +29,7 @@ class Ending:
 
 async def supervise(
     child: Child, options: Options, progress: Progress, on_serving: Callable[[], None]
-) -> Ending:
+) -> VllmExit:
     """Return when vLLM has ended. If this is cancelled, vLLM is stopped first."""
     served, error, grace = False, None, options.grace_period
     try:
@@ -41,18 +41,18 @@ async def supervise(
                 continue
             records = _of_this_run(progress)
             error = _recorded_failure(records) or _frozen_rank(records, options.timeout, progress)
-            if (status := summarise(progress.everyone())).phase == "serving":
+            if (status := summarise(progress.all_records())).phase == "serving":
                 served = True
                 log.info("serving", phase_seconds=status.phase_seconds, boot=asdict(status.boot))
                 on_serving()
         grace = min(grace, _FAILED_LOAD_GRACE)
     finally:
         await child.stop(grace if served else min(grace, _FAILED_LOAD_GRACE))
-    return Ending(child.code or 0, served, error or _recorded_failure(_of_this_run(progress)))
+    return VllmExit(child.code or 0, served, error or _recorded_failure(_of_this_run(progress)))
 
 
 def _of_this_run(progress: Progress) -> dict[str, Record]:
-    return {name: record for name, record in progress.everyone().items() if name != FETCHER}
+    return {name: record for name, record in progress.all_records().items() if name != FETCHER}
 
 
 def _recorded_failure(records: Mapping[str, Record]) -> ModelstageError | None:

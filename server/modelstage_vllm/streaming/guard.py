@@ -5,29 +5,31 @@ from concurrent.futures import Future
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.manifest import Manifest
-from modelstage.model.listing import Stored
+from modelstage.model.listing import StoredObject
 from modelstage.status.progress import Progress
-from modelstage.stores.retry import Patience, note_retry, stall_window
+from modelstage.stores.retry import RetryBudget, note_retry, stall_window
 from modelstage.stores.s3.credentials import Credentials
 from modelstage.stores.s3.diagnosis import SOURCE_CHANGED_REMEDY
 from modelstage.stores.s3.store import Store
 from modelstage.system.sizes import format_size
-from modelstage.system.tasks import in_background, run_blocking, together
+from modelstage.system.tasks import gather_or_cancel, in_background, run_blocking
 
 MIN_RATE = 1e6
 """Bytes a second. A healthy link is allowed the timeout plus the outstanding bytes at this rate."""
 
 
 class Witness:
-    def __init__(self, manifest: Manifest, shards: list[Stored], timeout: float, progress: Progress) -> None:
+    def __init__(
+        self, manifest: Manifest, shards: list[StoredObject], timeout: float, progress: Progress
+    ) -> None:
         self.credentials: Credentials | None = None
         self.latency = 0.0
         self._manifest = manifest
         self._shards = shards
         self._timeout = timeout
         self._progress = progress
-        self._modified: dict[Stored, str] = {}
-        self._patience = Patience(timeout, progress)
+        self._modified: dict[StoredObject, str] = {}
+        self._budget = RetryBudget(timeout, progress)
         self._probe: Future[None] | None = None
         self._probe_at = 0.0
         self._bad_since: float | None = None
@@ -38,12 +40,12 @@ class Witness:
 
     def expect_more(self) -> None:
         """Call when the wait for a tensor begins: time spent in the consumer is no stall."""
-        self._patience.renew()
+        self._budget.renew()
         self._probe_at, self._probe, self._bad_since = stall_window(self._timeout), None, None
 
-    def watch(self, stored: Stored, outstanding: int) -> None:
+    def watch(self, stored: StoredObject, outstanding: int) -> None:
         """Call often while a read blocks. Raises once the store shows that waiting is useless."""
-        waited = self._patience.waited
+        waited = self._budget.waited
         if self._probe and self._probe.done():
             probe, self._probe = self._probe, None
             try:
@@ -62,7 +64,7 @@ class Witness:
                 "Check the link and any proxy, or raise --timeout.",
             )
 
-    def recover(self, stored: Stored, message: str, *, final: bool) -> None:
+    def recover(self, stored: StoredObject, message: str, *, final: bool) -> None:
         """After a failed attempt: return when another is worth making, or raise the cause."""
         while True:
             try:
@@ -70,7 +72,7 @@ class Witness:
             except ModelstageError as error:
                 if final:
                     raise
-                time.sleep(self._patience.pause_after(error))
+                time.sleep(self._budget.pause_after(error))
             else:
                 break
         unexplained = ModelstageError(
@@ -80,7 +82,7 @@ class Witness:
         )
         if final:
             raise unexplained
-        time.sleep(self._patience.pause_after(unexplained))
+        time.sleep(self._budget.pause_after(unexplained))
 
     def _bear(self, error: ModelstageError, waited: float) -> None:
         if self._bad_since is None:
@@ -89,16 +91,16 @@ class Witness:
         if error.reason.transient and waited - self._bad_since < self._timeout:
             note_retry(error, self._progress)
         else:
-            self._patience.pause_after(error)  # It raises: the error is final, or the timeout has passed.
+            self._budget.pause_after(error)  # It raises: the error is final, or the timeout has passed.
 
-    def _ask(self, shards: list[Stored], *, once: bool) -> None:
+    def _ask(self, shards: list[StoredObject], *, once: bool) -> None:
         async def ask() -> list[tuple[str, float]]:
             async with Store(
                 self._manifest.connection, self._manifest.bucket, self._timeout, self._progress
             ) as store:
-                answers = await together(store.touch(stored, once=once) for stored in shards)
+                answers = await gather_or_cancel(store.probe(stored, once=once) for stored in shards)
                 if not self.latency:  # Again, alone and on a warm connection.
-                    again = await store.touch(shards[0], once=once)
+                    again = await store.probe(shards[0], once=once)
                     self.latency = min(seconds for _, seconds in [*answers, again])
                 self.credentials = store.credentials
                 return answers
@@ -112,5 +114,5 @@ class Witness:
                     SOURCE_CHANGED_REMEDY,
                 )
 
-    def _where(self, stored: Stored) -> str:
+    def _where(self, stored: StoredObject) -> str:
         return f"s3://{self._manifest.bucket}/{stored.key} at {self._manifest.connection.url}"

@@ -9,19 +9,19 @@ from typing import Any
 import torch
 
 from modelstage.manifest import Manifest
-from modelstage.pieces.layout import held_from, pieces_in
+from modelstage.pieces.layout import buffered_bytes, pieces_in
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.system.resources import memory_headroom, usable_cores
 from modelstage_vllm.streaming.guard import Witness
 from modelstage_vllm.streaming.head_start import map_buffered
-from modelstage_vllm.streaming.runai import Attempt, AttemptFailed, Range
+from modelstage_vllm.streaming.runai import Range, StreamerFailed, StreamerRun
 from modelstage_vllm.streaming.settings import StreamSettings
 from modelstage_vllm.streaming.spans import Span
 from modelstage_vllm.streaming.tuning import Host, tune
 
 
-class Delivery:
+class SpanReader:
     """Each span with its bytes, once."""
 
     def __init__(
@@ -44,7 +44,7 @@ class Delivery:
         self._outstanding = self._tuning.ring_bytes(largest, total)
         pieces = pieces_in(None if settings.distributed else settings.buffer_dir)
         self._spans = [
-            dataclasses.replace(span, buffered=held_from(pieces, span.stored, span.offset, span.size))
+            dataclasses.replace(span, buffered=buffered_bytes(pieces, span.stored, span.offset, span.size))
             for span in spans
         ]
         self._delivered = 0
@@ -69,7 +69,7 @@ class Delivery:
                         yield item
                         del item
                         self._witness.expect_more()
-            except AttemptFailed as failure:
+            except StreamerFailed as failure:
                 # The other ranks of a collective cannot go back with this one.
                 self._witness.recover(self._next.stored, str(failure), final=self._settings.distributed)
         self._witness.confirm()
@@ -90,7 +90,7 @@ class Delivery:
             for span in remote
         ]
         # It starts at once, so that its ring fills while the buffered spans are delivered.
-        attempt = Attempt(
+        attempt = StreamerRun(
             ranges, self._manifest.connection, self._witness.credentials, self._tuning, self._settings
         )
         arrivals = attempt.arrivals(self._watch)

@@ -28,7 +28,7 @@ from modelstage_vllm.streaming.tuning import Tuning
 
 _MIN_CONNECTION_RATE = 2048  # Bytes a second; below it, the streamer makes the request again.
 _POLL = 0.1
-_EXIT_PATIENCE = 0.5
+_EXIT_WAIT_SECONDS = 0.5
 # When one S3 streamer closes, any other in the process ends early without an error.
 _only_streamer = threading.Lock()
 
@@ -40,19 +40,19 @@ class Range:
     size: int
 
 
-class AttemptFailed(Exception):
+class StreamerFailed(Exception):
     """The streamer gave up, and has closed. Its own message names neither the object nor the cause."""
 
 
 @atexit.register
 def _leave_blocked_reads() -> None:
     """The streamer's C++ destructors would wait for its reads. End with the same status before they run."""
-    if not _only_streamer.acquire(timeout=_EXIT_PATIENCE):
+    if not _only_streamer.acquire(timeout=_EXIT_WAIT_SECONDS):
         libc = ctypes.CDLL(None)
         libc.on_exit(libc._exit, None)
 
 
-class Attempt:
+class StreamerRun:
     """Reads the ranges ahead as far as the ring allows, and hands them over one at a time."""
 
     def __init__(
@@ -94,7 +94,7 @@ class Attempt:
                 while_waiting()
                 continue
             if isinstance(item, str):
-                raise AttemptFailed(item)
+                raise StreamerFailed(item)
             return item
 
     def close(self, while_waiting: Callable[[], None] | None = None) -> None:

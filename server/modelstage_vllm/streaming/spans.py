@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from modelstage.model.headers import Tensor
-from modelstage.model.listing import Stored
+from modelstage.model.listing import StoredObject
 from modelstage.staged import ShardRead
 
 
@@ -12,7 +12,7 @@ from modelstage.staged import ShardRead
 class Span:
     """Tensors that follow each other in a shard without a gap. It is what the stream reads and resumes by."""
 
-    stored: Stored
+    stored: StoredObject
     offset: int
     size: int
     tensors: list[Tensor]

@@ -9,7 +9,7 @@ from modelstage.manifest import Manifest
 from modelstage.staged import ShardRead, StagedModel
 from modelstage.status.progress import Progress
 from modelstage.status.records import Load
-from modelstage_vllm.streaming.reader import Delivery
+from modelstage_vllm.streaming.reader import SpanReader
 from modelstage_vllm.streaming.settings import StreamSettings
 from modelstage_vllm.streaming.spans import spans_of
 from modelstage_vllm.streaming.tensors import check_layouts, tensors_in
@@ -46,7 +46,7 @@ def stream_tensors(
 
     try:
         if spans:
-            with contextlib.closing(Delivery(manifest, spans, settings, progress, tick).run()) as stream:
+            with contextlib.closing(SpanReader(manifest, spans, settings, progress, tick).run()) as stream:
                 for span, data in stream:
                     load.loaded_bytes += span.size
                     load.head_start_bytes += span.buffered

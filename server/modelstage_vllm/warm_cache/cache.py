@@ -24,7 +24,7 @@ from modelstage.stores.s3.uri import is_uri, parse_source
 from modelstage.system.environment import variable
 from modelstage.system.files import sha256_of
 from modelstage.system.sizes import MIB
-from modelstage.system.tasks import in_thread, together
+from modelstage.system.tasks import gather_or_cancel, in_thread
 from modelstage_vllm.engine.flags import Flags
 from modelstage_vllm.warm_cache.archive import MAX_ARCHIVE_BYTES, pack, unpack
 from modelstage_vllm.warm_cache.key import Facts, differences, gather_facts, key_of
@@ -78,7 +78,7 @@ class WarmCache:
     async def restore(self) -> None:
         if not self._options.warm_cache:
             return
-        with self._survived("broken"):
+        with self._logging_failures("broken"):
             self._facts = await in_thread(lambda: gather_facts(self._staged, self._flags))
             self._key = key_of(self._facts)
             self._folder = cache_directory(self._options) / "warm" / self._key
@@ -104,7 +104,7 @@ class WarmCache:
         if not self.environment or self._restored or self._options.warm_cache_read_only:
             return
         with (
-            self._survived("unpublished"),
+            self._logging_failures("unpublished"),
             tempfile.TemporaryDirectory(dir=self._folder.parent, prefix=".") as scratch,
         ):
             async with self._shelf() as shelf:
@@ -152,7 +152,9 @@ class WarmCache:
                 return []
 
         names = [name for name in sizes if name.endswith(".json")][:_COMPARED_ENTRIES]
-        return min(filter(None, await together(map(compare, names))), key=len, default=["the cache is empty"])
+        return min(
+            filter(None, await gather_or_cancel(map(compare, names))), key=len, default=["the cache is empty"]
+        )
 
     def _shelf(self) -> contextlib.AbstractAsyncContextManager[Shelf]:
         timeout = min(self._options.timeout, _STORE_TIMEOUT)
@@ -161,7 +163,7 @@ class WarmCache:
         )
 
     @contextlib.contextmanager
-    def _survived(self, outcome: str) -> Iterator[None]:
+    def _logging_failures(self, outcome: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:

@@ -6,14 +6,14 @@ import shutil
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from modelstage.model.listing import Stored
+from modelstage.model.listing import StoredObject
 from modelstage.staging.listing import list_tree
 from modelstage.status.progress import Progress
 from modelstage.stores.connection import Connection
 from modelstage.stores.s3.discovery import first_page
 from modelstage.stores.s3.store import Store
 from modelstage.stores.s3.uri import is_uri, parse_source
-from modelstage.system.files import make_folder, share
+from modelstage.system.files import add_permissions, make_folder
 from modelstage.system.tasks import in_thread
 
 
@@ -21,7 +21,7 @@ class BucketShelf:
     def __init__(self, store: Store, prefix: str) -> None:
         self._store = store
         self._prefix = prefix
-        self._objects: dict[str, Stored] = {}
+        self._objects: dict[str, StoredObject] = {}
 
     async def sizes(self) -> dict[str, int]:
         page = await first_page(self._store, self._prefix)
@@ -56,7 +56,7 @@ class VolumeShelf:
         partial = self._folder / f".{secrets.token_hex(8)}.tmp"
         try:
             shutil.copyfile(path, partial)
-            share(partial)
+            add_permissions(partial)
             partial.replace(self._folder / name)
         finally:
             partial.unlink(missing_ok=True)

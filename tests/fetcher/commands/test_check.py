@@ -8,7 +8,7 @@ import pytest
 from modelstage import stage
 from modelstage.commands.check import check
 from modelstage.commands.check_report import STEPS
-from modelstage_vllm.bench.measure import native_read
+from modelstage_vllm.bench.measure import streamer_read
 from testbed import faults
 from testbed.checkpoints import INDEX, read_files, shard, shard_names, small_files
 from testbed.process import modelstage
@@ -18,7 +18,7 @@ SHARD = "model-00002-of-00003.safetensors"
 
 
 def report_of(uri, **options):
-    return asyncio.run(check(uri, options, native_read))
+    return asyncio.run(check(uri, options, streamer_read))
 
 
 def results(report):

@@ -9,10 +9,10 @@ import pytest
 from modelstage import ModelstageError
 from modelstage.model.headers import header_length, parse_header
 from modelstage.model.layout import choose_layout
-from modelstage.model.listing import Listing, Stored
+from modelstage.model.listing import Listing, StoredObject
 from modelstage.model.plan import Header, Plan, main_shards, make_plan, parse_index
 from modelstage.model.skip_rules import Selection
-from modelstage.model.small_files import review
+from modelstage.model.small_files import check_small_files
 
 
 def raw_shard(header, data=b""):
@@ -29,7 +29,7 @@ def tensors_of(data, path="x.safetensors", size=None):
 def decide(files, *, sizes=None, **selection):
     """The plan, with the review's warnings added. `sizes` gives listed sizes for files too large to build."""
     objects = {
-        path: Stored(f"model/{path}", (sizes or {}).get(path, len(data)), hashlib.md5(data).hexdigest())
+        path: StoredObject(f"model/{path}", (sizes or {}).get(path, len(data)), hashlib.md5(data).hexdigest())
         for path, data in files.items()
     }
     folders = frozenset(path[: at + 1] for path in files for at, c in enumerate(path) if c == "/")
@@ -42,7 +42,7 @@ def decide(files, *, sizes=None, **selection):
         weight_map = parse_index(files[layout.index], layout.index) if layout.index else None
         paths = layout.candidates | main_shards(layout, weight_map)
         plan = make_plan(layout, weight_map, {p: _header(files[p], p, objects[p].size) for p in paths})
-    warnings = review(plan, lambda path, count: files[path][:count])
+    warnings = check_small_files(plan, lambda path, count: files[path][:count])
     return dataclasses.replace(plan, warnings=plan.warnings + warnings)
 
 

@@ -117,7 +117,7 @@ def test_an_unwritable_state_directory_still_counts(tmp_path):
     progress = Progress(tmp_path / "file" / "state", "fetcher")
     progress.failed(ModelstageError(Reason.VOLUME_FULL, "Full.", "Grow it."))
     progress.close()
-    assert summarise(progress.everyone()).errors == {"volume_full": 1}
+    assert summarise(progress.all_records()).errors == {"volume_full": 1}
 
 
 def test_the_docs_list_every_series():

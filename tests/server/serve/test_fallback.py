@@ -3,7 +3,7 @@ import pytest
 from modelstage import ModelstageError, Reason
 from modelstage.status.records import Record
 from modelstage_vllm.serve.fallback import fast_boot_to_blame, may_try_again
-from modelstage_vllm.serve.supervisor import Ending
+from modelstage_vllm.serve.supervisor import VllmExit
 
 IMPORTING = Record(boot_steps={"import": 1})
 CONFIGURING = Record(boot_steps={"import": 1, "configure": 2})
@@ -13,12 +13,12 @@ FORKED, SPAWNED = Record(boot_method="fork"), Record(boot_method="spawn")
 @pytest.mark.parametrize(
     ("ending", "headless", "again"),
     [
-        (Ending(1, served=False), False, True),
-        (Ending(0, served=False), True, True),
-        (Ending(0, served=False), False, False),
-        (Ending(2, served=False), False, False),
-        (Ending(1, served=True), False, False),
-        (Ending(1, False, ModelstageError(Reason.SOURCE_CHANGED, "It changed.", "Wait.")), False, False),
+        (VllmExit(1, served=False), False, True),
+        (VllmExit(0, served=False), True, True),
+        (VllmExit(0, served=False), False, False),
+        (VllmExit(2, served=False), False, False),
+        (VllmExit(1, served=True), False, False),
+        (VllmExit(1, False, ModelstageError(Reason.SOURCE_CHANGED, "It changed.", "Wait.")), False, False),
     ],
 )
 def test_only_an_unexplained_failure_before_serving_may_be_tried_again(ending, headless, again):
@@ -40,13 +40,13 @@ def test_only_an_unexplained_failure_before_serving_may_be_tried_again(ending, h
 )
 def test_the_fast_boot_is_blamed_only_where_it_made_a_difference(code, records, blamed):
     assert (
-        bool(fast_boot_to_blame(Ending(code, served=False), dict(enumerate(records)), in_group=False))
+        bool(fast_boot_to_blame(VllmExit(code, served=False), dict(enumerate(records)), in_group=False))
         == blamed
     )
 
 
 def test_one_node_of_several_tries_again_only_before_it_has_met_the_others():
-    ending, records = Ending(1, served=False), {"api": CONFIGURING, "worker": FORKED}
+    ending, records = VllmExit(1, served=False), {"api": CONFIGURING, "worker": FORKED}
     assert fast_boot_to_blame(ending, records, in_group=True)
     records["rank-0"] = Record(boot_steps={"model": 3})
     assert not fast_boot_to_blame(ending, records, in_group=True)

@@ -13,7 +13,7 @@ import pytest
 from modelstage import stage
 from modelstage.options import Options
 from modelstage.status.progress import Progress
-from modelstage.system.tasks import together
+from modelstage.system.tasks import gather_or_cancel
 from modelstage_vllm.engine.flags import Flags
 from modelstage_vllm.warm_cache.archive import unpack
 from modelstage_vllm.warm_cache.cache import WarmCache
@@ -125,7 +125,7 @@ def test_publishers_that_race_leave_one_whole_cache(staged, replica, place, tmp_
     contents = [{"vllm/a": bytes([n]) * 100_000, "vllm/b": bytes([n])} for n in range(4)]
     for racer, files in zip(racers, contents, strict=True):
         write_files(files, racer.folder)
-    asyncio.run(together(racer.cache.publish() for racer in racers))
+    asyncio.run(gather_or_cancel(racer.cache.publish() for racer in racers))
     assert read_files(replica(place).folder) in contents
 
 

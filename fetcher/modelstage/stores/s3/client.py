@@ -18,7 +18,7 @@ from botocore.parsers import ResponseParserError
 from modelstage.errors import ModelstageError, Reason
 from modelstage.stores.connection import Connection
 from modelstage.stores.s3.credentials import Credentials, resolve_credentials
-from modelstage.stores.s3.diagnosis import Refusal
+from modelstage.stores.s3.diagnosis import ErrorResponse
 from modelstage.stores.s3.tls import bundle_file
 from modelstage.system.tasks import in_thread
 
@@ -116,7 +116,7 @@ async def _open(
         raise ModelstageError(
             Reason.BAD_SETTING, f"Cannot set up the S3 client: {error}.", "Correct that setting."
         ) from None
-    client.meta.events.register("before-parse.s3", _raise_refusal)
+    client.meta.events.register("before-parse.s3", _raise_error_response)
     # The wildcard puts it ahead of botocore's own handlers for S3.
     client.meta.events.register("before-parse.*.ListObjectsV2", _refuse_other_documents)
     return client
@@ -129,7 +129,9 @@ def _refuse_other_documents(response_dict: dict[str, Any], **_: Any) -> None:
         raise ResponseParserError
 
 
-def _raise_refusal(response_dict: dict[str, Any], **_: Any) -> None:
+def _raise_error_response(response_dict: dict[str, Any], **_: Any) -> None:
     """Take failures before botocore's region redirector does: it would send a HeadBucket."""
     if response_dict["status_code"] >= 300:
-        raise Refusal(response_dict["status_code"], dict(response_dict["headers"]), response_dict["body"])
+        raise ErrorResponse(
+            response_dict["status_code"], dict(response_dict["headers"]), response_dict["body"]
+        )

@@ -39,7 +39,7 @@ _NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE", "UNKNOWN_PROTOCOL", 
 SOURCE_CHANGED_REMEDY = "Wait for the upload to finish and start again. Give each revision its own folder."
 
 
-class Refusal(Exception):
+class ErrorResponse(Exception):
     """An HTTP answer other than success."""
 
     def __init__(self, status: int, headers: dict[str, str], body: bytes) -> None:
@@ -60,25 +60,25 @@ class Refusal(Exception):
         return region if region and is_region(region) else None
 
 
-def explain_refusal(
-    refusal: Refusal, action: str, connection: Connection, credentials: Credentials | None
+def explain_response(
+    response: ErrorResponse, action: str, connection: Connection, credentials: Credentials | None
 ) -> ModelstageError:
-    code, text = refusal.field("Code"), refusal.field("Message")
-    answer = f"{refusal.status} {code}".strip()
+    code, text = response.field("Code"), response.field("Message")
+    answer = f"{response.status} {code}".strip()
     # Masked before it is shortened, or the cut could leave half a secret unrecognised.
     answer = safe_text(answer + (f" ({text})" if text else ""))[:400]
-    reason, remedy = _classify(refusal, code, text, connection)
+    reason, remedy = _classify(response, code, text, connection)
     if credentials and reason in (Reason.CREDENTIALS_REJECTED, Reason.ACCESS_DENIED):
         remedy += f" The credentials came from: {credentials.origin}."
     return ModelstageError(reason, f"Could not {action} at {connection.url}: it answered {answer}.", remedy)
 
 
-def _classify(refusal: Refusal, code: str, text: str, connection: Connection) -> tuple[Reason, str]:
-    status = refusal.status
-    if _WANTS_TLS.search(refusal.body):
+def _classify(response: ErrorResponse, code: str, text: str, connection: Connection) -> tuple[Reason, str]:
+    status = response.status
+    if _WANTS_TLS.search(response.body):
         return Reason.SCHEME_MISMATCH, "That port speaks TLS: begin the endpoint with https://."
     if code == "RequestTimeTooSkewed":
-        return Reason.CLOCK_SKEWED, f"{_skew(refusal)}Synchronise this node's and the store's clocks (NTP)."
+        return Reason.CLOCK_SKEWED, f"{_skew(response)}Synchronise this node's and the store's clocks (NTP)."
     if code in _BAD_CREDENTIALS or status == 401:
         return Reason.CREDENTIALS_REJECTED, (
             "Check the access key, the secret and the session token, "
@@ -109,9 +109,9 @@ def _classify(refusal: Refusal, code: str, text: str, connection: Connection) ->
     )
 
 
-def _skew(refusal: Refusal) -> str:
+def _skew(response: ErrorResponse) -> str:
     try:
-        theirs = email.utils.parsedate_to_datetime(refusal.headers["date"]).timestamp()
+        theirs = email.utils.parsedate_to_datetime(response.headers["date"]).timestamp()
     except (KeyError, ValueError):
         return ""
     return f"The clocks differ by {abs(theirs - time.time()):.0f} s. "

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.model.listing import Stored
+from modelstage.model.listing import StoredObject
 from modelstage.stores.s3.diagnosis import SOURCE_CHANGED_REMEDY
 
 
 @dataclass(frozen=True)
 class Page:
-    objects: list[Stored]
+    objects: list[StoredObject]
     folders: list[str]
     token: str | None
 
@@ -23,7 +23,7 @@ def page_of(answer: dict[str, Any], where: str) -> Page:
     if answer.get("IsTruncated") and not token:
         raise not_s3(f"The listing of {where} is cut short: the store does not support ListObjectsV2.")
     objects = [
-        Stored(item["Key"], item.get("Size", 0), _bare(item.get("ETag")))
+        StoredObject(item["Key"], item.get("Size", 0), _bare(item.get("ETag")))
         for item in answer.get("Contents", ())
     ]
     if unpinned := next((item for item in objects if item.size and not item.etag), None):
@@ -31,7 +31,7 @@ def page_of(answer: dict[str, Any], where: str) -> Page:
     return Page(objects, [item["Prefix"] for item in answer.get("CommonPrefixes", ())], token)
 
 
-def check_read(answer: dict[str, Any], stored: Stored, start: int, end: int, where: str) -> None:
+def check_read(answer: dict[str, Any], stored: StoredObject, start: int, end: int, where: str) -> None:
     """Refuse anything but the asked range of the listed object. Some stores ignore If-Match or Range."""
     sent = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+|\*)", answer.get("ContentRange") or "")
     size = (int(sent[3]) if sent[3] != "*" else None) if sent else answer.get("ContentLength")

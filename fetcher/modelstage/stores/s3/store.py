@@ -14,22 +14,22 @@ from botocore.exceptions import BotoCoreError
 from botocore.parsers import ResponseParserError
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.model.listing import Stored
+from modelstage.model.listing import StoredObject
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.stores.connection import Connection
-from modelstage.stores.retry import Deadline, Patience, note_retry
+from modelstage.stores.retry import RequestDeadline, RetryBudget, note_retry
 from modelstage.stores.s3 import responses
 from modelstage.stores.s3.client import MAX_CONNECTIONS, Client, Clients
 from modelstage.stores.s3.credentials import Credentials
-from modelstage.stores.s3.diagnosis import Refusal, explain_refusal, explain_transport
+from modelstage.stores.s3.diagnosis import ErrorResponse, explain_response, explain_transport
 from modelstage.stores.s3.responses import Page
 from modelstage.system.sizes import KIB, MIB
 from modelstage.system.tasks import in_thread
 
 T = TypeVar("T")
 
-_SIGN_OF_LIFE = 16 * KIB  # A body that brings less than this in one stall window is trickling.
+_MIN_BYTES_PER_WINDOW = 16 * KIB  # A body that brings less than this in one stall window is trickling.
 _MIN_UPLOAD_RATE = MIB
 _MAX_REFUSALS = 2
 
@@ -61,25 +61,25 @@ class Store:
     async def list_page(self, prefix: str, token: str | None = None, *, once: bool = False) -> Page:
         """One page of one folder: its objects and its sub-folders."""
 
-        async def attempt(client: Any, _: Deadline) -> Page:
+        async def attempt(client: Any, _: RequestDeadline) -> Page:
             more = {"ContinuationToken": token} if token else {}
             answer = await client.list_objects_v2(Bucket=self.bucket, Prefix=prefix, Delimiter="/", **more)
             return responses.page_of(answer, f"{self.uri(prefix)} at {self.connection.url}")
 
         return await self._request(f"list {self.uri(prefix)}", attempt, once=once)
 
-    async def read(self, stored: Stored, start: int = 0, end: int | None = None) -> bytes:
+    async def read(self, stored: StoredObject, start: int = 0, end: int | None = None) -> bytes:
         buffer = io.BytesIO()
         await self.copy(stored, buffer.write, start, end)
         return buffer.getvalue()
 
     async def copy(
-        self, stored: Stored, sink: Callable[[bytes], object], start: int = 0, end: int | None = None
+        self, stored: StoredObject, sink: Callable[[bytes], object], start: int = 0, end: int | None = None
     ) -> None:
         """Hand the range's bytes to the sink, each once. A broken body is resumed where it broke."""
         at, stop = start, stored.size if end is None else end
 
-        async def attempt(client: Any, deadline: Deadline) -> None:
+        async def attempt(client: Any, deadline: RequestDeadline) -> None:
             nonlocal at
             answer = await self._get(client, stored, at, stop)
             deadline.answered()
@@ -89,7 +89,7 @@ class Store:
                     sink(chunk)
                     at += len(chunk)
                     self.progress.fetched(len(chunk))
-                    if at - alive_at >= _SIGN_OF_LIFE:
+                    if at - alive_at >= _MIN_BYTES_PER_WINDOW:
                         alive_at = at
                         deadline.progressed()
             if at != stop:
@@ -98,13 +98,13 @@ class Store:
         if at < stop:
             await self._request(f"read {self.uri(stored.key)}", attempt)
 
-    async def touch(self, stored: Stored, *, once: bool = False) -> tuple[str, float]:
+    async def probe(self, stored: StoredObject, *, once: bool = False) -> tuple[str, float]:
         """Confirm that the object is unchanged and readable. Returns its Last-Modified and the latency.
 
-        This reads one byte, because the answer to a HEAD would not say why it is a refusal.
+        This reads one byte, because the answer to a HEAD would not say why it is a response.
         """
 
-        async def attempt(client: Any, _: Deadline) -> tuple[str, float]:
+        async def attempt(client: Any, _: RequestDeadline) -> tuple[str, float]:
             began = time.monotonic()
             answer = await self._get(client, stored, 0, 1)
             async with answer["Body"]:
@@ -114,13 +114,13 @@ class Store:
         return await self._request(f"read {self.uri(stored.key)}", attempt, once=once)
 
     async def write(self, key: str, path: Path) -> None:
-        async def attempt(client: Any, _: Deadline) -> None:
+        async def attempt(client: Any, _: RequestDeadline) -> None:
             with path.open("rb") as file:
                 await client.put_object(Bucket=self.bucket, Key=key, Body=file)
 
         await self._request(f"write {self.uri(key)}", attempt, extra=path.stat().st_size / _MIN_UPLOAD_RATE)
 
-    async def _get(self, client: Any, stored: Stored, start: int, end: int) -> Any:
+    async def _get(self, client: Any, stored: StoredObject, start: int, end: int) -> Any:
         part = {} if end - start == stored.size else {"Range": f"bytes={start}-{end - 1}"}
         answer = await client.get_object(
             Bucket=self.bucket, Key=stored.key, IfMatch=f'"{stored.etag}"', **part
@@ -137,14 +137,14 @@ class Store:
     async def _request(
         self,
         action: str,
-        attempt: Callable[[Any, Deadline], Awaitable[T]],
+        attempt: Callable[[Any, RequestDeadline], Awaitable[T]],
         *,
         once: bool = False,
         extra: float = 0,
     ) -> T:
         async with self._slots:
-            patience = Patience(self.timeout, self.progress)
-            deadline = Deadline(self.timeout, patience, extra)
+            budget = RetryBudget(self.timeout, self.progress)
+            deadline = RequestDeadline(self.timeout, budget, extra)
             refusals = 0
             while True:
                 try:
@@ -164,28 +164,28 @@ class Store:
                 except ModelstageError as error:
                     if once:
                         raise
-                    await asyncio.sleep(patience.pause_after(error))
+                    await asyncio.sleep(budget.pause_after(error))
 
     async def _attempt(
         self,
         client: Client,
         action: str,
-        attempt: Callable[[Any, Deadline], Awaitable[T]],
-        deadline: Deadline,
+        attempt: Callable[[Any, RequestDeadline], Awaitable[T]],
+        deadline: RequestDeadline,
     ) -> T:
         connection = client.connection
         try:
             async with deadline.running():
                 return await attempt(client.s3, deadline)
-        except Refusal as refusal:
-            region = refusal.region
-            if refusal.status < 404 and region and region not in self._regions_tried:
+        except ErrorResponse as response:
+            region = response.region
+            if response.status < 404 and region and region not in self._regions_tried:
                 self._regions_tried.add(region)
                 self.connection = dataclasses.replace(self.connection, region=region)
                 log.info("region_corrected", region=region)
             if self.connection != connection:
                 raise _Corrected from None
-            raise explain_refusal(refusal, action, connection, client.credentials) from None
+            raise explain_response(response, action, connection, client.credentials) from None
         except ResponseParserError:
             raise responses.not_s3(
                 f"Could not {action} at {connection.url}: the answer is not S3's."

@@ -17,7 +17,7 @@ _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,254}")
 
 
 @dataclass(frozen=True)
-class Source:
+class Location:
     bucket: str
     prefix: str
     """Empty, or ending in a slash, so that `model` never matches `model-v2`."""
@@ -34,11 +34,11 @@ class Source:
                 return folder.removeprefix("models--").replace("--", "/")
         return next(filter(None, reversed(folders)), self.bucket)
 
-    def spellings(self) -> list["Source"]:
+    def spellings(self) -> list["Location"]:
         """What the user may have meant, likeliest first. Keys can hold `//` and `%20`, but seldom do."""
         single = "".join(f"{part}/" for part in self.prefix.split("/") if part not in ("", "."))
         prefixes = dict.fromkeys([single, self.prefix, unquote(single), unquote_plus(single)])
-        return [Source(self.bucket, prefix) for prefix in prefixes]
+        return [Location(self.bucket, prefix) for prefix in prefixes]
 
 
 def is_uri(text: str) -> bool:
@@ -46,7 +46,7 @@ def is_uri(text: str) -> bool:
     return "://" in text or bool(_S3.fullmatch(clean(text) or ""))
 
 
-def parse_source(text: str) -> Source:
+def parse_source(text: str) -> Location:
     text = clean(text) or ""
     if console := _CONSOLE_URL.fullmatch(text):
         text = f"s3://{console[1]}/{parse_qs(console[2]).get('prefix', [''])[0]}"
@@ -60,4 +60,4 @@ def parse_source(text: str) -> Source:
             "Write s3://BUCKET/FOLDER. The store's address belongs in --endpoint-url or AWS_ENDPOINT_URL.",
         )
     path = (match["path"] or "").removeprefix("/").removesuffix("*").rstrip("/")
-    return Source(match["bucket"], f"{path}/" if path else "")
+    return Location(match["bucket"], f"{path}/" if path else "")
