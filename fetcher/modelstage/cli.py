@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from modelstage import __version__
 from modelstage.errors import ModelstageError, Reason, as_failure
 from modelstage.options import Options, flag_of, variable_of
 from modelstage.status.logs import report_failure
@@ -33,9 +34,9 @@ def _with_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @click.group(context_settings={"max_content_width": 110})
-@click.version_option(package_name="modelstage")
+@click.version_option(__version__)
 def commands() -> None:
-    """Start vLLM from S3. Each option --some-name is also the variable MODELSTAGE_SOME_NAME."""
+    """Start vLLM from S3 or a folder. Each option --some-name is also the variable MODELSTAGE_SOME_NAME."""
 
 
 @commands.command()
@@ -70,7 +71,7 @@ def check(src: str, as_json: bool, **given: Any) -> None:
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="MODEL [VLLM FLAGS]...")
 @_with_options
 def serve(arguments: tuple[str, ...], **given: Any) -> None:
-    """Run vLLM's OpenAI server on a staged directory or an s3:// URI. Other flags go to vLLM."""
+    """Run vLLM's OpenAI server on an s3:// URI, a folder or a staged directory. Other flags go to vLLM."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     options = _read(given)
     from modelstage_vllm.serve.command import serve

@@ -1,7 +1,12 @@
 """Every way to fail, by name. docs/troubleshooting.md has one section for each reason."""
 
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
 from enum import Enum
-from typing import Any
+from pathlib import Path
+from typing import Any, TypedDict, Unpack, cast
 
 from modelstage.system.redaction import safe_text
 
@@ -39,6 +44,7 @@ class Reason(Enum):
     PLACEHOLDER_FILE = "placeholder_file", 4
     JSON_INVALID = "json_invalid", 4
     KEY_UNSAFE = "key_unsafe", 4
+    LINK_BROKEN = "link_broken", 4
     LIMIT_EXCEEDED = "limit_exceeded", 4
     SOURCE_CHANGED = "source_changed", 4
     REVISION_MISMATCH = "revision_mismatch", 4
@@ -68,22 +74,43 @@ class Reason(Enum):
         return self.exit_code == 5
 
 
+class Facts(TypedDict, total=False):
+    """What a failure's text says, for programs. Each is there only where it applies."""
+
+    uri: str
+    """The object or folder in the store."""
+    path: str
+    """The file at fault, relative to the model's folder."""
+    http_status: int
+    store_code: str
+    """The store's own name for it, such as NoSuchKey or EACCES."""
+
+
 class ModelstageError(Exception):
     """What failed and what to do about it. The text is one line, with no secret in it."""
 
-    def __init__(self, reason: Reason, problem: str, remedy: str) -> None:
+    def __init__(self, reason: Reason, problem: str, remedy: str, **facts: Unpack[Facts]) -> None:
         self.reason = reason
         self.problem = safe_text(problem)
         self.remedy = safe_text(remedy)
+        self.facts = cast(
+            Facts, {k: safe_text(v) if isinstance(v, str) else v for k, v in facts.items() if v}
+        )
         super().__init__(f"{reason.slug}: {self.message}")
 
     @property
     def message(self) -> str:
         return f"{self.problem} {self.remedy}"
 
+    def replace(self, problem: str = "", remedy: str = "", **facts: Unpack[Facts]) -> "ModelstageError":
+        """The same failure in other words, or with more facts."""
+        return ModelstageError(
+            self.reason, problem or self.problem, remedy or self.remedy, **self.facts | facts
+        )
+
     def __reduce__(self) -> tuple[Any, ...]:
         # vLLM and Ray carry exceptions between processes.
-        return ModelstageError, (self.reason, self.problem, self.remedy)
+        return ModelstageError, (self.reason, self.problem, self.remedy), {"facts": self.facts}
 
 
 def as_failure(error: BaseException) -> ModelstageError:
@@ -97,6 +124,26 @@ def as_failure(error: BaseException) -> ModelstageError:
     )
     bug.__cause__ = error
     return bug
+
+
+@contextlib.contextmanager
+def volume_errors(folder: Path) -> Iterator[None]:
+    """Give the file system's refusals their names."""
+    try:
+        yield
+    except OSError as error:
+        where = error.filename2 or error.filename or folder
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise ModelstageError(
+                Reason.VOLUME_FULL,
+                f"The volume at {folder} is full: {error.strerror}.",
+                "Enlarge it, or --exclude files that the model does not need.",
+            ) from None
+        raise ModelstageError(
+            Reason.VOLUME_UNWRITABLE,
+            f"Cannot write {where} as UID {os.getuid()}: {error.strerror}.",
+            "Mount a writable volume there, or give this user or its group write access.",
+        ) from None
 
 
 def abbreviate(names: list[str], most: int = 5) -> str:

@@ -11,13 +11,19 @@ from modelstage.model.listing import StoredObject
 from modelstage.model.paths import MANIFEST_NAME, is_ours, is_safe
 from modelstage.model.skip_rules import Selection
 from modelstage.stores.connection import Connection
+from modelstage.stores.location import FILE, Location
+from modelstage.stores.sources import parse_location
 
-FORMAT = 1
+BUCKET_FORMAT = 1
+FOLDER_FORMAT = 2
+"""The same without a connection. The first release, which could not use that, refuses it by its number."""
 RESTAGE = "Run `modelstage fetch` again; it repairs the directory."
 
 
 @dataclass(frozen=True, kw_only=True)
 class StagedFile:
+    """A file in the staged directory."""
+
     size: int
     sha256: str
     etag: str
@@ -43,24 +49,32 @@ class Shard:
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
-    format: int = FORMAT
+    """One whole revision. It holds no secret."""
+
+    format: int = BUCKET_FORMAT
     source: str
     name: str
     kind: Kind
     revision: str
     bucket: str
-    connection: Connection
+    connection: Connection | None
     selection: Selection
     files: dict[str, StagedFile]
     shards: dict[str, Shard]
     borrowed: tuple[str, ...] = ()
     """Files that somebody else had put there with the right content. They are never deleted."""
 
+    @property
+    def location(self) -> Location:
+        return parse_location(self.source)
+
     def encode(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
 
 
 class _Format(msgspec.Struct):
+    """The one member that every format has."""
+
     format: object
 
 
@@ -69,10 +83,10 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         data = path.read_bytes()
         version = msgspec.json.decode(data, type=_Format).format
-        if version != FORMAT:
+        if version not in (BUCKET_FORMAT, FOLDER_FORMAT):
             raise ModelstageError(
                 Reason.MANIFEST_UNSUPPORTED,
-                f"{path} has format {version!r}, and this modelstage reads format {FORMAT}.",
+                f"{path} has format {version!r}, and this modelstage reads up to {FOLDER_FORMAT}.",
                 "Use the same release in the fetcher and the server, or stage into an empty directory.",
             )
         manifest = msgspec.json.decode(data, type=Manifest)
@@ -90,6 +104,10 @@ def read_manifest(folder: Path) -> Manifest:
     ):
         raise ModelstageError(
             Reason.STAGE_DAMAGED, f"{path} names files that cannot have been staged.", RESTAGE
+        )
+    if (manifest.connection is None) != manifest.source.startswith(f"{FILE}:"):
+        raise ModelstageError(
+            Reason.STAGE_DAMAGED, f"The connection in {path} does not fit its source.", RESTAGE
         )
     return manifest
 

@@ -2,14 +2,16 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.system.environment import clean, parse_bool, variable
 from modelstage.system.sizes import GIB, parse_size
+
+StrPath = str | os.PathLike[str]
 
 _ALL = ("fetch", "check", "serve", "bench")
 _POD = ("fetch", "serve")
@@ -107,7 +109,7 @@ class Options:
         "auto", _choice("auto", "fork", "spawn"), "auto|fork|spawn", "How vLLM's processes start.", _SERVE
     )
     cache_dir: Path | None = _option(
-        None, _path, "DIR", "Where s3:// models are staged (~/.cache/modelstage).", _SERVE
+        None, _path, "DIR", "Where models are staged (~/.cache/modelstage).", _SERVE
     )
     warm_cache: str | None = _option(
         None, str, "URI|DIR", "Restore and publish vLLM's compile caches here. They are executable.", _SERVE
@@ -149,6 +151,32 @@ class Options:
         return self.head_start_dir or (self.state_dir / "head-start" if self.state_dir else None)
 
 
+class StageOptions(TypedDict, total=False):
+    """The keywords of `stage`. One that is left out or None comes from its MODELSTAGE_ variable."""
+
+    endpoint_url: str | None
+    region: str | None
+    addressing: Literal["auto", "path", "virtual"] | None
+    anonymous: bool | None
+    ca_bundle: StrPath | Sequence[StrPath] | None
+    timeout: float | None
+    include: str | Sequence[str] | None
+    exclude: str | Sequence[str] | None
+    weights: Literal["auto", "hf", "mistral"] | None
+    ignore_index: bool | None
+    max_staged_size: int | str | None
+    expect_revision: str | None
+    cache_dir: StrPath | None
+
+
+class StreamOptions(StageOptions, total=False):
+    """The keywords of `stream_weights`."""
+
+    state_dir: StrPath | None
+    head_start_dir: StrPath | None
+    device_ring: bool | None
+
+
 OPTION_NAMES = frozenset(option.name for option in fields(Options))
 
 
@@ -160,6 +188,17 @@ def variable_of(name: str) -> str:
     return "MODELSTAGE_" + name.upper()
 
 
+def switch(name: str) -> bool | None:
+    """A true-or-false variable that is no option of ours. None if it is unset."""
+    value = variable(name)
+    try:
+        return None if value is None else parse_bool(value)
+    except ValueError:
+        raise ModelstageError(
+            Reason.BAD_SETTING, f"{name} is {value!r}.", "Set it to true or false."
+        ) from None
+
+
 def _texts(value: Any) -> list[str]:
-    values = value if isinstance(value, list | tuple) else [value]
+    values = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
     return [text for item in values if item is not None and (text := clean(str(item)))]

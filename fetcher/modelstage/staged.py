@@ -9,6 +9,7 @@ from pathlib import Path
 from modelstage.errors import ModelstageError, Reason
 from modelstage.manifest import RESTAGE, Manifest, Shard, StagedFile, read_manifest
 from modelstage.model.headers import Tensor, parse_header
+from modelstage.model.paths import MANIFEST_NAME
 from modelstage.system.files import sha256_of, try_lock
 
 _WRITER_WAIT_SECONDS = 30.0
@@ -16,7 +17,7 @@ _WRITER_WAIT_SECONDS = 30.0
 
 @dataclass(frozen=True)
 class ShardRead:
-    """The tensors that are due from one shard, in file order."""
+    """The tensors to stream from one shard, in file order."""
 
     shard: Shard
     tensors: list[Tensor]
@@ -74,6 +75,10 @@ class StagedModel:
         if header is None:
             raise _damaged(self.path / path)
         return shard_read(path, shard, header)
+
+
+def is_staged(folder: str | os.PathLike[str]) -> bool:
+    return os.path.exists(os.path.join(folder, MANIFEST_NAME))
 
 
 def shard_read(path: str, shard: Shard, header: bytes) -> ShardRead:

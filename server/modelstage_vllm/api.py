@@ -1,27 +1,56 @@
 """vLLM from Python."""
 
 import contextlib
-import copy
 import os
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Unpack
 
-from modelstage.options import OPTION_NAMES, Options
-from modelstage.system.tasks import gather_or_cancel, run_blocking
+from modelstage import StagedModel, stage
+from modelstage.options import OPTION_NAMES, Options, StageOptions, StrPath
+from modelstage.staged import is_staged
+from modelstage.stores.sources import parse_location
+from modelstage.system.tasks import run_blocking
 from modelstage_vllm.engine.model_checks import check_kind, check_ranks
 from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY, LOAD_FORMAT
-from modelstage_vllm.engine.setup import WORKER_OPTIONS, check_load_format, prepare_environment
+from modelstage_vllm.engine.setup import (
+    check_load_format,
+    loader_options,
+    prepare_environment,
+    uses_our_loader,
+)
 
 
-def engine_args(model: str | os.PathLike[str], **overrides: Any) -> dict[str, Any]:
-    """Keyword arguments for `LLM` and `AsyncEngineArgs`, for an s3:// URI or a staged directory.
+def engine_args(
+    model: StrPath,
+    *,
+    endpoint_url: str | None = None,
+    region: str | None = None,
+    addressing: Literal["auto", "path", "virtual"] | None = None,
+    anonymous: bool | None = None,
+    ca_bundle: StrPath | Sequence[StrPath] | None = None,
+    timeout: float | None = None,
+    include: str | Sequence[str] | None = None,
+    exclude: str | Sequence[str] | None = None,
+    weights: Literal["auto", "hf", "mistral"] | None = None,
+    ignore_index: bool | None = None,
+    max_staged_size: int | str | None = None,
+    expect_revision: str | None = None,
+    cache_dir: StrPath | None = None,
+    state_dir: StrPath | None = None,
+    head_start_dir: StrPath | None = None,
+    device_ring: bool | None = None,
+    boot: Literal["auto", "fork", "spawn"] | None = None,
+    **overrides: Any,
+) -> dict[str, Any]:
+    """Keyword arguments for `LLM` and `AsyncEngineArgs`, for an s3:// URI, a folder or a staged directory.
 
-    Overrides are vLLM's arguments and modelstage's options. `tokenizer`, the draft model and
-    `default_mm_loras` may be s3:// URIs too. `lora_modules={name: uri}` checks adapters before the
+    The named keywords are modelstage's options, and `overrides` are vLLM's. `tokenizer`, the draft model
+    and `default_mm_loras` may be URIs too. `lora_modules={name: uri}` checks adapters before the
     engine starts, and enables LoRA. The staged files stay on disk. Raises ModelstageError.
     """
-    ours = {name: overrides.pop(name) for name in OPTION_NAMES & overrides.keys()}
+    ours = {name: value for name, value in locals().items() if name in OPTION_NAMES}
+    ours |= {name: overrides.pop(name) for name in OPTION_NAMES & overrides.keys()}
     check_load_format(overrides.get("load_format"))
     prepare_environment()
     arguments = run_blocking(_engine_args(os.fspath(model), ours, overrides))
@@ -29,14 +58,12 @@ def engine_args(model: str | os.PathLike[str], **overrides: Any) -> dict[str, An
     return arguments
 
 
-def lora_request(name: str, adapter: str | os.PathLike[str], lora_id: int = 1, **options: Any) -> Any:
-    """A vLLM `LoRARequest` for an s3:// URI or a staged directory. Each adapter needs its own `lora_id`."""
+def lora_request(name: str, adapter: StrPath, lora_id: int = 1, **options: Unpack[StageOptions]) -> Any:
+    """A vLLM `LoRARequest` for a URI, a folder or a staged directory. Each needs its own `lora_id`."""
     from vllm.lora.request import LoRARequest
 
-    from modelstage import StagedModel, stage
-    from modelstage.stores.s3.uri import is_uri
-
-    staged = stage(str(adapter), **options) if is_uri(os.fspath(adapter)) else StagedModel.open(adapter)
+    folder = parse_location(adapter).path
+    staged = StagedModel.open(folder) if folder and is_staged(folder) else stage(adapter, **options)
     check_kind(staged, "adapter")
     return LoRARequest(name, lora_id, str(staged.path))
 
@@ -57,6 +84,7 @@ def _shorten_boot(boot: str) -> None:
 async def _engine_args(model: str, ours: Mapping[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
     # Late, because every vLLM process imports this package.
     from modelstage.status.progress import Progress
+    from modelstage_vllm.engine.companions import stage_companions
     from modelstage_vllm.engine.prepare import prepare_companion, prepare_model
 
     options, progress = Options.read(ours), Progress()
@@ -64,29 +92,13 @@ async def _engine_args(model: str, ours: Mapping[str, Any], arguments: dict[str,
     stages, ranks = arguments.get("pipeline_parallel_size", 1), arguments.get("tensor_parallel_size", 1)
     check_ranks(staged, stages=stages, ranks=ranks)
 
-    async def replace(holder: dict[str, Any], key: str, kind: str) -> None:
-        if isinstance(holder.get(key), str):
-            holder[key] = await prepare_companion(
-                holder[key], kind, staged.manifest.connection, options, progress
-            )
-
-    for name in arguments.keys() & {"speculative_config", "default_mm_loras"}:
-        arguments[name] = copy.copy(arguments[name])  # The caller's own stays as it is.
-    adapters = dict(arguments.pop("lora_modules", None) or {})
-    by_modality = arguments.get("default_mm_loras") or {}
-    await gather_or_cancel(
-        [
-            replace(arguments, "tokenizer", "tokenizer"),
-            replace(arguments, "spec_model", "model"),
-            replace(arguments.get("speculative_config") or {}, "model", "model"),
-            *(replace(holder, key, "adapter") for holder in (adapters, by_modality) for key in holder),
-        ]
+    arguments = await stage_companions(
+        arguments, lambda name, kind: prepare_companion(name, kind, staged, options, progress)
     )
-
-    for_workers = {name: str(ours[name]) for name in WORKER_OPTIONS if ours.get(name) is not None}
+    adapters = arguments.pop("lora_modules", None)
     extra = dict(arguments.get("model_loader_extra_config") or {})
-    if str(arguments.get("load_format")).lower() != "dummy":  # That loader takes no extra config.
-        extra[EXTRA_CONFIG_KEY] = for_workers | {"expect_revision": staged.revision}
+    if uses_our_loader(arguments.get("load_format")):
+        extra[EXTRA_CONFIG_KEY] = loader_options(ours, staged.revision)
     defaults = {"load_format": LOAD_FORMAT, "served_model_name": staged.manifest.name}
     return {
         **defaults,

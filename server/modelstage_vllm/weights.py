@@ -1,13 +1,12 @@
 """The stream for any Python program, without vLLM."""
 
 import contextlib
-import os
 import threading
 from collections.abc import Generator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.options import Options
+from modelstage.options import Options, StreamOptions, StrPath
 from modelstage.staged import StagedModel
 from modelstage.system.environment import tidy_environment
 from modelstage.system.tasks import run_blocking
@@ -20,9 +19,9 @@ _streaming_threads: set[int] = set()
 
 
 def stream_weights(
-    model: str | os.PathLike[str], *, device: Any = "cpu", **options: Any
+    model: StrPath, *, device: Any = "cpu", **options: Unpack[StreamOptions]
 ) -> Generator[tuple[str, Any], None, None]:
-    """Yield `(name, tensor)` in file order, for an s3:// URI or a staged directory. The tensors are yours.
+    """Yield `(name, tensor)` in file order, for a URI, a folder or a staged directory. The tensors are yours.
 
     The options are the command line's, spelt with underscores. The model is validated and staged by this
     call. Only the stream's end shows that no shard changed meanwhile. Both raise ModelstageError.
@@ -41,7 +40,7 @@ def stream_weights(
         timeout=settings.timeout,
         buffer_dir=settings.buffer_dir,
     )
-    staged = run_blocking(prepare_model(os.fspath(model), settings, Progress()))
+    staged = run_blocking(prepare_model(model, settings, Progress(), wait=False))
     if staged.manifest.kind == "presharded":
         raise ModelstageError(
             Reason.WRONG_KIND,

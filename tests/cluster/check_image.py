@@ -2,13 +2,12 @@
 
 import argparse
 import gzip
+import importlib.metadata
 import io
 import json
 import re
 import sys
 import tarfile
-import tomllib
-from pathlib import Path
 
 LABELS = ["title", "description", "licenses", "version", "revision", "base.name"]
 
@@ -26,7 +25,7 @@ def faults(archive: tarfile.TarFile, most_mb: float | None) -> list[str]:
     print(f"{archive.name}: {megabytes:.1f} MB above its base, {top['size'] / 1e6:.1f} MB as stored")
 
     labels = {key.removeprefix("org.opencontainers.image."): value for key, value in config["Labels"].items()}
-    version = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]["version"]
+    version = importlib.metadata.version("modelstage")
     found = [f"the OCI label {name} is empty" for name in LABELS if not labels.get(name)]
     if labels.get("version") != version:
         found.append(f"its version label is not {version}")

@@ -47,7 +47,7 @@ def test_a_later_release_may_add_fields(old):
     assert StagedModel.open(old) == before
 
 
-@pytest.mark.parametrize("version", [2, "1.1"])
+@pytest.mark.parametrize("version", [3, "1.1"])
 def test_an_unknown_format_is_refused_by_name_and_left_alone(old, uri, version):
     edit_manifest(old, format=version, files="laid out differently")
     before = read_files(old)

@@ -1,9 +1,8 @@
 """`modelstage check`: everything that `fetch` would verify, step by step, writing nothing."""
 
-import contextlib
 import hashlib
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from modelstage.commands.check_report import STEPS, ModelSummary, Report
@@ -11,15 +10,17 @@ from modelstage.errors import ModelstageError, Reason, as_failure
 from modelstage.manifest import Manifest
 from modelstage.model import limits
 from modelstage.model.headers import header_length
+from modelstage.model.layout import Layout
 from modelstage.model.plan import Plan
 from modelstage.model.small_files import bytes_to_check, check_small_files
 from modelstage.options import Options
-from modelstage.staged import ShardRead, shard_read
-from modelstage.staging.resolve import StageRequest, Survey
+from modelstage.staged import ShardRead
+from modelstage.staging.request import StageRequest
+from modelstage.staging.resolve import ResolvedModel, confirm_unchanged, located, resolve_model
 from modelstage.status.progress import Progress
-from modelstage.stores.s3.settings import resolve_connection
-from modelstage.stores.s3.store import Store
-from modelstage.stores.s3.uri import parse_source
+from modelstage.stores.interface import Store
+from modelstage.stores.location import Location
+from modelstage.stores.sources import parse_source
 from modelstage.system.sizes import MIB
 from modelstage.system.tasks import gather_or_cancel
 
@@ -43,114 +44,107 @@ _STEP_OF = {
 
 async def check(text: str, given: dict[str, Any], streamer_read: StreamerRead) -> Report:
     report = Report()
-    with contextlib.suppress(ModelstageError):  # It is in the report.
-        with _step(report, "settings"):
-            options = Options.read(given)
-            request = StageRequest.of(parse_source(text), options)
-            connection = resolve_connection(options)
-            report.source = str(request.source)
-            report.passed("settings", f"endpoint {connection.url}")
-        async with Store(connection, request.source.bucket, options.timeout, Progress()) as store:
-            survey = Survey(store, request)
-            await _reach(report, store, survey)
-            plan = await _judge(report, store, survey)
-            await _read(report, store, survey.manifest(plan, {}), plan, streamer_read)
+    try:
+        request = StageRequest.of(parse_source(text), Options.read(given))
+        report.source = str(request.source)
+        report.passed("settings", f"endpoint {request.connection.url}" if request.connection else "a folder")
+        async with request.open_store(Progress()) as store:
+            model = await _resolve(report, store, request)
+            await _check_files(report, store, model)
+            await _check_reads(report, store, model, streamer_read)
+    except Exception as error:
+        report.failed(as_failure(error))
     return report
 
 
-async def _reach(report: Report, store: Store, survey: Survey) -> None:
+async def _resolve(report: Report, store: Store, request: StageRequest) -> ResolvedModel:
+    def on_listed() -> None:
+        _pass_network(report, store, until="listing")
+        found = store.connection
+        report.passed("listing", f"region {found.region}, {found.addressing} addressing" if found else "")
+
+    def on_layout(layout: Layout, folder: Location) -> None:
+        report.passed("layout", f"{layout.kind} in {folder}")
+
     try:
-        await survey.list()
+        model = await resolve_model(store, request, on_listed=on_listed, on_layout=on_layout)
     except Exception as error:
-        failure = as_failure(error)
-        step = _STEP_OF.get(failure.reason, "listing")
-        if store.credentials is None and not store.connection.anonymous and step != "settings":
-            step = "credentials"  # They are resolved before the store is contacted at all.
-        else:
-            _pass_network(report, store, until=step)
-        report.failed(step, failure)
-        raise failure from None
-    _pass_network(report, store, until="listing")
-    report.passed("listing", f"region {store.connection.region}, {store.connection.addressing} addressing")
+        if report.next_step == "dns":  # The listing failed.
+            step = _STEP_OF.get(as_failure(error).reason, "listing") if store.connection else "listing"
+            if (
+                store.connection
+                and not (store.credential_source or store.connection.anonymous)
+                and step != "settings"
+            ):
+                step = "credentials"  # They are resolved before the store is contacted at all.
+            else:
+                _pass_network(report, store, until=step)
+            report.next_step = step
+        raise
+    report.model = _summarise(model.plan)
+    report.warnings = list(model.plan.warnings)
+    report.passed("headers", f"{len(model.plan.shards)} shards, {report.model.tensors} tensors")
+    return model
 
 
 def _pass_network(report: Report, store: Store, *, until: str) -> None:
     for step in STEPS[1 : STEPS.index(until)]:
-        if step == "tls" and not store.connection.tls:
+        if store.connection is None:
+            report.skipped(step, "not for a folder")
+        elif step == "tls" and not store.connection.tls:
             report.skipped(step, "plain HTTP")
         elif step == "credentials":
-            report.passed(step, f"from {store.credentials.origin}" if store.credentials else "anonymous")
+            report.passed(step, f"from {store.credential_source}" if store.credential_source else "anonymous")
         else:
             report.passed(step, "")
 
 
-async def _judge(report: Report, store: Store, survey: Survey) -> Plan:
-    with _step(report, "layout"):
-        layout = await survey.choose()
-        report.passed("layout", f"{layout.kind} in {survey.folder}")
-    with _step(report, "headers"):
-        plan = await survey.plan()
-        report.model = _summarise(plan)
-        report.warnings = list(plan.warnings)
-        report.passed("headers", f"{len(plan.shards)} shards, {report.model.tensors} tensors")
-    with _step(report, "files"):
-        starts: dict[str, bytes] = {}
-        header_bytes = 0
+async def _check_files(report: Report, store: Store, model: ResolvedModel) -> None:
+    plan = model.plan
+    starts: dict[str, bytes] = {}
+    header_bytes = 0
 
-        async def read_start(path: str) -> None:
-            nonlocal header_bytes
-            stored = plan.files[path]
-            starts[path] = await store.read(stored, 0, bytes_to_check(plan, path))
-            if path.endswith(".safetensors"):
-                length = header_length(starts[path], stored.size, path)
-                header_bytes += length
-                limits.check(header_bytes, limits.MAX_TOTAL_HEADER_BYTES, "header bytes in auxiliary weights")
-                starts[path] += await store.read(stored, len(starts[path]), length)
+    async def read_start(path: str) -> None:
+        nonlocal header_bytes
+        stored = plan.files[path]
+        starts[path] = await store.read(stored, 0, bytes_to_check(plan, path))
+        if path.endswith(".safetensors"):
+            length = header_length(starts[path], stored.size, path)
+            header_bytes += length
+            limits.check(header_bytes, limits.MAX_TOTAL_HEADER_BYTES, "header bytes in auxiliary weights")
+            starts[path] += await store.read(stored, len(starts[path]), length)
 
-        with survey.in_context():
-            await gather_or_cancel(map(read_start, plan.files))
-            await survey.confirm()
-            report.warnings += check_small_files(plan, lambda path, count: starts[path][:count])
-        report.passed("files", f"{len(plan.files)} to stage")
-    return plan
+    with located(store, model.folder):
+        await gather_or_cancel(map(read_start, plan.files))
+        await confirm_unchanged(store, model)
+        report.warnings += check_small_files(plan, lambda path, count: starts[path][:count])
+    report.passed("files", f"{len(plan.files)} to stage")
 
 
-async def _read(
-    report: Report, store: Store, manifest: Manifest, plan: Plan, streamer_read: StreamerRead
+async def _check_reads(
+    report: Report, store: Store, model: ResolvedModel, streamer_read: StreamerRead
 ) -> None:
-    reads = (shard_read(path, manifest.shards[path], shard.header.raw) for path, shard in plan.shards.items())
-    found = next(((read.shard, t) for read in reads for t in reversed(read.tensors) if t.size), None)
+    found = next(((read.shard, t) for read in model.reads() for t in reversed(read.tensors) if t.size), None)
     if found is None:
         report.skipped("ranged read", "nothing here is streamed")
         report.skipped("streamer", "nothing here is streamed")
         return
     shard, tensor = found
     size = min(tensor.size, MIB)
-    with _step(report, "ranged read"):
-        data = await store.read(shard.stored, tensor.offset, tensor.offset + size)
-        report.passed("ranged read", f"{size} bytes of {shard.key}")
-    with _step(report, "streamer"):
-        sample = ShardRead(shard, [tensor._replace(dtype="U8", shape=(size,), size=size)])
-        digest = await streamer_read(manifest, sample, store.timeout)
-        if digest is None:
-            report.skipped("streamer", "not installed here")
-        elif digest == hashlib.sha256(data).hexdigest():
-            report.passed("streamer", "its own client read the same bytes")
-        else:
-            raise ModelstageError(
-                Reason.STREAM_FAILED,
-                f"The streamer read other bytes from {store.uri(shard.key)} than the S3 client did.",
-                "Check for a cache or proxy in front of the store.",
-            )
-
-
-@contextlib.contextmanager
-def _step(report: Report, step: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        report.failed(step, as_failure(error))
-        raise as_failure(error) from None
+    data = await store.read(shard.stored, tensor.offset, tensor.offset + size)
+    report.passed("ranged read", f"{size} bytes of {shard.key}")
+    sample = ShardRead(shard, [tensor._replace(dtype="U8", shape=(size,), size=size)])
+    digest = await streamer_read(model.manifest({}), sample, model.request.timeout)
+    if digest is None:
+        report.skipped("streamer", "not installed here")
+    elif digest == hashlib.sha256(data).hexdigest():
+        report.passed("streamer", "its own client read the same bytes")
+    else:
+        raise ModelstageError(
+            Reason.STREAM_FAILED,
+            f"The streamer read other bytes from {store.describe(shard.key)} than modelstage did.",
+            "Check for a cache or proxy in front of the store.",
+        )
 
 
 def _summarise(plan: Plan) -> ModelSummary:

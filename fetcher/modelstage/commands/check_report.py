@@ -27,6 +27,8 @@ _MOST_LINES = 30
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSummary:
+    """The `model` member of the JSON report."""
+
     kind: str
     revision: str
     weight_bytes: int
@@ -40,20 +42,24 @@ class ModelSummary:
 
 @dataclass
 class Report:
+    """Filled in as the steps run. A failure is charged to `next_step`."""
+
     source: str | None = None
     model: ModelSummary | None = None
     warnings: list[str] = field(default_factory=list)
     error: ModelstageError | None = None
+    next_step: str = STEPS[0]
     _steps: dict[str, tuple[str, str]] = field(default_factory=lambda: dict.fromkeys(STEPS, ("not run", "")))
 
-    def passed(self, step: str, detail: str) -> None:
-        self._steps[step] = "ok", detail
+    def passed(self, step: str, detail: str, result: str = "ok") -> None:
+        self._steps[step] = result, detail
+        self.next_step = STEPS[min(STEPS.index(step) + 1, len(STEPS) - 1)]
 
     def skipped(self, step: str, why: str) -> None:
-        self._steps[step] = "skipped", why
+        self.passed(step, why, "skipped")
 
-    def failed(self, step: str, error: ModelstageError) -> None:
-        self._steps[step] = "failed", error.reason.slug
+    def failed(self, error: ModelstageError) -> None:
+        self._steps[self.next_step] = "failed", error.reason.slug
         self.error = error
 
     def as_json(self) -> str:
@@ -62,6 +68,7 @@ class Report:
             "exit_code": self.error.reason.exit_code,
             "problem": self.error.problem,
             "remedy": self.error.remedy,
+            **self.error.facts,
         }
         body = {
             "ok": self.error is None,

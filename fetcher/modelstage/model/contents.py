@@ -22,12 +22,14 @@ def check_not_placeholder(start: bytes, path: str) -> None:
             Reason.PLACEHOLDER_FILE,
             f"{path} is a Git LFS pointer, not the file itself.",
             "Run `git lfs pull`, or use `hf download`, and upload again.",
+            path=path,
         )
     if _LINK.fullmatch(start):
         raise ModelstageError(
             Reason.PLACEHOLDER_FILE,
             f"{path} is the text of a symbolic link, not the file itself.",
             "Upload again with a tool that follows links.",
+            path=path,
         )
 
 
@@ -69,4 +71,5 @@ def invalid_json(path: str, cause: str) -> ModelstageError:
         Reason.JSON_INVALID,
         f"{path} does not parse as vLLM would read it: {cause}.",
         "Save it as valid JSON in UTF-8 without a byte order mark, and upload it again.",
+        path=path,
     )

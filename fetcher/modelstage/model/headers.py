@@ -22,6 +22,8 @@ _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Tensor(NamedTuple):
+    """One tensor's place in a shard."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -31,6 +33,8 @@ class Tensor(NamedTuple):
 
 
 class _Entry(msgspec.Struct):
+    """A tensor as the header's JSON gives it."""
+
     dtype: str
     shape: tuple[_Count, ...]
     data_offsets: tuple[_Count, _Count]
@@ -103,5 +107,8 @@ def _tensor(name: str, entry: _Entry, data_start: int, path: str) -> Tensor:
 
 def _corrupt(path: str, fault: str) -> ModelstageError:
     return ModelstageError(
-        Reason.SHARD_CORRUPT, f"{path} is not a sound safetensors file: {fault}.", "Upload it again."
+        Reason.SHARD_CORRUPT,
+        f"{path} is not a sound safetensors file: {fault}.",
+        "Upload it again.",
+        path=path,
     )

@@ -6,9 +6,16 @@ from dataclasses import dataclass
 from typing import Literal
 
 from modelstage.errors import ModelstageError, Reason, abbreviate
-from modelstage.model import skip_rules
 from modelstage.model.listing import Listing, StoredObject
 from modelstage.model.paths import check_paths
+from modelstage.model.skip_rules import (
+    EXCLUDED,
+    TRAINING_STATE,
+    Selection,
+    filter_listing,
+    is_pickle,
+    marks_a_model,
+)
 
 Kind = Literal["model", "presharded", "adapter", "tokenizer"]
 
@@ -23,6 +30,8 @@ _UNSTREAMABLE = re.compile(r".*\.(bin|pt|pth|gguf|ckpt|h5|msgpack|onnx)")
 
 @dataclass(frozen=True)
 class Layout:
+    """What the names in a folder say about it."""
+
     kind: Kind
     files: dict[str, StoredObject]
     """To be staged whole, unless the index turns out to name them as shards."""
@@ -42,11 +51,14 @@ def has_tokenizer(paths: Iterable[str]) -> bool:
     return any(_TOKENIZER.fullmatch(path) for path in paths)
 
 
-def choose_layout(
-    listing: Listing, selection: skip_rules.Selection, *, tokenizer: bool = False
-) -> Layout | None:
+def shows_a_model(name: str) -> bool:
+    """Whether a folder with this entry is meant as a model, sound or not, or is a Hugging Face cache."""
+    return marks_a_model(name) or name == "snapshots" or bool(_UNSTREAMABLE.fullmatch(name))
+
+
+def choose_layout(listing: Listing, selection: Selection, *, tokenizer: bool = False) -> Layout | None:
     """None if no model (or tokenizer, if that is what is wanted) is in the folder itself."""
-    kept, skipped = skip_rules.filter_listing(listing, selection)
+    kept, skipped = filter_listing(listing, selection)
     top = {path for path in kept if "/" not in path}
     weights = {path for path in top if path.endswith(".safetensors") and not path.startswith("adapter_model")}
     kind: Kind
@@ -55,7 +67,7 @@ def choose_layout(
     if tokenizer:
         if not has_tokenizer(top):
             return None
-        unneeded = [path for path in kept if path.endswith(".safetensors") or skip_rules.is_pickle(path)]
+        unneeded = [path for path in kept if path.endswith(".safetensors") or is_pickle(path)]
         kind, weights, dropped = "tokenizer", set(), dict.fromkeys(unneeded, "not part of the tokenizer")
     elif "adapter_config.json" in top and not (weights and top & {"config.json", "params.json"}):
         if not top & {"adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt"}:
@@ -75,7 +87,7 @@ def choose_layout(
 
 
 def _choose_set(
-    weights: set[str], top: set[str], selection: skip_rules.Selection, skipped: dict[str, str]
+    weights: set[str], top: set[str], selection: Selection, skipped: dict[str, str]
 ) -> tuple[Kind, set[str], str | None, dict[str, str]]:
     consolidated = {path for path in weights if path.startswith("consolidated")}
     presharded = {path for path in weights if rank_of(path)}
@@ -112,9 +124,9 @@ def _choose_set(
 
 
 def _refuse_weightless(listing: Listing, top: set[str], skipped: dict[str, str]) -> None:
-    names = [path for path in listing.objects if "/" not in path and skipped.get(path) != "training state"]
+    names = [path for path in listing.objects if "/" not in path and skipped.get(path) != TRAINING_STATE]
     if excluded := [
-        path for path in names if path.endswith(".safetensors") and skipped.get(path) == "excluded"
+        path for path in names if path.endswith(".safetensors") and skipped.get(path) == EXCLUDED
     ]:
         raise ModelstageError(
             Reason.SHARD_MISSING,
@@ -141,8 +153,6 @@ def _refuse_weightless(listing: Listing, top: set[str], skipped: dict[str, str])
 
 
 def _missing(path: str, skipped: dict[str, str]) -> ModelstageError:
-    if path in skipped:
-        return ModelstageError(
-            Reason.FILE_MISSING, f"{path} is needed but {skipped[path]}.", "Let it be staged."
-        )
-    return ModelstageError(Reason.FILE_MISSING, f"{path} is missing.", "Upload it beside the other files.")
+    state = f"needed but {skipped[path]}" if path in skipped else "missing"
+    remedy = "Let it be staged." if path in skipped else "Upload it beside the other files."
+    return ModelstageError(Reason.FILE_MISSING, f"{path} is {state}.", remedy, path=path)

@@ -13,6 +13,15 @@ class StoredObject:
 
 
 @dataclass(frozen=True)
+class Page:
+    """Part of one folder's listing. `token` asks for the rest."""
+
+    objects: list[StoredObject]
+    folders: list[str]
+    token: str | None = None
+
+
+@dataclass(frozen=True)
 class Listing:
     """Paths here are relative to the model's folder. Those of folders end in a slash."""
 

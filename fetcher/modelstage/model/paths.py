@@ -1,18 +1,19 @@
 """From a key's name to a path that stays inside the destination."""
 
+import re
+
 from modelstage.errors import ModelstageError, Reason
 
 MANIFEST_NAME = "modelstage.json"
 WORK_FOLDER = ".modelstage"
 _MAX_NAME_BYTES = 255
+_NO_FILE_NAME = re.compile("[\\0\\ud800-\\udfff]")  # A name that is not UTF-8 arrives as surrogates.
 
 
 def is_safe(path: str) -> bool:
     """Whether the relative path names a file below its folder, in exactly one way."""
-    parts = path.split("/")
-    return "\0" not in path and all(
-        part not in ("", ".", "..") and len(part.encode(errors="surrogatepass")) <= _MAX_NAME_BYTES
-        for part in parts
+    return not _NO_FILE_NAME.search(path) and all(
+        part not in ("", ".", "..") and len(part.encode()) <= _MAX_NAME_BYTES for part in path.split("/")
     )
 
 
@@ -23,12 +24,12 @@ def is_ours(path: str) -> bool:
 def check_paths(paths: set[str]) -> None:
     for path in sorted(paths):
         if not is_safe(path):
-            raise _unsafe(f"The key {path!r} cannot be a file inside the destination.")
+            raise _unsafe(f"The key {path!r} cannot be a file inside the destination.", path)
         parts = path.split("/")
         for depth in range(1, len(parts)):
             if (parent := "/".join(parts[:depth])) in paths:
-                raise _unsafe(f"The key {parent!r} is both a file and the folder of {path!r}.")
+                raise _unsafe(f"The key {parent!r} is both a file and the folder of {path!r}.", path)
 
 
-def _unsafe(problem: str) -> ModelstageError:
-    return ModelstageError(Reason.KEY_UNSAFE, problem, "Rename or delete it, or --exclude it.")
+def _unsafe(problem: str, path: str) -> ModelstageError:
+    return ModelstageError(Reason.KEY_UNSAFE, problem, "Rename or delete it, or --exclude it.", path=path)

@@ -41,6 +41,8 @@ class Header:
 
 @dataclass(frozen=True)
 class PlannedShard:
+    """A shard to stream. `skip` and `side` are as in the manifest."""
+
     stored: StoredObject
     header: Header
     skip: tuple[str, ...] = ()
@@ -49,6 +51,8 @@ class PlannedShard:
 
 @dataclass(frozen=True)
 class Plan:
+    """Exactly what the model consists of: `files` are staged whole, and `shards` are streamed."""
+
     kind: Kind
     files: dict[str, StoredObject]
     shards: dict[str, PlannedShard]
@@ -102,6 +106,7 @@ def main_shards(layout: Layout, weight_map: Mapping[str, str] | None) -> dict[st
             Reason.SHARD_MISSING,
             f"{layout.index} names {len(named)} shards, and {len(missing)} missing: {abbreviate(shown)}.",
             "Upload what is missing." + (f" {_STALE_REMEDY}" if replaced else ""),
+            path=missing[0],
         )
     return {path: present[path] for path in named}
 
@@ -175,6 +180,7 @@ def _assign(
                     Reason.DUPLICATE_TENSOR,
                     f"Tensor {name!r} is in both {homes[name]} and {path}, and no index says which is right.",
                     "Delete or --exclude the stale file, or upload the index.",
+                    path=path,
                 )
     if lost := [name for name in weight_map if name not in homes]:
         raise ModelstageError(
@@ -182,6 +188,7 @@ def _assign(
             f"{index} puts tensor {lost[0]!r} in {weight_map[lost[0]]}, but it is not there "
             f"({len(lost)} of {len(weight_map)} tensors are misplaced).",
             f"Upload the shards and index of one revision. {_STALE_REMEDY}",
+            path=weight_map[lost[0]],
         )
     return homes, skips
 

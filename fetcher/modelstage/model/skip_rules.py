@@ -12,13 +12,15 @@ from modelstage.system.sizes import MIB
 SMALL_WEIGHTS = 256 * MIB
 """Beside the main shards, a weight file up to this size is taken for a head or a projector."""
 
+EXCLUDED = "excluded"
+TRAINING_STATE = "training state"
 FOREIGN_WEIGHTS = "weights for another framework"
 PICKLED_WEIGHTS = "pickled weights, which cannot be streamed"
 
 _FOLDERS = {
     r"original|metal|onnx|openvino|coreml|.*\.mlpackage|tflite|gguf|mlx": FOREIGN_WEIGHTS,
     r"\.git|\.github|\.cache|\.huggingface|\.ipynb_checkpoints|__pycache__|__MACOSX|\.Trash.*": "tool data",
-    r"checkpoint-\d+|global_step\d+|runs|wandb|\.eval_results": "training state",
+    r"checkpoint-\d+|global_step\d+|runs|wandb|\.eval_results": TRAINING_STATE,
 }
 _FILES = {
     r".*_\$folder\$|\.keep|\.gitkeep|\.s3keep|\.bzEmpty|\.emptyFolderPlaceholder": "folder marker",
@@ -29,7 +31,7 @@ _FILES = {
     r".*\.(gguf|ggml|onnx|onnx[_.]data|h5|msgpack|ot|tflite|mlmodel|keras|nemo|llamafile)"
     r"|.*\.(h5|msgpack)\.index\.json|openvino_.*\.(bin|xml)|.*\.ckpt(\..*)?": FOREIGN_WEIGHTS,
     r"(optimizer|scheduler|scaler|rng_state|training_args)([-_.]\d+)?\.(pt|pth|bin|safetensors)"
-    r"|.*optim_states\.pt|trainer_state\.json|events\.out\.tfevents\..*": "training state",
+    r"|.*optim_states\.pt|trainer_state\.json|events\.out\.tfevents\..*": TRAINING_STATE,
 }
 _PICKLE = re.compile(r".*\.(bin|pt|pth|pkl)")
 _PICKLED_CHECKPOINT = re.compile(r"(pytorch_model|adapter_model|consolidated).*\.(bin|pth|bin\.index.*json)")
@@ -49,14 +51,14 @@ class Selection:
     def skips_folder(self, folder: str) -> str | None:
         """Why the folder need not be listed, if it need not."""
         if any(_covers(pattern, folder) for pattern in self.exclude):
-            return "excluded"
+            return EXCLUDED
         if any(_may_reach(pattern, folder) for pattern in self.include) and not is_ours(folder):
             return None
         return _unneeded_folder(folder)
 
     def skips_file(self, path: str, size: int, beside_safetensors: bool) -> str | None:
         if _matches(self.exclude, path) or (self.only and not _matches(self.only, path)):
-            return "excluded"
+            return EXCLUDED
         if _matches(self.include, path) and not is_ours(path):
             return None
         name = posixpath.basename(path)

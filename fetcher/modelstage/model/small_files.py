@@ -23,7 +23,7 @@ _CONFIGS_WITH_CODE = (
 
 
 def bytes_to_check(plan: Plan, path: str) -> int:
-    """How much of a file `review` reads, a safetensors header aside."""
+    """How much of a file `check_small_files` reads, a safetensors header aside."""
     size = plan.files[path].size
     return size if _is_checked_json(plan, path) else min(size, KIB)
 
@@ -59,6 +59,7 @@ def check_small_files(plan: Plan, read: Read) -> list[str]:
             Reason.FILE_MISSING,
             f"modules.json needs {abbreviate(missing)}, which is missing.",
             "Upload the model with its sub-folders.",
+            path=missing[0],
         )
     # Only a warning: vLLM has its own code for most models, and then never looks for theirs.
     for path in _CONFIGS_WITH_CODE:

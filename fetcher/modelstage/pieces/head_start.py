@@ -11,28 +11,31 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from modelstage.errors import as_failure
+from modelstage.errors import as_failure, volume_errors
 from modelstage.model.listing import StoredObject
 from modelstage.options import Options
 from modelstage.pieces.budget import LOW_MEMORY, buffer_size
-from modelstage.pieces.layout import PIECE, SUFFIX, piece_name, pieces_in
+from modelstage.pieces.layout import PIECE, piece_name, pieces_in
 from modelstage.staged import StagedModel
+from modelstage.status.control import head_start_declined, loads_of
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.status.records import Load, Record
-from modelstage.status.summary import loads_of, summarise
-from modelstage.stores.s3.store import Store
-from modelstage.system.files import add_permissions, make_folder, try_lock, volume_errors
+from modelstage.status.summary import summarise
+from modelstage.stores.factory import open_store
+from modelstage.stores.interface import Store
+from modelstage.system.files import TEMPORARY_SUFFIX, make_folder, replacing, try_lock
 from modelstage.system.resources import is_memory_backed, memory_headroom, usable_cores
 from modelstage.system.tasks import cancel, gather_or_cancel
 
 _TICK = 0.1
 _LATE_RANK_SECONDS = 60.0  # After this, a rank that has not begun is not coming.
-_PARTIAL = f"{SUFFIX}.partial"
 
 
 @dataclass(frozen=True)
 class _Piece:
+    """A range of a shard, and its file."""
+
     stored: StoredObject
     start: int
     end: int
@@ -42,9 +45,12 @@ class _Piece:
 async def run_head_start(
     staged: StagedModel, options: Options, progress: Progress, *, reserved: int | None = None
 ) -> None:
-    """Run until the buffer is no longer needed. A failure here costs time, never the start."""
+    """Run until the buffer is no longer needed. A failure here costs time, never the start.
+
+    A folder gets none: its weights are read in place.
+    """
     folder = options.buffer_dir
-    if options.head_start == 0 or staged.manifest.kind != "model":
+    if options.head_start == 0 or staged.manifest.kind != "model" or staged.manifest.location.path:
         return
     if not (folder and progress.state_dir and is_memory_backed(folder)):
         report = log.info if options.head_start is None else log.warning
@@ -67,6 +73,8 @@ async def run_head_start(
 
 
 class _Prefetcher:
+    """The one writer of a buffer. It holds the folder's lock while it runs."""
+
     def __init__(self, staged: StagedModel, folder: Path, options: Options, progress: Progress) -> None:
         self._manifest = staged.manifest
         self._shards = [staged.manifest.shards[path].stored for path in staged.main_shards]
@@ -89,6 +97,10 @@ class _Prefetcher:
         finally:
             self._free(list(self._held))
 
+    @property
+    def _held_bytes(self) -> int:
+        return sum(piece.end - piece.start for piece in self._held)
+
     def _pieces(self) -> Iterator[_Piece]:
         for stored in self._shards:
             for start in range(0, stored.size, PIECE):
@@ -99,14 +111,14 @@ class _Prefetcher:
         """Keep what a dead prefetcher left of this revision."""
         found = pieces_in(self._folder)
         self._held = {piece for piece in self._pieces() if piece.path.name in found} if found else set()
-        self._progress.record.head_start_bytes = sum(piece.end - piece.start for piece in self._held)
+        self._progress.head_start_changed(self._held_bytes)
         foreign = [self._folder / name for name in found - {piece.path.name for piece in self._held}]
-        for path in [*foreign, *self._folder.glob(f"*{_PARTIAL}")]:
+        for path in [*foreign, *self._folder.glob(f".*{TEMPORARY_SUFFIX}")]:
             path.unlink(missing_ok=True)
 
     async def _fill(self, budget: int) -> None:
         log.info("head_start", budget_bytes=budget, folder=self._folder)
-        budget -= self._progress.record.head_start_bytes if self._options.head_start else 0
+        budget -= self._held_bytes if self._options.head_start else 0
 
         def affordable_pieces(left: int) -> Iterator[_Piece]:
             for piece in (piece for piece in self._pieces() if piece not in self._held):
@@ -120,26 +132,20 @@ class _Prefetcher:
 
         queue, manifest = affordable_pieces(budget), self._manifest
         try:
-            async with Store(
-                manifest.connection, manifest.bucket, self._options.timeout, self._progress
+            async with open_store(
+                manifest.location, manifest.connection, self._options.timeout, self._progress
             ) as store:
                 with volume_errors(self._folder):
                     await gather_or_cancel(work() for _ in range(min(32, max(8, 4 * usable_cores()))))
-            log.info("head_start_filled", bytes=self._progress.record.head_start_bytes)
+            log.info("head_start_filled", bytes=self._held_bytes)
         except Exception as error:
             log.warning("head_start_stopped", why=as_failure(error).problem)
 
     async def _fetch(self, store: Store, piece: _Piece) -> None:
-        partial = piece.path.with_suffix(_PARTIAL)
-        try:
-            with partial.open("wb") as file:
-                await store.copy(piece.stored, file.write, piece.start, piece.end)
-            add_permissions(partial)
-            partial.replace(piece.path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacing(piece.path) as file:
+            await store.copy(piece.stored, file.write, piece.start, piece.end)
         self._held.add(piece)
-        self._progress.record.head_start_bytes += piece.end - piece.start
+        self._progress.head_start_changed(piece.end - piece.start)
 
     async def _follow(self, filling: "asyncio.Task[None]") -> None:
         busy_at = None
@@ -164,8 +170,7 @@ class _Prefetcher:
     def _still_wanted(self, records: dict[str, Record]) -> bool:
         status = summarise(records)
         ours = {"source": self._manifest.source, "revision": self._manifest.revision}
-        wanted = all(record.wants_head_start for record in records.values())
-        return wanted and ours in status.models and status.phase != "serving"
+        return not head_start_declined(records) and ours in status.models and status.phase != "serving"
 
     def _place(self, piece: _Piece) -> tuple[int, int]:
         return self._order[piece.stored.key], piece.end
@@ -181,4 +186,4 @@ class _Prefetcher:
             with contextlib.suppress(OSError):
                 piece.path.unlink()
             self._held.discard(piece)
-            self._progress.record.head_start_bytes -= piece.end - piece.start
+            self._progress.head_start_changed(piece.start - piece.end)

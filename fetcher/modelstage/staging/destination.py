@@ -14,7 +14,7 @@ from pathlib import Path
 
 import msgspec
 
-from modelstage.errors import ModelstageError, Reason
+from modelstage.errors import ModelstageError, Reason, volume_errors
 from modelstage.manifest import Manifest, read_manifest
 from modelstage.model.paths import MANIFEST_NAME, WORK_FOLDER, is_ours, is_safe
 from modelstage.staged import StagedModel, is_intact
@@ -25,7 +25,6 @@ from modelstage.system.files import (
     make_folder,
     sync_folder,
     try_lock,
-    volume_errors,
     write_whole,
 )
 from modelstage.system.sizes import format_size
@@ -140,6 +139,20 @@ class Destination:
             f"{self.path / name} is in the way, and modelstage did not write it.",
             "Move it away, or stage into an empty directory.",
         )
+
+
+def refuse_overlap(source: Path, dest: Path) -> None:
+    """The source is never written to. Folders are compared by identity, as one may be mounted twice."""
+    for inner, outer in ((dest, source), (source, dest)):
+        inner = Path(os.path.realpath(inner))
+        for folder in (inner, *inner.parents):
+            with contextlib.suppress(OSError):
+                if folder.samefile(outer):
+                    raise ModelstageError(
+                        Reason.DESTINATION_CONFLICT,
+                        f"The destination {dest} overlaps the source {source}, which is never written to.",
+                        "Stage into another directory, or choose one with --cache-dir.",
+                    )
 
 
 @contextlib.asynccontextmanager

@@ -1,4 +1,4 @@
-"""Stages one model: survey the bucket, download what is new, review it, publish."""
+"""Stages one model: resolve it, download what is new, check it, publish."""
 
 import asyncio
 import hashlib
@@ -12,13 +12,14 @@ from modelstage.model.listing import StoredObject
 from modelstage.model.plan import Plan
 from modelstage.model.small_files import check_small_files
 from modelstage.staged import StagedModel, is_intact
-from modelstage.staging.destination import Destination, locked_destination
-from modelstage.staging.resolve import StageRequest, Survey
+from modelstage.staging.destination import Destination, locked_destination, refuse_overlap
+from modelstage.staging.request import StageRequest
+from modelstage.staging.resolve import ResolvedModel, confirm_unchanged, located, resolve_model
+from modelstage.staging.reuse import staged_file
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
-from modelstage.stores.connection import Connection
+from modelstage.stores.interface import Store
 from modelstage.stores.retry import note_retry
-from modelstage.stores.s3.store import Store
 from modelstage.system.files import add_permissions
 from modelstage.system.tasks import gather_or_cancel, in_thread
 
@@ -26,36 +27,35 @@ _ATTEMPTS = 3  # A bucket that changes under each of these is being uploaded to.
 _OPEN_FILES = 32
 
 
-async def stage_model(
-    request: StageRequest, dest: Path, connection: Connection, timeout: float, progress: Progress
-) -> StagedModel:
-    async with (
-        locked_destination(dest) as destination,
-        Store(connection, request.source.bucket, timeout, progress) as store,
-    ):
+async def stage_model(request: StageRequest, dest: Path, progress: Progress) -> StagedModel:
+    if request.source.path:
+        refuse_overlap(request.source.path, dest)
+    async with locked_destination(dest) as destination, request.open_store(progress) as store:
         for attempt in range(1, _ATTEMPTS):
             try:
-                return await _stage(store, request, destination)
+                return await _stage(store, request, destination, progress)
             except ModelstageError as error:
                 if error.reason is not Reason.SOURCE_CHANGED:
                     raise
                 note_retry(error, progress)
                 await asyncio.sleep(attempt / 2)
-        return await _stage(store, request, destination)
+        return await _stage(store, request, destination, progress)
 
 
-async def _stage(store: Store, request: StageRequest, destination: Destination) -> StagedModel:
-    survey = Survey(store, request, destination.previous)
-    store.progress.enter("listing")
-    await survey.list()
-    _log_connection(store)
-    store.progress.enter("validating")
-    await survey.choose()
-    plan = await survey.plan()
-    store.progress.enter("staging")
+async def _stage(
+    store: Store, request: StageRequest, destination: Destination, progress: Progress
+) -> StagedModel:
+    def on_listed() -> None:
+        _log_connection(store)
+        progress.enter("validating")
 
-    files = await in_thread(lambda: _reusable(survey, plan, destination))
-    in_hand = survey.index_data | {path: shard.header.raw for path, shard in plan.shards.items()}
+    progress.enter("listing")
+    model = await resolve_model(store, request, destination.previous, on_listed=on_listed)
+    progress.enter("staging")
+
+    plan = model.plan
+    files = await in_thread(lambda: _reusable(model, destination))
+    in_hand = model.index | {path: shard.header.raw for path, shard in plan.shards.items()}
     wanted = {path: stored for path, stored in plan.objects.items() if path not in files}
     incoming = {path: destination.scratch / str(number) for number, path in enumerate(wanted)}
     if wanted:
@@ -71,10 +71,10 @@ async def _stage(store: Store, request: StageRequest, destination: Destination) 
             return file.read(count)
 
     await gather_or_cancel(map(receive, wanted))
-    await survey.confirm()
-    with survey.in_context():
+    await confirm_unchanged(store, model)
+    with located(store, model.folder):
         warnings = plan.warnings + await in_thread(lambda: check_small_files(plan, read))
-    manifest = destination.publish(survey.manifest(plan, files), incoming)
+    manifest = destination.publish(model.manifest(files), incoming)
 
     if foreign_files := destination.foreign_files(manifest):
         warnings.append(f"{destination.path} also holds {abbreviate(foreign_files)}, which vLLM may read.")
@@ -92,11 +92,11 @@ async def _stage(store: Store, request: StageRequest, destination: Destination) 
     return StagedModel(destination.path, manifest)
 
 
-def _reusable(survey: Survey, plan: Plan, destination: Destination) -> dict[str, StagedFile]:
-    found = {}
+def _reusable(model: ResolvedModel, destination: Destination) -> dict[str, StagedFile]:
+    found, plan = {}, model.plan
     for path, stored in plan.objects.items():
         size = len(plan.shards[path].header.raw) if path in plan.shards else stored.size
-        staged = survey.already_staged(path, stored)
+        staged = staged_file(model.request, destination.previous, path, stored)
         if staged and staged.size == size and is_intact(destination.path / path, staged):
             found[path] = staged
     return found
@@ -122,13 +122,14 @@ async def _receive(store: Store, stored: StoredObject, in_hand: bytes | None, ta
 
 
 def _log_connection(store: Store) -> None:
-    connection = store.connection
+    if not (connection := store.connection):
+        return
     log.info(
         "connected",
         endpoint=connection.url,
         region=connection.region,
         addressing=connection.addressing,
-        credentials=store.credentials.origin if store.credentials else "anonymous",
+        credentials=store.credential_source or "anonymous",
         private_certificates=connection.ca.count("BEGIN"),
     )
 

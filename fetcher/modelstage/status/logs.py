@@ -34,6 +34,8 @@ def _render(logger: Any, method: str, event: MutableMapping[str, Any]) -> str:
 
 
 class _Stderr:
+    """A logger that follows `sys.stderr` wherever the host program points it."""
+
     def msg(self, line: str) -> None:
         # One write, so that lines from several ranks do not interleave.
         with contextlib.suppress(OSError, ValueError):
@@ -56,7 +58,7 @@ def report_failure(error: ModelstageError, termination_log: Path | None) -> int:
     details = {}
     if error.reason is Reason.INTERNAL_ERROR and error.__cause__:
         details["traceback"] = "".join(traceback.format_exception(error.__cause__, limit=-8))
-    log.error("failed", reason=error.reason.slug, message=error.message, **details)
+    log.error("failed", reason=error.reason.slug, message=error.message, **error.facts, **details)
     if termination_log or _TERMINATION_LOG.exists():
         with contextlib.suppress(OSError):
             text = str(error).encode()[:_TERMINATION_BYTES].decode(errors="ignore")

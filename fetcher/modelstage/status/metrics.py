@@ -14,6 +14,8 @@ WARM_CACHE_RESULTS = ("hit", "miss", "broken")
 
 
 class StatusCollector(Collector):
+    """Reads the records afresh for each scrape."""
+
     def __init__(self, records: Callable[[], Mapping[str, Record]]) -> None:
         self._records = records
 

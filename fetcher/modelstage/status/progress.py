@@ -4,14 +4,15 @@ import contextlib
 import threading
 import time
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
 from modelstage.errors import ModelstageError
-from modelstage.manifest import Manifest
 from modelstage.status.logs import log
-from modelstage.status.records import Failure, Record, read_records, record_path
+from modelstage.status.records import Failure, Load, Record, read_records, record_path
 from modelstage.system.files import make_folder, write_whole
 
 _WRITE_INTERVAL = 0.2
@@ -26,7 +27,8 @@ class Progress:
     def __init__(self, state_dir: Path | None = None, name: str = "", *, background: bool = True) -> None:
         self.state_dir = state_dir
         self.name = name
-        self.record = Record()
+        self._record = Record()
+        self._load_began = 0.0
         self._lock = threading.Lock()
         self._written = b""
         self._warned = False
@@ -34,46 +36,90 @@ class Progress:
         if state_dir and background:
             threading.Thread(target=self._keep_current, name="modelstage-progress", daemon=True).start()
 
-    def inherit(self, earlier: Record) -> None:
+    def inherit(self, earlier: Record, *, phases: bool = False) -> None:
         """Carry on the counters of a process that came before, so that a crash loop shows in them."""
-        self.record.retries = dict(Counter(self.record.retries) + Counter(earlier.retries))
-        self.record.errors = dict(Counter(self.record.errors) + Counter(earlier.errors))
-        self.record.fetch_bytes += earlier.fetch_bytes
-        self.record.boot_fallbacks += earlier.boot_fallbacks
+        self._record.retries = dict(Counter(self._record.retries) + Counter(earlier.retries))
+        self._record.errors = dict(Counter(self._record.errors) + Counter(earlier.errors))
+        self._record.fetch_bytes += earlier.fetch_bytes
+        self._record.boot_fallbacks += earlier.boot_fallbacks
+        if phases:
+            self._record.phases = earlier.phases
 
     def enter(self, phase: str) -> None:
-        self.record.phases.setdefault(phase, time.time())
+        self._record.phases.setdefault(phase, time.time())
         self.flush()
 
     def begin_boot_step(self, step: str) -> None:
-        self.record.boot_steps.setdefault(step, time.time())
+        self._record.boot_steps.setdefault(step, time.time())
         self.flush()
 
-    def staged(self, *manifests: Manifest) -> None:
-        self.record.models |= {manifest.source: manifest.revision for manifest in manifests}
-        self.record.staged = True
+    def booted_by(self, method: str) -> None:
+        self._record.boot_method = method
+
+    def boot_fell_back(self) -> None:
+        self._record.boot_fallbacks += 1
+
+    def blame_boot_on(self, cause: Literal["fork", "settings"]) -> None:
+        self._record.boot_blame = cause
+        self.flush()
+
+    def staged(self, source: str, revision: str) -> None:
+        self._record.models[source] = revision
+        self._record.staged = True
+
+    def warm_cache_was(self, result: str) -> None:
+        self._record.warm_cache = result
+
+    def head_start_changed(self, count: int) -> None:
+        self._record.head_start_bytes += count
+
+    def decline_head_start(self) -> None:
+        self._record.wants_head_start = False
+
+    @contextlib.contextmanager
+    def loading(self, rank: str, local_ranks: int, expected: int) -> Iterator[None]:
+        """Around one stream of weights. Within it, `delivered` counts."""
+        load = self._record.load or Load(rank, local_ranks)
+        load.expected_bytes += expected
+        self._load_began = time.monotonic() - load.seconds
+        load.active, load.position = True, None
+        self._record.load = load  # Not before, or an idle rank would seem to have passed every piece.
+        self.enter("loading")
+        try:
+            yield
+            self._record.phases["warming"] = time.time()
+        finally:
+            load.seconds, load.active = time.monotonic() - self._load_began, False
+            self.flush()
+
+    def delivered(self, count: int, from_head_start: int, position: tuple[str, int] | None) -> None:
+        if load := self._record.load:
+            load.loaded_bytes += count
+            load.head_start_bytes += from_head_start
+            load.position = position
 
     def fetched(self, count: int) -> None:
-        self.record.fetch_bytes += count
+        self._record.fetch_bytes += count
 
     def retried(self, error: ModelstageError) -> None:
-        self._count(self.record.retries, error, final=False)
+        self._count(self._record.retries, error, final=False)
 
     def failed(self, error: ModelstageError) -> None:
-        self._count(self.record.errors, error, final=True)
+        self._count(self._record.errors, error, final=True)
         self.flush()
+
+    def snapshot(self) -> Record:
+        return msgspec.json.decode(self._encode(), type=Record)
 
     def all_records(self) -> dict[str, Record]:
         """All the pod's records, with ours taken from memory."""
-        return read_records(self.state_dir) | {self.name: self.record}
+        return read_records(self.state_dir) | {self.name: self.snapshot()}
 
     def flush(self) -> None:
         if self.state_dir is None:
             return
         with self._lock:
-            if self.record.load and self.record.load.active:
-                self.record.updated = time.time()  # The heartbeat that the watchdog listens for.
-            data = msgspec.json.encode(self.record)
+            data = self._encode()
             if data == self._written:
                 return
             try:
@@ -92,11 +138,17 @@ class Progress:
         self._closed.set()
         self.flush()
 
+    def _encode(self) -> bytes:
+        if (load := self._record.load) and load.active:
+            load.seconds = time.monotonic() - self._load_began
+            self._record.updated = time.time()  # The heartbeat that the watchdog listens for.
+        return msgspec.json.encode(self._record)
+
     def _count(self, counter: dict[str, int], error: ModelstageError, *, final: bool) -> None:
         slug = error.reason.slug
         counter[slug] = counter.get(slug, 0) + 1
-        if not (self.record.failure and self.record.failure.final):
-            self.record.failure = Failure(slug, error.problem, error.remedy, time.time(), final)
+        if not (self._record.failure and self._record.failure.final):
+            self._record.failure = Failure.of(error, final=final)
 
     def _keep_current(self) -> None:
         while not self._closed.wait(_WRITE_INTERVAL):

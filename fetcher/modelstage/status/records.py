@@ -1,9 +1,12 @@
 """The state directory: one small JSON record for each process of the pod, each written only by its owner."""
 
 import contextlib
+import time
 from pathlib import Path
 
 import msgspec
+
+from modelstage.errors import Facts, ModelstageError, Reason
 
 FETCHER = "fetcher"
 SERVER = "server"
@@ -13,11 +16,23 @@ _MAX_RECORD_BYTES = 1 << 20
 
 
 class Failure(msgspec.Struct):
+    """A ModelstageError on its way to another process. Unless it is `final`, it was retried."""
+
     reason: str
     problem: str
     remedy: str
     at: float
     final: bool
+    facts: Facts = {}
+
+    @classmethod
+    def of(cls, error: ModelstageError, *, final: bool = True) -> "Failure":
+        return cls(error.reason.slug, error.problem, error.remedy, time.time(), final, error.facts)
+
+    @property
+    def error(self) -> ModelstageError:
+        reason = Reason.__members__.get(self.reason.upper(), Reason.INTERNAL_ERROR)
+        return ModelstageError(reason, self.problem, self.remedy, **self.facts)
 
 
 class Load(msgspec.Struct):
@@ -35,6 +50,8 @@ class Load(msgspec.Struct):
 
 
 class Record(msgspec.Struct):
+    """What one process has done. Only its `Progress` writes it, and other releases may read it."""
+
     updated: float = 0.0
     phases: dict[str, float] = {}
     """When each phase began."""

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from modelstage.errors import ModelstageError, Reason
-from modelstage.status.records import FETCHER, Failure, Load, Record
+from modelstage.status.control import first_final_failure, loads_of
+from modelstage.status.records import FETCHER, Load, Record
 
 PHASES = (
     "starting",
@@ -26,6 +26,8 @@ BOOT_METHODS = ("fork", "mixed", "spawn")
 
 @dataclass(frozen=True)
 class RankStatus:
+    """One rank's load, as /status shows it."""
+
     loaded_bytes: int
     expected_bytes: int
     head_start_bytes: int
@@ -96,21 +98,6 @@ def summarise(records: Mapping[str, Record]) -> Status:
         boot=_boot_status(ordered, began.get("loading") or began.get("serving") or now),
         last_error={"reason": last.reason, "message": f"{last.problem} {last.remedy}"} if last else None,
     )
-
-
-def loads_of(records: Mapping[str, Record]) -> list[Load]:
-    return [record.load for record in records.values() if record.load]
-
-
-def first_final_failure(records: Mapping[str, Record]) -> Failure | None:
-    """The first is the cause; those after it are ranks that it brought down."""
-    finals = (record.failure for record in records.values() if record.failure and record.failure.final)
-    return min(finals, key=lambda failure: failure.at, default=None)
-
-
-def error_of(failure: Failure) -> ModelstageError:
-    reason = Reason.__members__.get(failure.reason.upper(), Reason.INTERNAL_ERROR)
-    return ModelstageError(reason, failure.problem, failure.remedy)
 
 
 def _phase_starts(records: list[Record], loads: list[Load]) -> dict[str, float]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True, kw_only=True)
 class Connection:
+    """The manifest records it, so it holds no secret."""
+
     endpoint: str | None
     """None means AWS itself."""
     region: str

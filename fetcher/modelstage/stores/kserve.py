@@ -4,7 +4,8 @@ import json
 from typing import Any
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.system.environment import clean, switch, variable
+from modelstage.options import switch
+from modelstage.system.environment import clean, variable
 
 
 def storage_config() -> dict[str, str]:

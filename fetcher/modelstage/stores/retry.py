@@ -39,9 +39,7 @@ class RetryBudget:
             raise error
         left = self._timeout - self.waited
         if left <= 0:
-            raise ModelstageError(
-                error.reason, f"{error.problem} Gave up after {self.waited:.0f} s.", error.remedy
-            ) from None
+            raise error.replace(f"{error.problem} Gave up after {self.waited:.0f} s.") from None
         note_retry(error, self._progress)
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
         return min(left, random.uniform(self._pause / 2, self._pause))

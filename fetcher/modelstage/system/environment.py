@@ -2,8 +2,6 @@
 
 import os
 
-from modelstage.errors import ModelstageError, Reason
-
 # Editors and chat programs add byte order marks and zero-width spaces, which str.strip() keeps.
 _INVISIBLE = "\ufeff\u200b \t\r\n"
 
@@ -27,16 +25,6 @@ def parse_bool(text: str) -> bool:
     if text.lower() in ("0", "false", "no", "off"):
         return False
     raise ValueError("expected true or false")
-
-
-def switch(name: str) -> bool | None:
-    value = variable(name)
-    try:
-        return None if value is None else parse_bool(value)
-    except ValueError:
-        raise ModelstageError(
-            Reason.BAD_SETTING, f"{name} is {value!r}.", "Set it to true or false."
-        ) from None
 
 
 def tidy_environment() -> None:

@@ -8,13 +8,13 @@ import os
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
-
-from modelstage.errors import ModelstageError, Reason
+from typing import BinaryIO
 
 # Whatever the umask: the server reads under another UID, and on OpenShift the next writer
 # shares nothing with this one but its group.
 FILE_MODE = 0o664
 FOLDER_MODE = 0o775
+TEMPORARY_SUFFIX = ".tmp"
 
 
 def make_folder(path: Path) -> None:
@@ -39,19 +39,25 @@ def add_permissions(path: Path, mode: int = FILE_MODE) -> None:
             raise
 
 
-def write_whole(path: Path, data: bytes, *, scratch: Path | None = None, durable: bool = False) -> None:
-    """Replace the file so that a reader sees the old content or the new, never a part."""
-    temporary = (scratch or path.parent) / f".{secrets.token_hex(8)}.tmp"
+@contextlib.contextmanager
+def replacing(path: Path, scratch: Path | None = None) -> Iterator[BinaryIO]:
+    """Write the file so that a reader sees the old content or the new, never a part."""
+    temporary = (scratch or path.parent) / f".{secrets.token_hex(8)}{TEMPORARY_SUFFIX}"
     try:
         with temporary.open("xb") as file:
-            file.write(data)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
+            yield file
         add_permissions(temporary)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, data: bytes, *, scratch: Path | None = None, durable: bool = False) -> None:
+    with replacing(path, scratch) as file:
+        file.write(data)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def sync_folder(path: Path) -> None:
@@ -83,23 +89,3 @@ def try_lock(folder: Path, *, shared: bool = False) -> Iterator[bool]:
         yield held
     finally:
         os.close(descriptor)
-
-
-@contextlib.contextmanager
-def volume_errors(folder: Path) -> Iterator[None]:
-    """Give the file system's refusals their names."""
-    try:
-        yield
-    except OSError as error:
-        where = error.filename2 or error.filename or folder
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise ModelstageError(
-                Reason.VOLUME_FULL,
-                f"The volume at {folder} is full: {error.strerror}.",
-                "Enlarge it, or --exclude files that the model does not need.",
-            ) from None
-        raise ModelstageError(
-            Reason.VOLUME_UNWRITABLE,
-            f"Cannot write {where} as UID {os.getuid()}: {error.strerror}.",
-            "Mount a writable volume there, or give this user or its group write access.",
-        ) from None

@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import threading
 from collections.abc import Callable, Coroutine, Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 THREAD_PREFIX = "modelstage"
 """How the name of each thread of ours begins."""
+_CLOSE_SECONDS = 1.0
 
 
 async def gather_or_cancel(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
@@ -47,20 +48,33 @@ async def in_thread(function: Callable[[], T]) -> T:
     return await asyncio.wrap_future(in_background(function))
 
 
+class BackgroundLoop:
+    """An event loop in a thread of its own, for code that is not async. It keeps `resource` open."""
+
+    def __init__(self, resource: contextlib.AbstractAsyncContextManager[Any] | None = None) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._closing = asyncio.Event()
+
+        async def until_closed() -> None:
+            async with resource or contextlib.nullcontext():
+                await self._closing.wait()
+
+        def run() -> None:
+            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                runner.run(until_closed())
+
+        self._ended = in_background(run)
+
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def close(self) -> None:
+        """Cancel what still runs. A thread that is stuck in a DNS lookup is not waited for."""
+        self._loop.call_soon_threadsafe(self._closing.set)
+        wait([self._ended], _CLOSE_SECONDS)
+
+
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     """Wait for the coroutine, also where this thread already runs an event loop."""
-    loop = asyncio.new_event_loop()
-    task = loop.create_task(coroutine)
-
-    def work() -> T:
-        with contextlib.closing(loop):
-            try:
-                return loop.run_until_complete(task)
-            finally:
-                loop.run_until_complete(loop.shutdown_asyncgens())
-
-    try:
-        return in_background(work).result()
-    finally:
-        with contextlib.suppress(RuntimeError):  # The loop is closed unless we were interrupted.
-            loop.call_soon_threadsafe(task.cancel)
+    with contextlib.closing(BackgroundLoop()) as loop:
+        return loop.submit(coroutine).result()

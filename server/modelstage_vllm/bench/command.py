@@ -4,13 +4,12 @@ import dataclasses
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.options import Options
-from modelstage.staged import ShardRead, shard_read
-from modelstage.staging.resolve import StageRequest, Survey
+from modelstage.staged import ShardRead
+from modelstage.staging.request import StageRequest
+from modelstage.staging.resolve import resolve_model
 from modelstage.status.progress import Progress
-from modelstage.stores.s3.settings import resolve_connection
-from modelstage.stores.s3.store import Store
-from modelstage.stores.s3.uri import parse_source
-from modelstage.system.resources import memory_headroom, usable_cores
+from modelstage.stores.factory import store_class
+from modelstage.stores.sources import parse_source
 from modelstage.system.sizes import MIB, format_size
 from modelstage_vllm import compat
 from modelstage_vllm.bench.measure import StreamJob, measure_stream
@@ -26,17 +25,21 @@ async def bench(src: str, options: Options, *, device: str, sample: int) -> None
     job, latency = await _plan(src, options, device, sample)
     sizes = [span.size for span in spans_of(job.reads, span_limit())]
     largest, total = max(sizes), sum(sizes)
-    host = Host(cores=usable_cores(), memory=memory_headroom(), ranks=1)
-    default = tune(host, latency=latency, largest=largest, total=total)
+    host, variable = Host.here(1), store_class(job.manifest.location).in_flight_variable
+    default = tune(host, variable, latency=latency, largest=largest, total=total)
     print(f"{format_size(total)} to {device}; {host.cores} cores, {latency * 1000:.1f} ms to first byte\n")
-    await measure_stream(job, default.environment)  # Unmeasured, so that the store's cache favours no row.
+    await measure_stream(
+        job, default.environment(variable)
+    )  # Unmeasured, so that the store's cache favours no row.
     print(
         f"{'clients':>7} {'in flight':>10} {'ring':>10} {'seconds':>8} {'MB/s':>8} {'memory':>10}", flush=True
     )
     seconds: dict[Tuning, float] = {}
 
     async def measure(tuning: Tuning, note: str = "", *, device_ring: bool = False) -> float:
-        outcome = await measure_stream(dataclasses.replace(job, device_ring=device_ring), tuning.environment)
+        outcome = await measure_stream(
+            dataclasses.replace(job, device_ring=device_ring), tuning.environment(variable)
+        )
         print(
             f"{tuning.clients:>7} {tuning.in_flight_mib:>6} MiB "
             f"{format_size(tuning.ring_bytes(largest, total)):>10} {outcome.seconds:>8.2f} "
@@ -46,7 +49,7 @@ async def bench(src: str, options: Options, *, device: str, sample: int) -> None
         return outcome.seconds
 
     def fits(tuning: Tuning) -> bool:
-        sane = 1 <= tuning.clients <= _MAX_CLIENTS and largest <= tuning.ring
+        sane = min(1, default.clients) <= tuning.clients <= _MAX_CLIENTS and largest <= tuning.ring
         sane = sane and tuning.in_flight_mib * MIB >= tuning.request_bytes
         useful = tuning.ring == default.ring or tuning.ring < 2 * total
         return (
@@ -59,37 +62,31 @@ async def bench(src: str, options: Options, *, device: str, sample: int) -> None
     best = default
     seconds[best] = await measure(best, "  (default)")
     # One setting at a time: double it while that helps, and halve it while that does.
-    for field in ("clients", "in_flight_mib", "ring"):
+    for field in ("clients", "in_flight_mib", "ring") if variable else ("ring",):
         for factor in (2, 0.5):
             while fits(step := dataclasses.replace(best, **{field: int(getattr(best, field) * factor)})):
                 seconds[step] = await measure(step)
                 if seconds[step] * _WORTH_A_CHANGE > seconds[best]:
                     break
                 best = step
-    settings = best.environment
+    settings = best.environment(variable)
     if (
         device != "cpu"
         and await measure(best, "  (device ring)", device_ring=True) * _WORTH_A_CHANGE < seconds[best]
     ):
         settings["MODELSTAGE_DEVICE_RING"] = "true"
-    verdict = "The defaults are as fast as any" if settings == default.environment else "Fastest"
+    verdict = "The defaults are as fast as any" if settings == default.environment(variable) else "Fastest"
     print(f"\n{verdict}. To use these for one rank on such a node:\n")
     print("\n".join(f"export {name}={value}" for name, value in settings.items()))
 
 
 async def _plan(src: str, options: Options, device: str, sample: int) -> tuple[StreamJob, float]:
     request = StageRequest.of(parse_source(src), options)
-    async with Store(
-        resolve_connection(options), request.source.bucket, options.timeout, Progress()
-    ) as store:
-        survey = Survey(store, request)
-        await survey.list()
-        await survey.choose()
-        plan = await survey.plan()
-        manifest = survey.manifest(plan, {})
+    async with request.open_store(Progress()) as store:
+        model = await resolve_model(store, request)
         reads = []
-        for path, shard in plan.shards.items():
-            read, taken = shard_read(path, manifest.shards[path], shard.header.raw), []
+        for read in model.reads():
+            taken = []
             for tensor in read.tensors:
                 if sample > 0:
                     taken.append(tensor)
@@ -100,4 +97,6 @@ async def _plan(src: str, options: Options, device: str, sample: int) -> tuple[S
                 Reason.WRONG_KIND, f"There is nothing to stream from {request.source}.", "Name a whole model."
             )
         _, latency = await store.probe(reads[0].shard.stored)
-    return StreamJob(manifest=manifest, reads=reads, timeout=options.timeout, device=device), latency
+    return StreamJob(
+        manifest=model.manifest({}), reads=reads, timeout=options.timeout, device=device
+    ), latency

@@ -13,7 +13,6 @@ from modelstage.errors import ModelstageError, Reason
 from modelstage.manifest import Manifest
 from modelstage.staged import ShardRead
 from modelstage.status.records import Failure
-from modelstage.status.summary import error_of
 from modelstage_vllm import compat
 
 _IMPORT_SECONDS = 60.0  # For torch, from a cold disk.
@@ -22,6 +21,8 @@ _MIN_RATE = 1e6
 
 @dataclass(frozen=True, kw_only=True)
 class StreamJob:
+    """What the child is to stream, and where to."""
+
     manifest: Manifest
     reads: list[ShardRead]
     timeout: float
@@ -32,6 +33,8 @@ class StreamJob:
 
 @dataclass(frozen=True, kw_only=True)
 class Measurement:
+    """What the child reports."""
+
     seconds: float = 0.0
     peak_bytes: int = 0
     """Resident memory above what the process had before the stream."""
@@ -63,7 +66,7 @@ async def measure_stream(job: StreamJob, environment: Mapping[str, str] | None =
             child.kill()
         await child.wait()
     if outcome.failure:
-        raise error_of(outcome.failure)
+        raise outcome.failure.error
     return outcome
 
 
@@ -79,6 +82,6 @@ async def streamer_read(manifest: Manifest, read: ShardRead, timeout: float) -> 
 def _failed(job: StreamJob, how: str) -> ModelstageError:
     return ModelstageError(
         Reason.STREAM_FAILED,
-        f"The streamer, reading {job.manifest.source} at {job.manifest.connection.url}, {how}.",
+        f"The streamer, reading {job.manifest.source}, {how}.",
         "Check that torch and the streamer import here, and any RUNAI_STREAMER_ variables.",
     )

@@ -1,4 +1,4 @@
-"""The child process of `modelstage_vllm.bench.measure`: a trial on stdin, its outcome on stdout."""
+"""The child process of `modelstage_vllm.bench.measure`: a job on stdin, its measurement on stdout."""
 
 import hashlib
 import re
@@ -41,9 +41,6 @@ if __name__ == "__main__":
     try:
         outcome = _run(msgspec.json.decode(sys.stdin.buffer.read(), type=StreamJob))
     except Exception as error:
-        cause = as_failure(error)
-        outcome = Measurement(
-            failure=Failure(cause.reason.slug, cause.problem, cause.remedy, time.time(), final=True)
-        )
+        outcome = Measurement(failure=Failure.of(as_failure(error)))
     print(msgspec.json.encode(outcome).decode())
     exit_now(0)

@@ -4,6 +4,7 @@ import functools
 import logging
 import multiprocessing
 import os
+from typing import Literal
 
 from modelstage.options import Options
 from modelstage.status.progress import Progress
@@ -23,17 +24,15 @@ def begin_in_child(started_by: str, name: str | None = None) -> None:
     name = name or multiprocessing.current_process().name
     for process, step in ((ENGINE_PROCESS, "engine"), (WORKER_PROCESS, "workers")):
         if name.startswith(process):
-            _progress(os.getpid()).record.boot_method = started_by
+            _progress(os.getpid()).booted_by(started_by)
             begin(step)
             for logger in FAILURE_LOGGERS:
                 logging.getLogger(logger).addFilter(_note_bad_settings)
 
 
-def blame(cause: str) -> None:
+def blame(cause: Literal["fork", "settings"]) -> None:
     """Tell the supervisor whether the failure that follows is the `fork`'s or the `settings`'."""
-    progress = _progress(os.getpid())
-    progress.record.boot_blame = cause
-    progress.flush()
+    _progress(os.getpid()).blame_boot_on(cause)
 
 
 def _note_bad_settings(record: logging.LogRecord) -> bool:

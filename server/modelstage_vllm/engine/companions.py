@@ -1,7 +1,9 @@
-"""Stages the adapters, draft model and tokenizer that vLLM's flags name by URI."""
+"""Companions are what an engine loads besides its model: adapters, a draft model and a tokenizer."""
 
+import contextlib
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
 
 from modelstage.system.tasks import gather_or_cancel
 from modelstage_vllm.engine.flags import Flags
@@ -9,36 +11,65 @@ from modelstage_vllm.engine.flags import Flags
 Prepare = Callable[[str, str], Awaitable[str]]
 """From a name and the kind that it must be, to what vLLM should be given."""
 
+# The engine arguments that name one, and those that are mappings with a name under this key or under each.
+_PLAIN = {"tokenizer": "tokenizer", "spec_model": "model"}
+_MAPPINGS = {
+    "speculative_config": ("model", "model"),
+    "default_mm_loras": ("adapter", None),
+    "lora_modules": ("adapter", None),
+}
 
-async def stage_companions(flags: Flags, prepare: Prepare) -> None:
-    async def plain(name: str, kind: str) -> None:
-        if (given := flags.value(name)) and (path := await prepare(given, kind)) != given:
-            flags.replace(name, [path])
 
-    async def draft() -> None:
-        given = flags.member("speculative-config", "model")
-        if isinstance(given, str) and (path := await prepare(given, "model")) != given:
-            flags.replace_member("speculative-config", "model", path)
+async def stage_companions(arguments: Mapping[str, Any], prepare: Prepare) -> dict[str, Any]:
+    """A copy of the engine's arguments, with paths in place of the names."""
+    result = dict(arguments)
+    places = [(result, name, kind) for name, kind in _PLAIN.items()]
+    for name, (kind, key) in _MAPPINGS.items():
+        if result.get(name):
+            result[name] = dict(result[name])
+            places += [(result[name], each, kind) for each in ([key] if key else result[name])]
 
-    async def adapter(item: str) -> str:
-        if not item.lstrip().startswith("{"):
-            name, equals, given = item.partition("=")
-            if not equals or (path := await prepare(given, "adapter")) == given:
-                return item
-            return json.dumps({"name": name, "path": path})
-        try:
-            fields = json.loads(item)
-        except ValueError:
-            return item  # vLLM reports it.
-        if not isinstance(fields.get("path"), str):
-            return item
-        return json.dumps(fields | {"path": await prepare(fields["path"], "adapter")})
+    async def replace(holder: dict[str, Any], key: str, kind: str) -> None:
+        if isinstance(holder.get(key), str):
+            holder[key] = await prepare(holder[key], kind)
 
-    async def adapters() -> None:
-        given = flags.values("lora-modules") or []
-        if (items := await gather_or_cancel(map(adapter, given))) != given:
-            flags.replace("lora-modules", items)
+    await gather_or_cancel(replace(*place) for place in places)
+    return result
 
-    await gather_or_cancel(
-        [plain("tokenizer", "tokenizer"), plain("spec-model", "model"), draft(), adapters()]
-    )
+
+async def stage_companions_in_flags(flags: Flags, prepare: Prepare) -> None:
+    """The same on a command line, which changes only where a name does."""
+    items = flags.values("lora-modules") or []
+    adapters = list(map(_adapter, items))
+    given: dict[str, Any] = {name: flags.value(_flag(name)) for name in _PLAIN}
+    given |= {name: flags.members(_flag(name)) for name in _MAPPINGS if name != "lora_modules"}
+    given["lora_modules"] = {number: adapter.get("path") for number, adapter in enumerate(adapters)}
+    for name, staged in (await stage_companions(given, prepare)).items():
+        if staged == given[name]:
+            continue
+        if name == "lora_modules":
+            flags.replace(
+                "lora-modules",
+                [
+                    item if staged[n] == given[name][n] else json.dumps(adapters[n] | {"path": staged[n]})
+                    for n, item in enumerate(items)
+                ],
+            )
+        elif name in _PLAIN:
+            flags.replace(_flag(name), [staged])
+        else:
+            for key in (key for key in staged if staged[key] != given[name][key]):
+                flags.replace_member(_flag(name), key, staged[key])
+
+
+def _flag(name: str) -> str:
+    return name.replace("_", "-")
+
+
+def _adapter(item: str) -> dict[str, Any]:
+    """From NAME=PATH or JSON. vLLM reports anything else."""
+    if item.lstrip().startswith("{"):
+        with contextlib.suppress(ValueError):
+            return dict(json.loads(item))
+    name, equals, path = item.partition("=")
+    return {"name": name, "path": path} if equals else {}

@@ -1,18 +1,20 @@
 """vLLM's flags, read as far as we need them, without the ten seconds that importing its parser takes."""
 
+import contextlib
 import itertools
 import json
-import math
 import re
 from pathlib import Path
 from typing import Any
 
 from modelstage.errors import ModelstageError, Reason
+from modelstage_vllm.engine.setup import expected_local_ranks
 
 _SHORT = {
     "-tp": "tensor-parallel-size",
     "-pp": "pipeline-parallel-size",
     "-dp": "data-parallel-size",
+    "-dpl": "data-parallel-size-local",
     "-n": "nnodes",
     "-r": "node-rank",
     "-dpa": "data-parallel-address",
@@ -56,10 +58,10 @@ class Flags:
         found = (values for flag, values in self.settings().items() if flag.partition(".")[0] == name)
         return any(values != ["False"] for values in found)
 
-    def count(self, name: str) -> int:
-        """A size that defaults to 1. vLLM reports a value that is no number."""
+    def count(self, name: str, default: int = 1) -> int:
+        """vLLM reports a value that is no number."""
         text = self.value(name) or ""
-        return int(text) if text.isdecimal() else 1
+        return int(text) if text.isdecimal() else default
 
     @property
     def headless(self) -> bool:
@@ -71,31 +73,34 @@ class Flags:
 
     @property
     def local_ranks(self) -> int:
-        sizes = (self.count(f"{kind}-parallel-size") for kind in ("tensor", "pipeline", "data"))
-        return max(1, math.prod(sizes) // max(1, self.count("nnodes")))
+        return expected_local_ranks(lambda name: self.count(name.replace("_", "-"), 0))
 
-    def member(self, name: str, key: str) -> Any:
-        """One key of a JSON flag, which may also be written --name.key VALUE."""
-        if (dotted := self.value(f"{name}.{key}")) is not None:
-            return {"true": True, "false": False}.get(dotted.lower(), dotted)
-        return self._object(name).get(key)
+    def members(self, name: str) -> dict[str, Any]:
+        """The keys of a JSON flag. As in vLLM, any that are written --name.key VALUE replace the whole."""
+        if dotted := self._dotted(name):
+            return {
+                key: {"true": True, "false": False}.get(text.lower(), text) for key, text in dotted.items()
+            }
+        if (text := self.value(name) or "None") in ("None", "null"):
+            return {}
+        with contextlib.suppress(ValueError):
+            if isinstance(value := json.loads(text), dict):
+                return value
+        raise ModelstageError(Reason.BAD_SETTING, f"--{name} is not a JSON object.", "Correct its value.")
 
     def replace(self, name: str, values: list[str]) -> None:
-        self._groups = [group for group in self._groups if _parse(group)[0] != name]
-        self._groups.append([f"--{name}", *values])
+        """It goes first, so that a spelling which only vLLM understands still wins."""
+        self._groups = [[f"--{name}", *values], *(g for g in self._groups if _parse(g)[0] != name)]
 
-    def replace_member(self, name: str, key: str, value: str) -> None:
-        if self.values(f"{name}.{key}") is None:
-            self.replace(name, [json.dumps(self._object(name) | {key: value})])
+    def replace_member(self, name: str, key: str, value: Any) -> None:
+        if self._dotted(name):
+            self.replace(f"{name}.{key}", [value if isinstance(value, str) else json.dumps(value)])
         else:
-            self.replace(f"{name}.{key}", [value])
+            self.replace(name, [json.dumps(self.members(name) | {key: value})])
 
-    def _object(self, name: str) -> dict[str, Any]:
-        try:
-            value = json.loads(self.value(name) or "{}")
-        except ValueError:
-            return {}  # vLLM reports it.
-        return value if isinstance(value, dict) else {}
+    def _dotted(self, name: str) -> dict[str, str]:
+        found = ((flag.partition("."), values) for flag, values in self.settings().items())
+        return {key: values[0] for (head, _, key), values in found if head == name and key and values}
 
 
 def _parse(group: list[str]) -> tuple[str, list[str]]:

@@ -1,17 +1,28 @@
 """What must hold for vLLM to use our loader, however the engine is started."""
 
 import os
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.system.environment import tidy_environment
 from modelstage_vllm.engine.names import LOAD_FORMAT, PLUGIN
 
-WORKER_OPTIONS = ("timeout", "state_dir", "head_start_dir", "device_ring")
-"""The options that the loader needs, which must reach vLLM's worker processes."""
+_LOADER_OPTIONS = ("timeout", "state_dir", "head_start_dir", "device_ring")
+
+
+def loader_options(given: Mapping[str, Any], revision: str) -> dict[str, str]:
+    """What goes under our key in `model_loader_extra_config`: the one route to vLLM's workers."""
+    values = {name: str(given[name]) for name in _LOADER_OPTIONS if given.get(name) is not None}
+    return values | {"expect_revision": revision}
+
+
+def uses_our_loader(load_format: object) -> bool:
+    return load_format is None or str(load_format).lower() == LOAD_FORMAT
 
 
 def check_load_format(given: object) -> None:
-    if given is not None and str(given).lower() not in (LOAD_FORMAT, "dummy"):
+    if not uses_our_loader(given) and str(given).lower() != "dummy":
         raise ModelstageError(
             Reason.BAD_SETTING,
             f"The load format is {given}, which cannot read a staged model: its shards are only headers.",
@@ -22,9 +33,16 @@ def check_load_format(given: object) -> None:
 def prepare_environment() -> None:
     tidy_environment()
     # Where an image sets this, vLLM loads only the plugins that it lists.
-    allowed = os.environ.get("VLLM_PLUGINS")
-    if allowed is not None and PLUGIN not in allowed.split(","):
+    if (allowed := os.environ.get("VLLM_PLUGINS")) is not None:
         os.environ["VLLM_PLUGINS"] = with_our_plugin(allowed)
+
+
+def expected_local_ranks(setting: Callable[[str], int | None]) -> int:
+    """How many ranks share this pod, by vLLM's settings. Ranks that have met count themselves instead."""
+    replica = (setting("tensor_parallel_size") or 1) * (setting("pipeline_parallel_size") or 1)
+    replicas = setting("data_parallel_size") or 1
+    here = replica * (setting("data_parallel_size_local") or replicas)
+    return max(1, min(here, replica * replicas // (setting("nnodes") or 1)))
 
 
 def with_our_plugin(allowed: str) -> str:

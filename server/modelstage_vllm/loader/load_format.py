@@ -12,9 +12,8 @@ from vllm.platforms import current_platform
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.manifest import check_revision
-from modelstage.model.paths import MANIFEST_NAME
 from modelstage.options import Options
-from modelstage.staged import ShardRead, StagedModel
+from modelstage.staged import ShardRead, StagedModel, is_staged
 from modelstage.status.logs import log
 from modelstage.system.environment import tidy_environment
 from modelstage_vllm.engine.header_cache import open_cached
@@ -55,7 +54,7 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
         self._is_main_checkpoint = (
             not self._is_draft or model_config.model == speculative.target_model_config.model
         )
-        if self._is_draft and not os.path.exists(os.path.join(model_config.model, MANIFEST_NAME)):
+        if self._is_draft and not is_staged(model_config.model):
             # A draft from the Hub or from a disk inherits our load format, but is none of ours.
             return sources.stock_loader(self.load_config).load_model(
                 vllm_config, model_config, *args, **kwargs

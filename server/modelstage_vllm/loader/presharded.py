@@ -24,6 +24,8 @@ def load(
     check_ranks(staged, stages=get_pp_group().world_size, ranks=get_tp_group().world_size)
 
     class Loader(ShardedStateLoader):  # type: ignore[misc]
+        """Reads through our stream."""
+
         def iterate_over_files(self, paths: list[str]) -> Iterator[tuple[str, Any]]:
             # It found this rank's files by their staged headers.
             reads = staged.reads(sorted(os.path.basename(path) for path in paths))

@@ -16,6 +16,7 @@ from modelstage.staged import StagedModel
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.system.tasks import in_background
+from modelstage_vllm.engine.setup import expected_local_ranks
 
 _NOTIFY_SECONDS = 5.0
 
@@ -27,6 +28,8 @@ def _progress(state_dir: Path | None, label: str) -> Progress:
 
 
 class Ranks:
+    """`label` is this rank's number, and `local` counts the pod's. Without a group it tells no other."""
+
     def __init__(self, options: Options, label: str, local: int, group: Any) -> None:
         self.label = label
         self.local = local
@@ -45,7 +48,8 @@ class Ranks:
         number = parallel.data_parallel_index * parallel.world_size + world.rank % parallel.world_size
         # With elastic expert parallelism, workers join a running group and load by themselves.
         together = together and world.world_size > 1 and not parallel.enable_elastic_ep
-        return cls(options, str(number), parallel.local_world_size, world.cpu_group if together else None)
+        local = expected_local_ranks(lambda name: getattr(parallel, name))
+        return cls(options, str(number), local, world.cpu_group if together else None)
 
     @property
     def together(self) -> bool:
@@ -62,7 +66,9 @@ class Ranks:
             yield
         except ModelstageError as error:
             self.progress.failed(error)
-            log.error("load_failed", rank=self.label, reason=error.reason.slug, message=error.message)
+            log.error(
+                "load_failed", rank=self.label, reason=error.reason.slug, message=error.message, **error.facts
+            )
             raise
 
     def agree(self, open_model: Callable[[], StagedModel]) -> StagedModel:
@@ -79,7 +85,8 @@ class Ranks:
                 raise ModelstageError(
                     Reason.REVISION_MISMATCH,
                     f"The nodes staged different revisions of {staged.manifest.source}: {seen}.",
-                    "Recreate all pods of the group together. Give each revision its own folder.",
+                    "Recreate all pods of the group together. Give each revision its own folder."
+                    + ("" if staged.manifest.connection else " Copy it with its times, as `cp -a` does."),
                 )
         return staged
 
@@ -115,5 +122,5 @@ class Ranks:
             ) from None
         for rank, answer in answers:
             if isinstance(answer, ModelstageError):
-                raise ModelstageError(answer.reason, f"On rank {rank}: {answer.problem}", answer.remedy)
+                raise answer.replace(f"On rank {rank}: {answer.problem}")
         return dict(answers)

@@ -7,6 +7,8 @@ from modelstage_vllm.ray.nodes import stage_on_nodes
 
 
 class StageOnNodes(CallbackBase):  # type: ignore[misc]
+    """Stages the pinned models on every node of the replica's placement group."""
+
     async def on_before_node_init(self) -> None:
         await in_thread(lambda: stage_on_nodes(self.kwargs["pins"], self.ctx.placement_group))
         # Ray's own step would import vLLM on every node, to find that there is nothing to download.

@@ -16,7 +16,7 @@ _TOKENIZING_STAGES = ("ChatTemplateStage", "TokenizeStage", "DetokenizeStage")
 def build_processor(config: Any, *args: Any, **kwargs: Any) -> Any:
     """`ray.data.llm.build_processor` for a `vLLMEngineProcessorConfig`. Every row meets today's revision.
 
-    `model_source` is an s3:// URI, or a directory that a fetcher stages on every node. `engine_kwargs`
+    `model_source` is an s3:// URI, or a folder or staged directory that every node has. `engine_kwargs`
     takes what `engine_args` takes. Raises ModelstageError.
     """
     from ray.data import llm
@@ -46,6 +46,8 @@ def _staging_first(actor: Any, pins: Sequence[PinnedModel]) -> Any:
     """Ray Data has no hook before a stage reads the model, and may start its actors on any node."""
 
     class Staging(actor):  # type: ignore[misc]
+        """The same actor, which first stages on its nodes."""
+
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             stage_on_nodes(pins, ray.util.get_current_placement_group())
             super().__init__(*args, **kwargs)

@@ -39,5 +39,5 @@ def _stage_here(pins: Sequence[PinnedModel]) -> ModelstageError | None:
         run_blocking(gather_or_cancel(pin.stage() for pin in pins))
     except ModelstageError as error:
         node = ray.util.get_node_ip_address()
-        return ModelstageError(error.reason, f"On Ray node {node}: {error.problem}", error.remedy)
+        return error.replace(f"On Ray node {node}: {error.problem}")
     return None

@@ -7,11 +7,10 @@ from modelstage.errors import ModelstageError, Reason
 from modelstage.manifest import check_revision
 from modelstage.options import Options
 from modelstage.staged import StagedModel
-from modelstage.staging.resolve import StageRequest
+from modelstage.staging.request import StageRequest
+from modelstage.staging.reuse import staged_model
 from modelstage.staging.stage import stage_model
 from modelstage.status.progress import Progress
-from modelstage.stores.connection import Connection
-from modelstage.stores.s3.uri import parse_source
 from modelstage.system.tasks import in_thread
 
 
@@ -21,26 +20,14 @@ class PinnedModel:
 
     path: Path
     request: StageRequest
-    connection: Connection
-    timeout: float
     fetched: bool
     """A fetcher owns the directory on each node, so it is checked and never written."""
 
     @classmethod
     def of(cls, staged: StagedModel, options: Options, *, fetched: bool) -> "PinnedModel":
-        manifest = staged.manifest
-        request = StageRequest(
-            source=parse_source(manifest.source),
-            selection=manifest.selection,
-            max_staged_size=options.max_staged_size,
-            expect_revision=staged.revision,
-            tokenizer=manifest.kind == "tokenizer",
-        )
         return cls(
             path=staged.path,
-            request=request,
-            connection=manifest.connection,
-            timeout=options.timeout,
+            request=StageRequest.again(staged.manifest, options, pinned=True),
             fetched=fetched,
         )
 
@@ -51,22 +38,17 @@ class PinnedModel:
                 staged = await in_thread(lambda: StagedModel.open(self.path))
                 check_revision(staged.revision, self.request.expect_revision, self.path)
             elif not await in_thread(self._is_in_place):
-                await stage_model(self.request, self.path, self.connection, self.timeout, Progress())
+                await stage_model(self.request, self.path, Progress())
         except ModelstageError as error:
-            if remedy := self._remedy(error.reason):
-                raise ModelstageError(error.reason, error.problem, remedy) from None
-            raise
+            raise error.replace(remedy=self._remedy(error.reason)) from None
 
     def _is_in_place(self) -> bool:
         """Many actors start on one node, and only the first needs the store."""
-        try:
-            manifest = StagedModel.open(self.path).manifest
-        except ModelstageError:
-            return False
-        # The loader takes the endpoint and the CA from the manifest, and an earlier job's may be stale.
-        return self.request.is_met_by(manifest) and manifest.connection == self.connection
+        staged = staged_model(self.request, self.path)
+        # The loader takes the region and the addressing from the manifest, and an earlier job's may be stale.
+        return staged is not None and staged.manifest.connection == self.request.connection
 
-    def _remedy(self, reason: Reason) -> str | None:
+    def _remedy(self, reason: Reason) -> str:
         """The usual remedies name flags, which nobody has passed here."""
         if reason is Reason.REVISION_MISMATCH and self.fetched:
             return "Recreate all pods of the Ray cluster together. Give each revision its own folder."
@@ -74,4 +56,4 @@ class PinnedModel:
             return "The model has changed since this application or job began. Restore it, or start anew."
         if reason is Reason.VOLUME_UNWRITABLE:
             return "Set cache_dir in engine_kwargs to a folder that every node can write."
-        return None
+        return ""

@@ -7,12 +7,12 @@ from typing import Any
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.manifest import check_revision
-from modelstage.model.paths import MANIFEST_NAME
 from modelstage.options import OPTION_NAMES, Options
-from modelstage.staged import StagedModel
-from modelstage.stores.s3.uri import is_uri
+from modelstage.staged import StagedModel, is_staged
+from modelstage.stores.sources import is_uri
 from modelstage_vllm.api import engine_args
 from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY
+from modelstage_vllm.engine.prepare import was_fetched
 from modelstage_vllm.engine.setup import with_our_plugin
 from modelstage_vllm.ray.pins import PinnedModel
 
@@ -40,7 +40,7 @@ def make_plan(source: object, engine_kwargs: Mapping[str, Any], runtime_env: dic
         raise ModelstageError(
             Reason.BAD_SOURCE,
             f"model_source is {source!r}.",
-            "Give an s3:// URI, or the absolute path of a directory that a fetcher stages on every node.",
+            "Give an s3:// URI, or the absolute path of a folder or staged directory that every node has.",
         )
     for name, remedy in _NOT_FOR_RAY.items():
         if name in engine_kwargs:
@@ -50,7 +50,7 @@ def make_plan(source: object, engine_kwargs: Mapping[str, Any], runtime_env: dic
     options = Options.read({name: engine_kwargs[name] for name in OPTION_NAMES & engine_kwargs.keys()})
     arguments = engine_args(source, **engine_kwargs)
     pins = {
-        path: PinnedModel.of(StagedModel.open(path), options, fetched=not is_uri(given))
+        path: PinnedModel.of(staged := StagedModel.open(path), options, fetched=was_fetched(given, staged))
         for given, path in _staged_paths({**engine_kwargs, "model": source}, arguments)
     }
     path = arguments.pop("model")
@@ -81,7 +81,7 @@ def _staged_paths(given: Any, result: Any) -> Iterator[tuple[str, str]]:
     if isinstance(given, Mapping) and isinstance(result, Mapping):
         for key in filter(result.__contains__, given):
             yield from _staged_paths(given[key], result[key])
-    elif isinstance(result, str) and os.path.isabs(result) and os.path.exists(f"{result}/{MANIFEST_NAME}"):
+    elif isinstance(result, str) and os.path.isabs(result) and is_staged(result):
         yield str(given), result
 
 

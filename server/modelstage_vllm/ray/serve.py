@@ -20,7 +20,7 @@ def build_openai_app(llm_serving_args: Any) -> Any:
 def llm_config(config: Any) -> Any:
     """From an `LLMConfig` or its dict, a new one whose replicas all stream today's revision of the model.
 
-    `model_source` is an s3:// URI, or a directory that a fetcher stages on every node. `engine_kwargs`
+    `model_source` is an s3:// URI, or a folder or staged directory that every node has. `engine_kwargs`
     takes what `engine_args` takes. Raises ModelstageError.
     """
     from ray.serve.llm import LLMConfig

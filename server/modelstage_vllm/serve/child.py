@@ -12,7 +12,6 @@ from typing import Self
 from modelstage.options import Options, variable_of
 from modelstage.status.logs import log
 from modelstage_vllm.boot import handover
-from modelstage_vllm.engine.setup import WORKER_OPTIONS
 
 _TICK = 0.05
 
@@ -21,13 +20,12 @@ class Child:
     """It imports vLLM at once, and waits for `hand_over`. Leaving the `with` block kills it."""
 
     def __init__(self, boot: str, options: Options) -> None:
-        for_workers = {variable_of(name): getattr(options, name) for name in WORKER_OPTIONS}
         self._message = os.memfd_create("modelstage-handover")
         self._process = subprocess.Popen(
             # -P: a file in the working directory must not stand in for one of vLLM's imports.
             [sys.executable, "-P", "-m", handover.ENTRY_MODULE, boot, str(self._message)],
-            env=os.environ
-            | {name: "" if value is None else str(value) for name, value in for_workers.items()},
+            # Each of vLLM's processes reports there, not only those that load.
+            env=os.environ | {variable_of("state_dir"): str(options.state_dir or "")},
             stdin=subprocess.PIPE,
             pass_fds=[self._message],
             process_group=0,

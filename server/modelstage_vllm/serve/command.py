@@ -13,6 +13,7 @@ from modelstage.system.environment import variable
 from modelstage_vllm import compat
 from modelstage_vllm.boot.method import VARIABLE
 from modelstage_vllm.engine.flags import Flags
+from modelstage_vllm.engine.names import EXTRA_CONFIG_FLAG
 from modelstage_vllm.engine.setup import check_load_format, prepare_environment
 from modelstage_vllm.serve.child import Child
 from modelstage_vllm.serve.state_dir import forget_earlier_run, state_directory
@@ -33,6 +34,7 @@ def serve(arguments: list[str], options: Options) -> NoReturn:
             f"{VARIABLE} is {variable(VARIABLE)!r}.",
             "Set it to fork or spawn, or unset it.",
         )
+    head_start = _suits_head_start(flags)
     compat.require(*compat.SUPPORTED)
     for problem in compat.untested():
         log.warning("untested_version", message=problem)
@@ -41,7 +43,8 @@ def serve(arguments: list[str], options: Options) -> NoReturn:
         options = dataclasses.replace(options, state_dir=state_dir)
         progress = Progress(state_dir, SERVER)
         forget_earlier_run(progress)
-        progress.record.wants_head_start = _suits_head_start(flags)
+        if not head_start:
+            progress.decline_head_start()
         progress.enter("starting")
         with Child(options.boot, options) as child:
             # Late, because the S3 client takes half a second to import.
@@ -57,5 +60,5 @@ def _suits_head_start(flags: Flags) -> bool:
     stages_elsewhere = flags.count("pipeline-parallel-size") > 1 and (
         flags.count("nnodes") > 1 or flags.value("distributed-executor-backend") == "ray"
     )
-    unread = flags.member("model-loader-extra-config", "distributed") or flags.value("load-format") == "dummy"
+    unread = flags.members(EXTRA_CONFIG_FLAG).get("distributed") or flags.value("load-format") == "dummy"
     return not (stages_elsewhere or unread)

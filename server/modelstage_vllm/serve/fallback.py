@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Mapping
 
+from modelstage.status.control import boot_is_blamed_on
 from modelstage.status.records import Record
 from modelstage_vllm.boot.handover import USAGE_ERROR
 from modelstage_vllm.serve.supervisor import VllmExit
@@ -18,10 +19,9 @@ def may_try_again(ending: VllmExit, *, headless: bool) -> bool:
 
 def fast_boot_to_blame(ending: VllmExit, records: Mapping[str, Record], *, in_group: bool) -> str | None:
     """Why the fast boot may be the cause. None if vLLM would have failed just so without it."""
-    blamed = {record.boot_blame for record in records.values()}
-    if "fork" in blamed:
+    if boot_is_blamed_on("fork", records):
         return "a fork would not have been safe"
-    if "settings" in blamed or ending.code == _KILLED:
+    if boot_is_blamed_on("settings", records) or ending.code == _KILLED:
         return None
     if in_group and any("model" in record.boot_steps for record in records.values()):
         return None  # Its ranks have met those of the other nodes, which would not wait for it again.

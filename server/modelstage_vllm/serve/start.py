@@ -6,25 +6,26 @@ from collections.abc import Coroutine
 from typing import Any
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.options import Options, variable_of
+from modelstage.options import Options
 from modelstage.pieces.head_start import run_head_start
 from modelstage.staged import StagedModel
+from modelstage.status.control import head_start_declined
 from modelstage.status.logs import log, report_failure
 from modelstage.status.monitor import monitored
 from modelstage.status.progress import Progress
 from modelstage.status.records import SERVER
 from modelstage.status.summary import summarise
-from modelstage.stores.s3.uri import is_uri
-from modelstage.system.resources import memory_headroom, usable_cores
+from modelstage.stores.factory import store_class
 from modelstage.system.sizes import GIB
 from modelstage.system.tasks import cancel, gather_or_cancel, in_thread
 from modelstage_vllm.boot.handover import PLAIN, Handover
-from modelstage_vllm.engine.companions import stage_companions
+from modelstage_vllm.engine.companions import stage_companions_in_flags
 from modelstage_vllm.engine.flags import Flags
 from modelstage_vllm.engine.header_cache import open_cached
 from modelstage_vllm.engine.model_checks import check_ranks
-from modelstage_vllm.engine.names import LOAD_FORMAT, MIDDLEWARE
-from modelstage_vllm.engine.prepare import prepare_companion, prepare_model
+from modelstage_vllm.engine.names import EXTRA_CONFIG_FLAG, EXTRA_CONFIG_KEY, LOAD_FORMAT, MIDDLEWARE
+from modelstage_vllm.engine.prepare import prepare_companion, prepare_model, was_fetched
+from modelstage_vllm.engine.setup import loader_options, uses_our_loader
 from modelstage_vllm.serve.child import Child
 from modelstage_vllm.serve.fallback import fast_boot_to_blame, may_try_again
 from modelstage_vllm.serve.headless import follow_leader
@@ -47,16 +48,17 @@ async def start_server(model: str, flags: Flags, child: Child, options: Options,
             background.push_async_callback(cancel, asyncio.create_task(work))
 
         async def run(child: Child) -> VllmExit:
-            variables = {variable_of("expect_revision"): staged.revision} | warm.environment
-            child.hand_over(Handover(_arguments(staged, flags), variables))
+            child.hand_over(Handover(_arguments(staged, flags, options), warm.environment))
             return await supervise(child, options, progress, lambda: start(warm.publish()))
 
         async def download() -> None:
-            await _stage_companions(staged, flags, options, progress)
+            await stage_companions_in_flags(
+                flags, lambda name, kind: prepare_companion(name, kind, staged, options, progress)
+            )
             progress.enter("booting")
             await warm.restore()  # After the companions, whose paths are in its key.
             # Last, since vLLM waits for the others, and this would take most of the link from them.
-            if progress.record.wants_head_start:
+            if not head_start_declined({SERVER: progress.snapshot()}):
                 reserved = _SERVER_MEMORY + flags.local_ranks * _RANK_MEMORY
                 start(run_head_start(staged, options, progress, reserved=reserved))
 
@@ -70,11 +72,11 @@ async def start_server(model: str, flags: Flags, child: Child, options: Options,
         if may_try_again(ending, headless=flags.headless):
             why = fast_boot_to_blame(ending, progress.all_records(), in_group=flags.one_of_several_nodes)
             if why:
-                progress.record.boot_fallbacks += 1
+                progress.boot_fell_back()
                 log.warning("boot_fallback", why=why, message="vLLM starts once more, without the fast boot.")
             if warm.discard() or why:
                 forget_earlier_run(progress, keep=SERVER)
-                progress.record.boot_method = "spawn"
+                progress.booted_by("spawn")
                 with Child(PLAIN, options) as plain:
                     ending = await run(plain)
         return _exit_code(ending, options, progress, headless=flags.headless)
@@ -82,37 +84,34 @@ async def start_server(model: str, flags: Flags, child: Child, options: Options,
 
 async def _prepare(model: str, flags: Flags, options: Options, progress: Progress) -> StagedModel:
     staged = await prepare_model(model, options, progress)
-    if not is_uri(model):
+    if was_fetched(model, staged):
         progress.enter("booting")  # The fetcher's phases are over; what follows is the server's own start.
         staged = await restage_if_changed(staged, options, progress, nodes=flags.count("nnodes"))
-    progress.staged(staged.manifest)
+    progress.staged(staged.manifest.source, staged.revision)
     check_ranks(
         staged, stages=flags.count("pipeline-parallel-size"), ranks=flags.count("tensor-parallel-size")
     )
     return staged
 
 
-async def _stage_companions(staged: StagedModel, flags: Flags, options: Options, progress: Progress) -> None:
-    connection = staged.manifest.connection
-    await stage_companions(
-        flags, lambda name, kind: prepare_companion(name, kind, connection, options, progress)
-    )
-
-
 async def _check_memory(staged: StagedModel, flags: Flags, options: Options) -> None:
     """The loader decides with the memory that is free then. This spares a boot that cannot work."""
     reads = await in_thread(lambda: open_cached(staged.path, options.state_dir).reads())
     sizes = [tensor.size for read in reads for tensor in read.tensors]
-    limit = flags.member("model-loader-extra-config", "memory_limit")
+    limit = flags.members(EXTRA_CONFIG_FLAG).get("memory_limit")
     if str(limit).isdecimal():
-        check_ring(int(limit), max(sizes))
+        check_ring(int(str(limit)), max(sizes))
     else:
         # One rank, since there is no telling yet which of them will share this container.
-        host = Host(cores=usable_cores(), memory=memory_headroom(), ranks=1)
-        tune(host, latency=0, largest=max(sizes), total=sum(sizes))
+        in_flight_variable = store_class(staged.manifest.location).in_flight_variable
+        tune(Host.here(1), in_flight_variable, latency=0, largest=max(sizes), total=sum(sizes))
 
 
-def _arguments(staged: StagedModel, flags: Flags) -> list[str]:
+def _arguments(staged: StagedModel, flags: Flags, options: Options) -> list[str]:
+    if uses_our_loader(flags.value("load-format")):
+        flags.replace_member(
+            EXTRA_CONFIG_FLAG, EXTRA_CONFIG_KEY, loader_options(vars(options), staged.revision)
+        )
     ours = {"load-format": LOAD_FORMAT, "served-model-name": staged.manifest.name}
     defaults = [f"--{name}={value}" for name, value in ours.items() if flags.values(name) is None]
     return [str(staged.path), *defaults, f"--middleware={MIDDLEWARE}", *flags.arguments]

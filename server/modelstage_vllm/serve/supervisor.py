@@ -7,10 +7,11 @@ from dataclasses import asdict, dataclass
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.options import Options
+from modelstage.status.control import first_final_failure
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.status.records import FETCHER, SERVER, Record
-from modelstage.status.summary import error_of, first_final_failure, summarise
+from modelstage.status.summary import summarise
 from modelstage_vllm.serve.child import Child
 
 _TICK = 0.1
@@ -21,6 +22,8 @@ _MIN_SILENCE = 10.0
 
 @dataclass(frozen=True)
 class VllmExit:
+    """How one run of vLLM ended, and whether it had come to serve."""
+
     code: int
     served: bool
     error: ModelstageError | None = None
@@ -37,7 +40,7 @@ async def supervise(
             await asyncio.sleep(_SERVING_TICK if served else _TICK)
             if served:
                 child.reap_orphans()
-                error = _recorded_failure({SERVER: progress.record})
+                error = _recorded_failure({SERVER: progress.snapshot()})
                 continue
             records = _of_this_run(progress)
             error = _recorded_failure(records) or _frozen_rank(records, options.timeout, progress)
@@ -57,7 +60,7 @@ def _of_this_run(progress: Progress) -> dict[str, Record]:
 
 def _recorded_failure(records: Mapping[str, Record]) -> ModelstageError | None:
     failure = first_final_failure(records)
-    return error_of(failure) if failure else None
+    return failure.error if failure else None
 
 
 def _frozen_rank(records: Mapping[str, Record], timeout: float, progress: Progress) -> ModelstageError | None:

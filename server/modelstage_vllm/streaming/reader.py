@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,55 +12,36 @@ from modelstage.manifest import Manifest
 from modelstage.pieces.layout import buffered_bytes, pieces_in
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
-from modelstage.system.resources import memory_headroom, usable_cores
-from modelstage_vllm.streaming.guard import Witness
+from modelstage.stores.factory import open_store
 from modelstage_vllm.streaming.head_start import map_buffered
 from modelstage_vllm.streaming.runai import Range, StreamerFailed, StreamerRun
 from modelstage_vllm.streaming.settings import StreamSettings
 from modelstage_vllm.streaming.spans import Span
+from modelstage_vllm.streaming.stalls import StallDetector
 from modelstage_vllm.streaming.tuning import Host, tune
+from modelstage_vllm.streaming.versions import VersionCheck
 
 
 class SpanReader:
     """Each span with its bytes, once."""
 
     def __init__(
-        self,
-        manifest: Manifest,
-        spans: list[Span],
-        settings: StreamSettings,
-        progress: Progress,
-        tick: Callable[[], None],
+        self, manifest: Manifest, spans: list[Span], settings: StreamSettings, progress: Progress
     ) -> None:
-        self._manifest = manifest
+        self._source = manifest.source
+        self._spans = spans
         self._settings = settings
-        self._tick = tick
-        shards = list(dict.fromkeys(span.stored for span in spans))
-        self._witness = Witness(manifest, shards, settings.timeout, progress)
-        self._witness.confirm()
-        largest, total = max(span.size for span in spans), sum(span.size for span in spans)
-        host = Host(cores=usable_cores(), memory=memory_headroom(), ranks=settings.local_ranks)
-        self._tuning = tune(host, latency=self._witness.latency, largest=largest, total=total)
-        self._outstanding = self._tuning.ring_bytes(largest, total)
-        pieces = pieces_in(None if settings.distributed else settings.buffer_dir)
-        self._spans = [
-            dataclasses.replace(span, buffered=buffered_bytes(pieces, span.stored, span.offset, span.size))
-            for span in spans
-        ]
         self._delivered = 0
-        log.info(
-            "streaming",
-            source=manifest.source,
-            rank=settings.rank,
-            bytes=total,
-            head_start_bytes=sum(span.buffered for span in self._spans),
-            latency_seconds=round(self._witness.latency, 4),
-            device=settings.device,
-            **dataclasses.asdict(self._tuning),
-        )
+        self._store = open_store(manifest.location, manifest.connection, settings.timeout, progress)
+        self._versions = VersionCheck(self._store, list(dict.fromkeys(span.stored for span in spans)))
+        self._stalls = StallDetector(self._store, self._versions, settings.timeout, progress)
+
+    def close(self) -> None:
+        self._versions.close()
 
     def run(self) -> Generator[tuple[Span, Any], None, None]:
-        self._witness.expect_more()
+        self._plan(self._versions.begin())
+        self._stalls.expect_more()
         while self._delivered < len(self._spans):
             try:
                 with contextlib.closing(self._attempt(self._spans[self._delivered :])) as items:
@@ -68,30 +49,51 @@ class SpanReader:
                         self._delivered += 1
                         yield item
                         del item
-                        self._witness.expect_more()
+                        self._stalls.expect_more()
             except StreamerFailed as failure:
                 # The other ranks of a collective cannot go back with this one.
-                self._witness.recover(self._next.stored, str(failure), final=self._settings.distributed)
-        self._witness.confirm()
+                self._stalls.recover(self._next.stored, str(failure), final=self._settings.distributed)
+        self._versions.confirm()
+
+    def _plan(self, latency: float) -> None:
+        spans, settings = self._spans, self._settings
+        largest, total = max(span.size for span in spans), sum(span.size for span in spans)
+        host = Host.here(settings.local_ranks)
+        self._tuning = tune(
+            host, self._store.in_flight_variable, latency=latency, largest=largest, total=total
+        )
+        self._outstanding = self._tuning.ring_bytes(largest, total)
+        pieces = pieces_in(None if settings.distributed else settings.buffer_dir)
+        self._spans = [
+            dataclasses.replace(span, buffered=buffered_bytes(pieces, span.stored, span.offset, span.size))
+            for span in spans
+        ]
+        log.info(
+            "streaming",
+            source=self._source,
+            rank=settings.rank,
+            bytes=total,
+            head_start_bytes=sum(span.buffered for span in self._spans),
+            latency_seconds=round(latency, 4),
+            device=settings.device,
+            **dataclasses.asdict(self._tuning),
+        )
 
     @property
     def _next(self) -> Span:
         return self._spans[min(self._delivered, len(self._spans) - 1)]
 
     def _watch(self) -> None:
-        self._tick()
-        self._witness.watch(self._next.stored, self._outstanding)
+        self._stalls.watch(self._next.stored, self._outstanding)
 
     def _attempt(self, spans: list[Span]) -> Generator[tuple[Span, Any], None, None]:
         remote = [span for span in spans if span.buffered < span.size]
-        bucket = self._manifest.bucket
         ranges = [
-            Range(f"s3://{bucket}/{span.stored.key}", span.offset + span.buffered, span.size - span.buffered)
-            for span in remote
+            Range(span.stored.key, span.offset + span.buffered, span.size - span.buffered) for span in remote
         ]
         # It starts at once, so that its ring fills while the buffered spans are delivered.
         attempt = StreamerRun(
-            ranges, self._manifest.connection, self._witness.credentials, self._tuning, self._settings
+            ranges, self._store, self._tuning.environment(self._store.in_flight_variable), self._settings
         )
         arrivals = attempt.arrivals(self._watch)
         try:

@@ -18,15 +18,9 @@ import torch
 from runai_model_streamer import DistributedStreamer, FileChunks
 from runai_model_streamer.s3_utils.s3_utils import S3Credentials
 
-from modelstage.stores.connection import Connection
-from modelstage.stores.retry import stall_window
-from modelstage.stores.s3.credentials import Credentials
-from modelstage.stores.s3.tls import bundle_file
-from modelstage.system.environment import variable
+from modelstage.stores.interface import Store, StreamerAccess
 from modelstage_vllm.streaming.settings import StreamSettings
-from modelstage_vllm.streaming.tuning import Tuning
 
-_MIN_CONNECTION_RATE = 2048  # Bytes a second; below it, the streamer makes the request again.
 _POLL = 0.1
 _EXIT_WAIT_SECONDS = 0.5
 # When one S3 streamer closes, any other in the process ends early without an error.
@@ -35,7 +29,9 @@ _only_streamer = threading.Lock()
 
 @dataclass(frozen=True)
 class Range:
-    uri: str
+    """Bytes of one object."""
+
+    key: str
     offset: int
     size: int
 
@@ -56,13 +52,10 @@ class StreamerRun:
     """Reads the ranges ahead as far as the ring allows, and hands them over one at a time."""
 
     def __init__(
-        self,
-        ranges: list[Range],
-        connection: Connection,
-        credentials: Credentials | None,
-        tuning: Tuning,
-        settings: StreamSettings,
+        self, ranges: list[Range], store: Store, tuning: Mapping[str, str], settings: StreamSettings
     ) -> None:
+        self._store = store
+        self._tuning = tuning
         self._ranges = ranges
         self._device = settings.device
         # Copies and broadcasts must be ordered with the caller's, and vLLM does not use the default stream.
@@ -70,13 +63,6 @@ class StreamerRun:
         self._distributed = settings.distributed
         self._wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._arrived: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        keys = (
-            (credentials.access_key, credentials.secret_key, credentials.token)
-            if credentials
-            else (None,) * 3
-        )
-        self._credentials = S3Credentials(*keys, region_name=connection.region, endpoint=connection.endpoint)
-        self._environment = _streamer_environment(connection, tuning, settings.timeout)
         self._thread = threading.Thread(target=self._run, name="modelstage-streamer", daemon=True)
         self._thread.start()
 
@@ -108,21 +94,26 @@ class StreamerRun:
         ending = "it ended early"  # Only a caller that is still owed a range will read this.
         try:
             if self._ranges:
-                with _only_streamer, self._environment, DistributedStreamer() as streamer:
-                    self._pump(streamer)
+                with (
+                    _only_streamer,
+                    self._store.streamer_access() as access,
+                    _environment({**self._tuning, **access.variables}),
+                    DistributedStreamer() as streamer,
+                ):
+                    self._pump(streamer, access)
         except Exception as error:
             ending = str(error) or type(error).__name__
         self._arrived.put(ending)
 
-    def _pump(self, streamer: Any) -> None:
+    def _pump(self, streamer: Any, access: StreamerAccess) -> None:
         if self._stream is not None:  # The current device and stream are per thread.
             torch.cuda.set_device(self._stream.device)
             torch.cuda.set_stream(self._stream)
         files: list[Any] = []
         firsts = []
         for number, item in enumerate(self._ranges):
-            if not files or files[-1].path != item.uri:
-                files.append(FileChunks(len(files), item.uri, [], []))
+            if not files or files[-1].path != access.root + item.key:
+                files.append(FileChunks(len(files), access.root + item.key, [], []))
                 firsts.append(number)
             files[-1].offsets.append(item.offset)
             files[-1].sizes.append(item.size)
@@ -130,7 +121,7 @@ class StreamerRun:
         # collective, which a rank that resumes alone must not enter.
         streamer.stream_files(
             files,
-            self._credentials,
+            S3Credentials(**access.credentials),
             self._device,
             self._distributed,
             owned=True,
@@ -146,45 +137,14 @@ class StreamerRun:
 
 
 @contextlib.contextmanager
-def _streamer_environment(connection: Connection, tuning: Tuning, timeout: float) -> Iterator[None]:
+def _environment(changes: Mapping[str, str | None]) -> Iterator[None]:
     """The streamer takes most settings from the environment alone. They are put back afterwards."""
-    defaults = {
-        # Some Ceph releases answer a range with the whole object's checksum, which would fail each read.
-        "AWS_RESPONSE_CHECKSUM_VALIDATION": "when_required",
-        "RUNAI_STREAMER_S3_LOW_SPEED_LIMIT": str(_MIN_CONNECTION_RATE),
-        "RUNAI_STREAMER_S3_REQUEST_TIMEOUT_MS": str(int(1000 * stall_window(timeout))),
-    }
-    changes: dict[str, str | None] = {name: variable(name) or value for name, value in defaults.items()}
-    changes |= tuning.environment
-    changes |= {
-        # The manifest alone says where the store is.
-        **dict.fromkeys(["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "RUNAI_STREAMER_S3_ENDPOINT"]),
-        "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS": "true",
-        "AWS_DEFAULT_REGION": connection.region,  # Also keeps the SDK from asking the metadata service.
-        "RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING": str(int(connection.addressing == "virtual")),
-        "RUNAI_STREAMER_S3_UNSIGNED": str(int(connection.anonymous)),
-        "RUNAI_STREAMER_NO_BOTO3_SESSION": "1",
-    }
-    if connection.anonymous:  # It signs with whatever it finds, unsigned or not.
-        sources = (
-            "AWS_ACCESS",
-            "AWS_SECRET",
-            "AWS_SESSION",
-            "AWS_CONTAINER",
-            "AWS_ROLE",
-            "AWS_WEB",
-            "AWS_PROFILE",
-        )
-        changes |= dict.fromkeys(name for name in os.environ if name.startswith(sources))
-        changes |= dict.fromkeys(["AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE"], os.devnull)
-        changes["AWS_EC2_METADATA_DISABLED"] = "true"
-    with contextlib.ExitStack() as cleanup:
-        changes["AWS_CA_BUNDLE"] = (
-            cleanup.enter_context(bundle_file(connection.ca)) if connection.tls else None
-        )
-        cleanup.callback(_apply, {name: os.environ.get(name) for name in changes})
+    before = {name: os.environ.get(name) for name in changes}
+    try:
         _apply(changes)
         yield
+    finally:
+        _apply(before)
 
 
 def _apply(changes: Mapping[str, str | None]) -> None:

@@ -8,6 +8,8 @@ from modelstage.options import Options
 
 @dataclass(frozen=True, kw_only=True)
 class StreamSettings:
+    """The defaults are those of one rank that streams to host memory."""
+
     timeout: float = Options.timeout
     buffer_dir: Path | None = None
     """Where head start left its pieces."""

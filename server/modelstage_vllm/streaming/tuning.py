@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.system.environment import variable
+from modelstage.system.resources import memory_headroom, usable_cores
 from modelstage.system.sizes import MIB, format_size
 
 RING = "RUNAI_STREAMER_MEMORY_LIMIT"
 CLIENTS = "RUNAI_STREAMER_OBJ_CONCURRENCY"
-IN_FLIGHT = "RUNAI_STREAMER_S3_MAX_INFLIGHT_MIB"
 REQUEST = "RUNAI_STREAMER_CHUNK_BYTESIZE"
 _LEGACY_CLIENTS = "RUNAI_STREAMER_CONCURRENCY"  # What the stock loader's `concurrency` sets.
 
@@ -19,7 +19,10 @@ _NEAR_SECONDS = 0.01
 _NEAR_PART = 16 * MIB
 _RATE_PER_CORE = 600e6  # What one core can receive and copy, in bytes a second.
 _NODE_RATE = 12.5e9  # 100 Gbit/s.
-_RATE_PER_CLIENT = 400e6
+_RATE_PER_CLIENT = 600e6
+# One connection sends a part in 0.1 s on S3, and in half that from a store near enough to answer at once.
+_NEAR_SEND_SECONDS, _FAR_SEND_SECONDS, _SEND_PER_LATENCY = 0.05, 0.1, 2.5
+_SHRINK, _SMALLEST_SCALE = 0.8, 1e-3  # The steps by which all is scaled down until it fits in memory.
 _MAX_CLIENTS = 32
 _CLIENT_MEMORY = 16 * MIB
 _MIN_RING = 256 * MIB
@@ -34,23 +37,30 @@ class Host:
     memory: int
     ranks: int
 
+    @classmethod
+    def here(cls, ranks: int) -> "Host":
+        return cls(cores=usable_cores(), memory=memory_headroom(), ranks=ranks)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
+    """One rank's settings for the streamer. The ring is its read buffer."""
+
     ring: int
     clients: int
     in_flight_mib: int
     """For each client."""
     request_bytes: int = _PART
 
-    @property
-    def environment(self) -> dict[str, str]:
-        return {
-            RING: str(self.ring),
-            CLIENTS: str(self.clients),
-            IN_FLIGHT: str(self.in_flight_mib),
-            REQUEST: str(self.request_bytes),
-        }
+    def environment(self, in_flight_variable: str | None) -> dict[str, str]:
+        values = {RING: self.ring}
+        if in_flight_variable:
+            values |= {
+                CLIENTS: self.clients,
+                in_flight_variable: self.in_flight_mib,
+                REQUEST: self.request_bytes,
+            }
+        return {name: str(value) for name, value in values.items()}
 
     def ring_bytes(self, largest: int, total: int) -> int:
         """The streamer takes -1 for everything and 0 for one tensor at a time."""
@@ -63,14 +73,15 @@ class Tuning:
         return min(total, ring + largest) + buffers
 
 
-def tune(host: Host, *, latency: float, largest: int, total: int) -> Tuning:
-    """Our choice for one rank, under whatever the user has set. Refuses a limit that cannot work."""
+def tune(host: Host, in_flight_variable: str | None, *, latency: float, largest: int, total: int) -> Tuning:
+    """Our choice for one rank, under whatever the user has set. Refuses a limit that cannot work.
+
+    `in_flight_variable` is the store's. Without one there are no clients, and only the ring is sized.
+    """
     rate = min(host.cores * _RATE_PER_CORE, _NODE_RATE) / host.ranks
-    # A request waits, then sends its part at one connection's speed: some 80 MB/s on S3, and more on a
-    # store near enough to answer at once.
-    request_seconds = latency + min(0.1, 0.05 + 2.5 * latency)
-    ring, clients, in_flight = _set_by_user(RING, -1), _set_by_user(CLIENTS), _set_by_user(IN_FLIGHT)
-    clients = clients or _set_by_user(_LEGACY_CLIENTS)
+    request_seconds = latency + min(_FAR_SEND_SECONDS, _NEAR_SEND_SECONDS + _SEND_PER_LATENCY * latency)
+    ring, clients = _set_by_user(RING, -1), _set_by_user(CLIENTS) or _set_by_user(_LEGACY_CLIENTS)
+    in_flight = _set_by_user(in_flight_variable) if in_flight_variable else None
     request = _set_by_user(REQUEST)
     check_ring(ring or 0, largest)
 
@@ -81,21 +92,21 @@ def tune(host: Host, *, latency: float, largest: int, total: int) -> Tuning:
         part = request or (_NEAR_PART if near else _PART)
         window = rate * request_seconds * scale * part / _PART  # Larger requests must not mean fewer at once.
         count = clients or max(
-            2 if scale == 1 else 1, min(_MAX_CLIENTS, int(rate * scale / _RATE_PER_CLIENT / 1.5))
+            2 if scale == 1 else 1, min(_MAX_CLIENTS, int(rate * scale / _RATE_PER_CLIENT))
         )
         parts = max(1, math.ceil(window / count / part))
         # Slots hold whole tensors and are refilled only once drained, so the ring needs the window and more.
         wanted = int(max(_MIN_RING * scale, 2 * window + largest, (3 * scale) * largest, largest))
         tuning = Tuning(
             ring=wanted if ring is None else ring,
-            clients=count,
+            clients=count if in_flight_variable else 0,
             in_flight_mib=in_flight or math.ceil(parts * part / MIB),
             request_bytes=part,
         )
         peak = tuning.peak_memory(largest, total)
-        if peak <= share // 2 or scale < 1e-3:  # vLLM needs the other half for its own copies.
+        if peak <= share // 2 or scale < _SMALLEST_SCALE:  # vLLM needs the other half for its own copies.
             break
-        scale *= 0.8
+        scale *= _SHRINK
     if peak > share:
         raise ModelstageError(
             Reason.MEMORY_TOO_SMALL,

@@ -11,7 +11,8 @@ import signal
 import sys
 
 import modelstage
-import modelstage.staging.stage  # Once, rather than in each child.
+import modelstage.staging.stage
+import modelstage.stores.s3.store  # Once, rather than in each child.
 
 CHANGES = ("os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod")
 

@@ -5,7 +5,8 @@ import re
 import pytest
 
 from modelstage import ModelstageError, stage
-from modelstage.stores.s3.uri import Location, parse_source
+from modelstage.stores.location import Location
+from modelstage.stores.sources import parse_source
 from testbed import faults
 from testbed.checkpoints import checkpoint
 from tests.fetcher.outcomes import on_disk, staged_form
@@ -31,7 +32,7 @@ CACHE = "hub/models--org--llama"
     ],
 )
 def test_a_uri_may_be_pasted_or_typed(text):
-    assert parse_source(text) == Location("models", "org/llama/")
+    assert parse_source(text) == Location("s3", "models", "org/llama/")
 
 
 @pytest.mark.parametrize(

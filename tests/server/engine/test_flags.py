@@ -4,7 +4,7 @@ import json
 import pytest
 
 from modelstage import ModelstageError
-from modelstage_vllm.engine.companions import stage_companions
+from modelstage_vllm.engine.companions import stage_companions_in_flags
 from modelstage_vllm.engine.flags import Flags
 
 
@@ -24,7 +24,7 @@ def test_the_command_line_wins_over_the_config_file(tmp_path):
     )
     flags = Flags(["--config", str(tmp_path / "c.yaml"), "-tp", "2"])
     assert (flags.count("nnodes"), flags.count("tensor-parallel-size")) == (3, 2)
-    assert flags.member("model-loader-extra-config", "distributed") is True
+    assert flags.members("model-loader-extra-config")["distributed"] is True
 
 
 def test_a_broken_config_file_is_refused_with_its_line_but_not_its_text(tmp_path):
@@ -39,7 +39,7 @@ def rewritten(*arguments):
         return name.replace("s3://", f"/{kind}/")
 
     flags = Flags(list(arguments))
-    asyncio.run(stage_companions(flags, prepare))
+    asyncio.run(stage_companions_in_flags(flags, prepare))
     return flags
 
 

@@ -81,9 +81,9 @@ def test_a_node_that_has_the_revision_does_not_ask_the_store(uri, relay):
 def test_an_earlier_jobs_connection_is_replaced(uri, bucket):
     (pin,) = make_plan(uri, {}, None).pins
     stage(uri, pin.path, endpoint_url=bucket.store.endpoint)
-    assert StagedModel.open(pin.path).manifest.connection != pin.connection
+    assert StagedModel.open(pin.path).manifest.connection != pin.request.connection
     asyncio.run(pin.stage())
-    assert StagedModel.open(pin.path).manifest.connection == pin.connection
+    assert StagedModel.open(pin.path).manifest.connection == pin.request.connection
 
 
 def test_a_late_node_refuses_a_model_that_has_changed(uri, bucket):

@@ -42,6 +42,10 @@ def launched(command, env):
         yield process, arguments, variables | later
 
 
+def loader_options(arguments):
+    return json.loads(arguments[arguments.index("--model-loader-extra-config") + 1])["modelstage"]
+
+
 def refused(result):
     assert not result.named("vllm_started")
     assert all(is_gone(event["pid"]) for event in result.named("vllm_importing"))
@@ -63,8 +67,11 @@ def test_vllm_gets_the_models_name_our_plugin_and_every_other_flag(dest, env):
         variables,
     ):
         assert arguments[:3] == [str(dest), "--load-format=modelstage", "--served-model-name=tiny"]
-        assert arguments[4:] == theirs
-        assert (variables["VLLM_PLUGINS"], variables["MODELSTAGE_TIMEOUT"]) == ("other,modelstage", "7.0")
+        assert arguments[6:] == theirs
+        assert (variables["VLLM_PLUGINS"], loader_options(arguments)["timeout"]) == (
+            "other,modelstage",
+            "7.0",
+        )
         assert "VLLM_PORT" not in variables
         assert process.stop().code == 0
     assert not os.path.exists(variables["MODELSTAGE_STATE_DIR"])
@@ -143,9 +150,9 @@ def test_a_restart_stages_a_changed_bucket_again(read_only, dest, bucket, env, t
     old = StagedModel.open(dest).revision
     bucket.upload(checkpoint(seed=1), "org/tiny")
     command = [MODELSTAGE, "serve", dest, "--state-dir", tmp_path / "state"]
-    with launched(with_read_only(dest, command) if read_only else command, env) as (_, arguments, variables):
+    with launched(with_read_only(dest, command) if read_only else command, env) as (_, arguments, _):
         assert arguments[0] == str(tmp_path / "state" / "model" if read_only else dest)
-        assert StagedModel.open(arguments[0]).revision == variables["MODELSTAGE_EXPECT_REVISION"] != old
+        assert StagedModel.open(arguments[0]).revision == loader_options(arguments)["expect_revision"] != old
 
 
 def test_a_changed_bucket_is_refused_when_pinned_or_spread_over_nodes(dest, bucket, env):

@@ -115,7 +115,7 @@ def test_what_cannot_be_streamed_is_refused_by_the_call(model, bucket, tmp_path)
     parts = {f"model-rank-{rank}-part-0.safetensors": shard(["w"]) for rank in (0, 1)}
     adapter = {"adapter_config.json": b"{}", "adapter_model.safetensors": shard(["lora_A"])}
     assert refusal(bucket.uri("absent")) is Reason.MODEL_NOT_FOUND
-    assert refusal(tmp_path / "absent", timeout=0.2) is Reason.NOT_STAGED
+    assert refusal(tmp_path / "absent") is Reason.MODEL_NOT_FOUND
     assert refusal(model.staged, expect_revision="0" * 8) is Reason.REVISION_MISMATCH
     assert refusal(bucket.upload(small_files() | parts, "parts")) is Reason.WRONG_KIND
     assert refusal(bucket.upload(adapter, "adapter")) is Reason.WRONG_KIND

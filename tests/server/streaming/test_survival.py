@@ -31,8 +31,8 @@ def load_through(fault, model, relay, timeout, staged=None):
     assert hash_tensors(tensors()) == tensor_hashes(model.files)
     first = shard_names(model.files)[0]
     assert not [r for r in relay.requests if faults.from_streamer(r) and first in r.path]
-    assert progress.record.load.loaded_bytes == model.size
-    return progress.record.retries
+    assert progress.snapshot().load.loaded_bytes == model.size
+    return progress.snapshot().retries
 
 
 @pytest.mark.parametrize("seconds", [6, pytest.param(30, marks=pytest.mark.slow)])

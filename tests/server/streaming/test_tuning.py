@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from modelstage import ModelstageError, Reason
+from modelstage.stores.s3.store import S3Store
 from modelstage.system.sizes import GIB, MIB
 from modelstage_vllm.streaming.tuning import Host, tune
 
@@ -15,7 +16,7 @@ def window(tuning):
 
 
 def tuned(host=SMALL, latency=0.002, largest=200 * MIB, total=15 * GIB):
-    return tune(host, latency=latency, largest=largest, total=total)
+    return tune(host, S3Store.in_flight_variable, latency=latency, largest=largest, total=total)
 
 
 def test_two_cores_get_a_small_stream_whatever_the_models_size():

@@ -1,4 +1,4 @@
-"""Each `replica` is a pod: its own disk, at the same paths, and a shelf that all share."""
+"""Each `replica` is a pod: its own disk, at the same paths, and a store that all share."""
 
 import asyncio
 import hashlib
@@ -29,7 +29,7 @@ class Replica:
         options = Options.read({"warm_cache": place, "cache_dir": disk, **options})
         self.cache = WarmCache(staged, Flags(list(flags)), options, self.progress)
         asyncio.run(self.cache.restore())
-        self.result = self.progress.record.warm_cache
+        self.result = self.progress.snapshot().warm_cache
         self.folder = Path(self.cache.environment["VLLM_CACHE_ROOT"]).parent
 
     def serve(self, files=CACHES):
@@ -45,7 +45,7 @@ def staged(bucket, relay, setenv, tmp_path):
 
 @pytest.fixture(params=["bucket", "volume"])
 def place(request, bucket, tmp_path):
-    return bucket.uri("warm") if request.param == "bucket" else str(tmp_path / "shelf")
+    return bucket.uri("warm") if request.param == "bucket" else str(tmp_path / "shared")
 
 
 @pytest.fixture
@@ -86,7 +86,7 @@ def test_the_startup_plan_and_the_kernel_caches_travel_unless_the_user_says_no(r
 
 
 def test_it_is_off_across_nodes(staged, tmp_path, capsys):
-    options = Options.read({"warm_cache": str(tmp_path / "shelf"), "cache_dir": tmp_path / "disk"})
+    options = Options.read({"warm_cache": str(tmp_path / "shared"), "cache_dir": tmp_path / "disk"})
     cache = WarmCache(staged, Flags(["--nnodes", "2"]), options, Progress())
     asyncio.run(cache.restore())
     assert cache.environment == {}
@@ -109,8 +109,8 @@ def test_new_weights_under_the_same_config_still_hit(replica, place, bucket, tmp
 
 def test_no_flag_or_variable_is_published_in_the_clear(replica, setenv, tmp_path):
     setenv({"VLLM_API_KEY": "hunter2-key", "VLLM_ANYTHING": "hunter2-other"})
-    replica(str(tmp_path / "shelf"), "--some-future-token", "hunter2-flag").serve()
-    (entry,) = (tmp_path / "shelf").glob("*.json")
+    replica(str(tmp_path / "shared"), "--some-future-token", "hunter2-flag").serve()
+    (entry,) = (tmp_path / "shared").glob("*.json")
     assert "--some-future-token" in entry.read_text()
     assert "hunter2" not in entry.read_text()
 
@@ -131,9 +131,9 @@ def test_publishers_that_race_leave_one_whole_cache(staged, replica, place, tmp_
 
 @pytest.mark.parametrize("damage", ["flipped", "deleted", "entry", "format"])
 def test_a_broken_cache_is_not_used_and_is_replaced(damage, replica, tmp_path):
-    shelf = tmp_path / "shelf"
-    replica(str(shelf)).serve()
-    (archive,), (entry,) = shelf.glob("*.tar.gz"), shelf.glob("*.json")
+    shared = tmp_path / "shared"
+    replica(str(shared)).serve()
+    (archive,), (entry,) = shared.glob("*.tar.gz"), shared.glob("*.json")
     if damage == "flipped":
         archive.write_bytes(tar_of({"vllm/evil.py": b"pass"}))
     elif damage == "deleted":
@@ -142,10 +142,10 @@ def test_a_broken_cache_is_not_used_and_is_replaced(damage, replica, tmp_path):
         entry.write_text(
             "{" if damage == "entry" else json.dumps(json.loads(entry.read_text()) | {"format": 2})
         )
-    broken = replica(str(shelf))
+    broken = replica(str(shared))
     assert (broken.result, read_files(broken.folder)) == ("broken", {})
     broken.serve()
-    assert read_files(replica(str(shelf)).folder) == CACHES
+    assert read_files(replica(str(shared)).folder) == CACHES
 
 
 @pytest.mark.parametrize("fault", [faults.error(403, "AccessDenied"), faults.error(503), faults.stall()])
@@ -168,16 +168,16 @@ def test_a_cache_that_vllm_failed_with_is_dropped_and_replaced(replica, place):
 
 def test_format_1_is_still_read(replica, tmp_path, capsys):
     """Written by hand from docs/warm-cache.md, not by the code under test."""
-    shelf = tmp_path / "shelf"
-    replica(str(shelf)).serve()
-    (entry,) = shelf.glob("*.json")
+    shared = tmp_path / "shared"
+    replica(str(shared)).serve()
+    (entry,) = shared.glob("*.json")
     facts, data = json.loads(entry.read_text())["facts"], tar_of({"vllm/kept": b"kept"})
-    shutil.rmtree(shelf)
+    shutil.rmtree(shared)
     key = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
     digest = hashlib.sha256(data).hexdigest()
     record = json.dumps({"format": 1, "facts": facts, "sha256": digest}).encode()
-    write_files({f"{digest}.tar.gz": data, f"{key}.json": record}, shelf)
-    assert read_files(replica(str(shelf)).folder) == {"vllm/kept": b"kept"}
+    write_files({f"{digest}.tar.gz": data, f"{key}.json": record}, shared)
+    assert read_files(replica(str(shared)).folder) == {"vllm/kept": b"kept"}
 
 
 def tar_of(files, kind=tarfile.REGTYPE, link=""):

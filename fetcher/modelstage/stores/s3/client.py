@@ -29,12 +29,16 @@ _DESCRIPTIONS = create_loader()  # Shared, or each client would parse megabytes 
 
 @dataclass(frozen=True)
 class Client:
+    """One aiobotocore client, and what it was made from."""
+
     s3: Any
     connection: Connection
     credentials: Credentials | None
 
 
 class Clients:
+    """Keeps one client current as the connection is corrected and the credentials are renewed."""
+
     def __init__(self, timeout: float) -> None:
         self.credentials: Credentials | None = None
         self._timeout = timeout
@@ -73,7 +77,10 @@ class Clients:
 
 
 class _DirectSession(AIOHTTPSession):  # type: ignore[misc]
-    """Follows no redirect: the streamer would not, and the session token must go to no other host."""
+    """Follows no redirect: the streamer would not, and the session token must go to no other host.
+
+    aiobotocore has no setting for that, so this overrides a private method. A contract test holds it.
+    """
 
     async def _get_session(self, proxy_url: str | None) -> Any:
         session = await super()._get_session(proxy_url)

@@ -33,6 +33,8 @@ _REMEDY = (
 
 @dataclass(frozen=True)
 class Credentials:
+    """Keys, and the name of their source."""
+
     access_key: str = field(repr=False)
     secret_key: str = field(repr=False)
     token: str | None = field(repr=False)

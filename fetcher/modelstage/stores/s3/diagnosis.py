@@ -12,6 +12,7 @@ import aiohttp
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.stores.connection import Connection
+from modelstage.stores.interface import SOURCE_CHANGED_REMEDY
 from modelstage.stores.s3.credentials import Credentials
 from modelstage.stores.s3.settings import is_region, verification_is_off
 from modelstage.stores.s3.tls import presented_certificate
@@ -36,7 +37,6 @@ _SIGNATURE_V2 = re.compile(
 )
 _WANTS_TLS = re.compile(rb"HTTP request (to an|was sent to) HTTPS|plain HTTP to an SSL", re.IGNORECASE)
 _NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE", "UNKNOWN_PROTOCOL", "PACKET_LENGTH_TOO_LONG")
-SOURCE_CHANGED_REMEDY = "Wait for the upload to finish and start again. Give each revision its own folder."
 
 
 class ErrorResponse(Exception):
@@ -70,7 +70,8 @@ def explain_response(
     reason, remedy = _classify(response, code, text, connection)
     if credentials and reason in (Reason.CREDENTIALS_REJECTED, Reason.ACCESS_DENIED):
         remedy += f" The credentials came from: {credentials.origin}."
-    return ModelstageError(reason, f"Could not {action} at {connection.url}: it answered {answer}.", remedy)
+    problem = f"Could not {action} at {connection.url}: it answered {answer}."
+    return ModelstageError(reason, problem, remedy, http_status=response.status, store_code=code)
 
 
 def _classify(response: ErrorResponse, code: str, text: str, connection: Connection) -> tuple[Reason, str]:

@@ -10,6 +10,8 @@ from modelstage.system.environment import tidy_environment
 
 
 class Profile:
+    """Its settings as they are on disk now."""
+
     def __init__(self) -> None:
         tidy_environment()
         session = botocore.session.Session()

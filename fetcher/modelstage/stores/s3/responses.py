@@ -1,19 +1,11 @@
 """Reading a store's successful answers without taking them on trust."""
 
 import re
-from dataclasses import dataclass
 from typing import Any
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.model.listing import StoredObject
-from modelstage.stores.s3.diagnosis import SOURCE_CHANGED_REMEDY
-
-
-@dataclass(frozen=True)
-class Page:
-    objects: list[StoredObject]
-    folders: list[str]
-    token: str | None
+from modelstage.model.listing import Page, StoredObject
+from modelstage.stores.interface import SOURCE_CHANGED_REMEDY
 
 
 def page_of(answer: dict[str, Any], where: str) -> Page:

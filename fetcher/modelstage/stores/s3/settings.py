@@ -6,13 +6,13 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.options import Options
+from modelstage.options import Options, switch
 from modelstage.status.logs import log
 from modelstage.stores import kserve
 from modelstage.stores.connection import Connection
 from modelstage.stores.s3.profile import Profile
 from modelstage.stores.s3.tls import private_certificates
-from modelstage.system.environment import switch, variable
+from modelstage.system.environment import variable
 
 ENDPOINT_VARIABLES = (
     "AWS_ENDPOINT_URL_S3",

@@ -1,82 +1,97 @@
 """Requests to one bucket. Each is retried by one policy, and each read is tied to the listed object."""
 
 import asyncio
+import contextlib
 import dataclasses
-import io
 import ssl
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import aiohttp
 from botocore.exceptions import BotoCoreError
 from botocore.parsers import ResponseParserError
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.model.listing import StoredObject
+from modelstage.model.listing import Page, StoredObject
+from modelstage.options import Options
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.stores.connection import Connection
+from modelstage.stores.interface import Probe, Store, StreamerAccess
+from modelstage.stores.location import Location
 from modelstage.stores.retry import RequestDeadline, RetryBudget, note_retry
 from modelstage.stores.s3 import responses
 from modelstage.stores.s3.client import MAX_CONNECTIONS, Client, Clients
-from modelstage.stores.s3.credentials import Credentials
 from modelstage.stores.s3.diagnosis import ErrorResponse, explain_response, explain_transport
-from modelstage.stores.s3.responses import Page
+from modelstage.stores.s3.discovery import first_page
+from modelstage.stores.s3.settings import resolve_connection
+from modelstage.stores.s3.streamer import streamer_access
 from modelstage.system.sizes import KIB, MIB
 from modelstage.system.tasks import in_thread
 
 T = TypeVar("T")
+_Attempt = Callable[[Any, RequestDeadline], Awaitable[T]]
 
 _MIN_BYTES_PER_WINDOW = 16 * KIB  # A body that brings less than this in one stall window is trickling.
 _MIN_UPLOAD_RATE = MIB
 _MAX_REFUSALS = 2
 
 
-class Store:
-    def __init__(self, connection: Connection, bucket: str, timeout: float, progress: Progress) -> None:
-        self.connection = connection
-        self.bucket = bucket
-        self.timeout = timeout
-        self.progress = progress
+class S3Store(Store):
+    """One bucket. Its first listing finds the addressing style, and any answer may correct the region."""
+
+    in_flight_variable = "RUNAI_STREAMER_S3_MAX_INFLIGHT_MIB"
+
+    def __init__(self, location: Location, connection: Connection, timeout: float, progress: Progress):
+        super().__init__(location, connection, timeout, progress)
+        self._connection = connection
+        self._bucket = location.bucket
         self._clients = Clients(timeout)
+        self._has_listed = False
         self._regions_tried = {connection.region}
         self._slots = asyncio.Semaphore(MAX_CONNECTIONS)
-
-    async def __aenter__(self) -> Self:
-        return self
 
     async def __aexit__(self, *_: object) -> None:
         await self._clients.close()
 
+    @classmethod
+    def configured_connection(cls, options: Options) -> Connection:
+        return resolve_connection(options)
+
     @property
-    def credentials(self) -> Credentials | None:
-        """Those of the latest request."""
-        return self._clients.credentials
+    def connection(self) -> Connection:
+        return self._connection
 
-    def uri(self, key: str) -> str:
-        return f"s3://{self.bucket}/{key}"
+    @property
+    def credential_source(self) -> str | None:
+        return self._clients.credentials.origin if self._clients.credentials else None
 
-    async def list_page(self, prefix: str, token: str | None = None, *, once: bool = False) -> Page:
-        """One page of one folder: its objects and its sub-folders."""
+    def streamer_access(self) -> contextlib.AbstractContextManager[StreamerAccess]:
+        return streamer_access(self._bucket, self.connection, self._clients.credentials, self._timeout)
 
-        async def attempt(client: Any, _: RequestDeadline) -> Page:
-            more = {"ContinuationToken": token} if token else {}
-            answer = await client.list_objects_v2(Bucket=self.bucket, Prefix=prefix, Delimiter="/", **more)
-            return responses.page_of(answer, f"{self.uri(prefix)} at {self.connection.url}")
+    async def list_page(self, prefix: str, token: str | None = None) -> Page:
+        if self._has_listed:
+            return await self._list(prefix, token, once=False)
 
-        return await self._request(f"list {self.uri(prefix)}", attempt, once=once)
+        def set_style(style: str) -> None:
+            self._connection = dataclasses.replace(self.connection, addressing=style)
 
-    async def read(self, stored: StoredObject, start: int = 0, end: int | None = None) -> bytes:
-        buffer = io.BytesIO()
-        await self.copy(stored, buffer.write, start, end)
-        return buffer.getvalue()
+        page = await first_page(
+            self.connection, self._bucket, set_style, lambda once: self._list(prefix, token, once)
+        )
+        self._has_listed = True
+        return page
+
+    async def peek(self, prefix: str) -> list[str]:
+        page = await self._list(prefix, None, once=True)
+        return [item.key for item in page.objects if item.size] + page.folders
 
     async def copy(
         self, stored: StoredObject, sink: Callable[[bytes], object], start: int = 0, end: int | None = None
     ) -> None:
-        """Hand the range's bytes to the sink, each once. A broken body is resumed where it broke."""
+        """A broken body is resumed where it broke."""
         at, stop = start, stored.size if end is None else end
 
         async def attempt(client: Any, deadline: RequestDeadline) -> None:
@@ -88,7 +103,7 @@ class Store:
                 while chunk := await answer["Body"].read(MIB):
                     sink(chunk)
                     at += len(chunk)
-                    self.progress.fetched(len(chunk))
+                    self._progress.fetched(len(chunk))
                     if at - alive_at >= _MIN_BYTES_PER_WINDOW:
                         alive_at = at
                         deadline.progressed()
@@ -96,61 +111,60 @@ class Store:
                 raise aiohttp.ClientPayloadError("the body ended early")
 
         if at < stop:
-            await self._request(f"read {self.uri(stored.key)}", attempt)
+            await self._request("read", stored.key, attempt)
 
-    async def probe(self, stored: StoredObject, *, once: bool = False) -> tuple[str, float]:
-        """Confirm that the object is unchanged and readable. Returns its Last-Modified and the latency.
+    async def probe(self, stored: StoredObject, *, once: bool = False) -> Probe:
+        """This reads one byte, because the answer to a HEAD would not say why it is a refusal."""
 
-        This reads one byte, because the answer to a HEAD would not say why it is a response.
-        """
-
-        async def attempt(client: Any, _: RequestDeadline) -> tuple[str, float]:
+        async def attempt(client: Any, _: RequestDeadline) -> Probe:
             began = time.monotonic()
             answer = await self._get(client, stored, 0, 1)
             async with answer["Body"]:
                 await answer["Body"].read()
-            return str(answer.get("LastModified")), time.monotonic() - began
+            return Probe(str(answer.get("LastModified")), time.monotonic() - began)
 
-        return await self._request(f"read {self.uri(stored.key)}", attempt, once=once)
+        return await self._request("read", stored.key, attempt, once=once)
 
     async def write(self, key: str, path: Path) -> None:
         async def attempt(client: Any, _: RequestDeadline) -> None:
             with path.open("rb") as file:
-                await client.put_object(Bucket=self.bucket, Key=key, Body=file)
+                await client.put_object(Bucket=self._bucket, Key=key, Body=file)
 
-        await self._request(f"write {self.uri(key)}", attempt, extra=path.stat().st_size / _MIN_UPLOAD_RATE)
+        await self._request("write", key, attempt, extra=path.stat().st_size / _MIN_UPLOAD_RATE)
+
+    async def _list(self, prefix: str, token: str | None, once: bool) -> Page:
+        async def attempt(client: Any, _: RequestDeadline) -> Page:
+            more = {"ContinuationToken": token} if token else {}
+            answer = await client.list_objects_v2(Bucket=self._bucket, Prefix=prefix, Delimiter="/", **more)
+            return responses.page_of(answer, self.describe(prefix))
+
+        return await self._request("list", prefix, attempt, once=once)
 
     async def _get(self, client: Any, stored: StoredObject, start: int, end: int) -> Any:
         part = {} if end - start == stored.size else {"Range": f"bytes={start}-{end - 1}"}
         answer = await client.get_object(
-            Bucket=self.bucket, Key=stored.key, IfMatch=f'"{stored.etag}"', **part
+            Bucket=self._bucket, Key=stored.key, IfMatch=f'"{stored.etag}"', **part
         )
         try:
-            responses.check_read(
-                answer, stored, start, end, f"{self.uri(stored.key)} at {self.connection.url}"
-            )
+            responses.check_read(answer, stored, start, end, self.describe(stored.key))
         except ModelstageError:
             answer["Body"].close()  # Unread: it may be a whole shard.
             raise
         return answer
 
     async def _request(
-        self,
-        action: str,
-        attempt: Callable[[Any, RequestDeadline], Awaitable[T]],
-        *,
-        once: bool = False,
-        extra: float = 0,
+        self, verb: str, key: str, attempt: _Attempt[T], *, once: bool = False, extra: float = 0
     ) -> T:
+        uri = self.uri(key)
         async with self._slots:
-            budget = RetryBudget(self.timeout, self.progress)
-            deadline = RequestDeadline(self.timeout, budget, extra)
+            budget = RetryBudget(self._timeout, self._progress)
+            deadline = RequestDeadline(self._timeout, budget, extra)
             refusals = 0
             while True:
                 try:
                     client = await self._clients.current(self.connection)
                     try:
-                        return await self._attempt(client, action, attempt, deadline)
+                        return await self._attempt(client, f"{verb} {uri}", attempt, deadline)
                     except ModelstageError as error:
                         if error.reason not in (Reason.CREDENTIALS_REJECTED, Reason.ACCESS_DENIED):
                             raise
@@ -158,20 +172,16 @@ class Store:
                         refusals += 1
                         if refusals > _MAX_REFUSALS or not await self._clients.renew(client):
                             raise
-                        note_retry(error, self.progress)
+                        note_retry(error, self._progress)
                 except _Corrected:
                     continue
                 except ModelstageError as error:
                     if once:
-                        raise
-                    await asyncio.sleep(budget.pause_after(error))
+                        raise error.replace(uri=uri) from None
+                    await asyncio.sleep(budget.pause_after(error.replace(uri=uri)))
 
     async def _attempt(
-        self,
-        client: Client,
-        action: str,
-        attempt: Callable[[Any, RequestDeadline], Awaitable[T]],
-        deadline: RequestDeadline,
+        self, client: Client, action: str, attempt: _Attempt[T], deadline: RequestDeadline
     ) -> T:
         connection = client.connection
         try:
@@ -181,7 +191,7 @@ class Store:
             region = response.region
             if response.status < 404 and region and region not in self._regions_tried:
                 self._regions_tried.add(region)
-                self.connection = dataclasses.replace(self.connection, region=region)
+                self._connection = dataclasses.replace(self.connection, region=region)
                 log.info("region_corrected", region=region)
             if self.connection != connection:
                 raise _Corrected from None

@@ -1,0 +1,106 @@
+"""What the rest of modelstage needs of a store. tests/fetcher/stores/test_interface.py holds each to it."""
+
+import abc
+import contextlib
+import io
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar, NamedTuple, Self
+
+from modelstage.model.listing import Page, StoredObject
+from modelstage.options import Options
+from modelstage.status.progress import Progress
+from modelstage.stores.connection import Connection
+from modelstage.stores.location import Location
+
+SOURCE_CHANGED_REMEDY = "Wait for the upload to finish and start again. Give each revision its own folder."
+
+
+class Probe(NamedTuple):
+    """When an object was last written, in any form that changes with each write, and the store's latency."""
+
+    modified: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class StreamerAccess:
+    """What the Run:ai streamer needs to read `root + key`. A variable that is None must be unset."""
+
+    root: str
+    credentials: dict[str, str | None] = field(default_factory=dict, repr=False)
+    variables: dict[str, str | None] = field(default_factory=dict)
+
+
+class Store(abc.ABC):
+    """Objects by key. Each read is tied to the listed version, and each failure is a ModelstageError.
+
+    A transient failure is retried until `timeout` passes without progress, unless `once` is set.
+    """
+
+    in_flight_variable: ClassVar[str | None] = None
+    """Bounds what each of the streamer's clients has requested. None where the streamer has no clients."""
+
+    def __init__(self, location: Location, connection: Connection | None, timeout: float, progress: Progress):
+        self._location = location
+        self._timeout = timeout
+        self._progress = progress
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        return None
+
+    @classmethod
+    def configured_connection(cls, options: Options) -> Connection | None:
+        return None
+
+    @property
+    def connection(self) -> Connection | None:
+        """As the store's answers have corrected it. None for a store that needs no network."""
+        return None
+
+    @property
+    def credential_source(self) -> str | None:
+        """Where the credentials came from. None if there are none."""
+        return None
+
+    def uri(self, key: str) -> str:
+        return self._location.uri(key)
+
+    def describe(self, key: str) -> str:
+        """For a message."""
+        return self.uri(key) + (f" at {self.connection.url}" if self.connection else "")
+
+    @abc.abstractmethod
+    async def list_page(self, prefix: str, token: str | None = None) -> Page:
+        """One page of one folder. That of a missing folder is empty."""
+
+    @abc.abstractmethod
+    async def peek(self, prefix: str) -> list[str]:
+        """Some of a folder's keys and sub-folders, from one cheap attempt. It is for guesses."""
+
+    @abc.abstractmethod
+    async def copy(
+        self, stored: StoredObject, sink: Callable[[bytes], object], start: int = 0, end: int | None = None
+    ) -> None:
+        """Hand the range's bytes to the sink, each once."""
+
+    @abc.abstractmethod
+    async def probe(self, stored: StoredObject, *, once: bool = False) -> Probe:
+        """Confirm that the object is unchanged and readable."""
+
+    @abc.abstractmethod
+    async def write(self, key: str, path: Path) -> None:
+        """Store a file. It appears whole or not at all."""
+
+    @abc.abstractmethod
+    def streamer_access(self) -> contextlib.AbstractContextManager[StreamerAccess]:
+        """With the credentials of the latest request."""
+
+    async def read(self, stored: StoredObject, start: int = 0, end: int | None = None) -> bytes:
+        buffer = io.BytesIO()
+        await self.copy(stored, buffer.write, start, end)
+        return buffer.getvalue()

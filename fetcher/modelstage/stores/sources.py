@@ -1,0 +1,74 @@
+"""From what a user gives as SRC or MODEL to a location, or to advice on what to give instead."""
+
+import os
+import re
+from urllib.parse import unquote
+
+from modelstage.errors import ModelstageError, Reason
+from modelstage.options import StrPath
+from modelstage.stores.location import FILE, Location
+from modelstage.stores.s3.uri import parse_s3_uri
+from modelstage.system.environment import clean
+
+_URI = re.compile(r".*://|(s3[an]?|file):/|arn:aws", re.IGNORECASE | re.DOTALL)
+_FILE_URI = re.compile(r"file:(?://(?:localhost)?|(?!//))(/.*)", re.IGNORECASE | re.DOTALL)
+_NO_PATH = re.compile("[\\0\\ud800-\\udfff]")  # An argument that is not UTF-8 arrives as surrogates.
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FROM_THE_HUB = (
+    "modelstage does not download from the Hugging Face Hub: run `hf download ORG/NAME --local-dir DIR`, "
+    "and name DIR or upload it to a bucket."
+)
+_ADVICE = {
+    r"hf://.*|https?://(huggingface|hf)\.co/.*": _FROM_THE_HUB,
+    r"gs://.*": "Mount the bucket and name the folder, or use its S3 API: s3://BUCKET/FOLDER, with HMAC keys "
+    "and --endpoint-url https://storage.googleapis.com.",
+    r"(pvc|oci)://.*": "Mount it as a volume, and name the folder.",
+    r"file:.*": "Write file:///FULL/PATH, with three slashes.",
+    r"\w[\w.-]*(/[\w.-]+)?": f"{_FROM_THE_HUB} For a bucket, write s3://BUCKET/FOLDER.",
+    r".*": "Write s3://BUCKET/FOLDER or the path of a folder. "
+    "The store's address belongs in --endpoint-url or AWS_ENDPOINT_URL.",
+}
+
+
+def is_uri(given: StrPath) -> bool:
+    """Whether this is meant as a URI rather than a path."""
+    return bool(_URI.match(_text(given)))
+
+
+def parse_location(given: StrPath) -> Location:
+    """A URI, or any path. The folder need not exist."""
+    text = _text(given)
+    uri = _FILE_URI.fullmatch(text)
+    path = unquote(uri[1], errors="surrogateescape") if uri else "" if is_uri(text) else text
+    if path and not _NO_PATH.search(path := os.path.abspath(os.path.expanduser(path))):
+        return Location(FILE, "", f"{path}/".lstrip("/"))
+    if location := parse_s3_uri(text):
+        return location
+    raise _not_a_source(text)
+
+
+def parse_source(given: StrPath) -> Location:
+    """The same, but a relative path must exist or begin with a dot. Otherwise it is likelier a name."""
+    text = _text(given)
+    if not (is_uri(text) or text.startswith(("/", ".", "~")) or os.path.lexists(text)):
+        raise _not_a_source(text)
+    return parse_location(text)
+
+
+def is_hub_name(given: StrPath) -> bool:
+    """ORG/NAME, where there is no folder ORG in which NAME could yet appear."""
+    return bool(_HUB_NAME.fullmatch(text := _text(given))) and not os.path.lexists(text.partition("/")[0])
+
+
+def _text(given: StrPath) -> str:
+    return clean(os.fspath(given)) or ""
+
+
+def _not_a_source(text: str) -> ModelstageError:
+    shown = re.sub(
+        r"(?<=/)[^/].*@", "***@", text.partition("?")[0]
+    )  # It may carry a password or a signature.
+    remedy = next(advice for form, advice in _ADVICE.items() if re.fullmatch(form, text, re.I | re.DOTALL))
+    return ModelstageError(
+        Reason.BAD_SOURCE, f"{shown!r} is neither an S3 location nor a folder here.", remedy
+    )

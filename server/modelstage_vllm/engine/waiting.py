@@ -1,0 +1,84 @@
+"""Tells a fetcher's directory from a folder that holds a model, and waits for the fetcher to fill it."""
+
+import asyncio
+import os
+import time
+from pathlib import Path
+
+from modelstage.errors import ModelstageError, Reason
+from modelstage.model.layout import shows_a_model
+from modelstage.model.paths import WORK_FOLDER
+from modelstage.options import Options, StrPath
+from modelstage.staged import StagedModel, is_staged
+from modelstage.staging.request import StageRequest
+from modelstage.staging.suggestions import no_model
+from modelstage.status.logs import log
+from modelstage.status.progress import Progress
+from modelstage.stores.sources import is_hub_name, is_uri, parse_location, parse_source
+from modelstage.system.files import try_lock
+from modelstage.system.tasks import in_thread
+from modelstage_vllm.engine.header_cache import open_cached
+
+
+async def fetched_model(model: StrPath, options: Options, *, wait: bool) -> StagedModel | None:
+    """None if `model` is a source to stage. That is decided once, so a folder is never taken half copied."""
+    folder = parse_location(model).path
+    if folder is None:
+        return None
+    expected = (
+        wait and not is_uri(model) and not is_hub_name(model) and await in_thread(lambda: _is_vacant(folder))
+    )
+    # Looked at second: a fetcher makes its own folder before it moves the first file in.
+    has_fetcher = await in_thread(lambda: _shows_a_fetcher(folder))
+    if not (expected or has_fetcher):
+        return None
+    deadline = time.monotonic() + options.timeout
+    announced = False
+    while True:
+        try:
+            return await in_thread(lambda: open_cached(folder, options.state_dir))
+        except ModelstageError as error:
+            if error.reason is not Reason.NOT_STAGED:
+                raise
+            missing = error
+        if not announced:
+            cause = missing if has_fetcher else await _why_no_model(model, options)
+            plan = f"Waiting up to {options.timeout:.0f} s for a fetcher to stage a model there."
+            log.info(
+                "waiting_for_manifest", dest=folder, message=f"{cause.problem} {plan}", otherwise=cause.remedy
+            )
+            announced = True
+        if _is_locked(folder):
+            deadline = time.monotonic() + options.timeout  # The fetcher has a timeout of its own.
+        elif time.monotonic() > deadline:
+            problem = f"{cause.problem} No fetcher staged a model there in {options.timeout:.0f} s."
+            raise missing.replace(problem, cause.remedy)
+        await asyncio.sleep(0.1)
+
+
+def _is_vacant(folder: Path) -> bool:
+    try:
+        return not any(map(shows_a_model, os.listdir(folder)))
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)  # The store names any other fault.
+
+
+def _shows_a_fetcher(folder: Path) -> bool:
+    return is_staged(folder) or os.path.lexists(folder / WORK_FOLDER) or _is_locked(folder)
+
+
+def _is_locked(folder: Path) -> bool:
+    try:
+        with try_lock(folder, shared=True) as quiet:
+            return not quiet
+    except OSError:
+        return False
+
+
+async def _why_no_model(model: StrPath, options: Options) -> ModelstageError:
+    try:
+        request = StageRequest.plain(parse_source(model), options)
+    except ModelstageError as error:
+        return error
+    async with request.open_store(Progress()) as store:
+        return await no_model(store, request.source)

@@ -1,0 +1,44 @@
+"""Checks that the shards are the manifest's, which the streamer cannot."""
+
+from concurrent.futures import Future
+
+from modelstage.errors import ModelstageError, Reason
+from modelstage.model.listing import StoredObject
+from modelstage.stores.interface import SOURCE_CHANGED_REMEDY, Store
+from modelstage.system.tasks import BackgroundLoop, gather_or_cancel
+
+
+class VersionCheck:
+    """Asks the store for as long as one stream lasts, on one client. Close it afterwards."""
+
+    def __init__(self, store: Store, shards: list[StoredObject]) -> None:
+        self._store = store
+        self._shards = shards
+        self._modified: dict[StoredObject, str] = {}
+        self._loop = BackgroundLoop(store)
+
+    def begin(self) -> float:
+        """Check every shard before the first byte. Returns the store's latency."""
+        latency = self.confirm()
+        return min(latency, self.ask(self._shards[:1]).result())  # Again, alone and on a warm connection.
+
+    def confirm(self, *, once: bool = False) -> float:
+        return self.ask(self._shards, once=once).result()
+
+    def ask(self, shards: list[StoredObject], *, once: bool = False) -> Future[float]:
+        """Without waiting. The result is the quickest answer's seconds."""
+        return self._loop.submit(self._ask(shards, once))
+
+    def close(self) -> None:
+        self._loop.close()
+
+    async def _ask(self, shards: list[StoredObject], once: bool) -> float:
+        probes = await gather_or_cancel(self._store.probe(stored, once=once) for stored in shards)
+        for stored, probe in zip(shards, probes, strict=True):
+            # The ETag would not show a shard that was replaced and then put back.
+            if self._modified.setdefault(stored, probe.modified) != probe.modified:
+                problem = f"{self._store.describe(stored.key)} was written during the load."
+                raise ModelstageError(
+                    Reason.SOURCE_CHANGED, problem, SOURCE_CHANGED_REMEDY, uri=self._store.uri(stored.key)
+                )
+        return min(probe.seconds for probe in probes)
