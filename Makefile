@@ -11,7 +11,7 @@ KSERVE := .tools/kserve
 ENGINE := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),$(OFFICIAL),$(CPU))
 PYTEST := $(CPU)/bin/python -m pytest
 
-.PHONY: help venv test test-fast test-full test-contract test-cluster lint demo bench programs lock
+.PHONY: help venv test test-fast test-full test-contract test-cluster coverage lint demo bench programs lock
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -40,6 +40,12 @@ test-contract: $(OFFICIAL)/.ready ## What we assume about vLLM, against the newe
 test-cluster: $(CPU)/.ready ## The tests that need a Kubernetes cluster
 	$(PYTEST) -m cluster tests/cluster $(ARGS)
 
+coverage: export COVERAGE_DIR := $(CURDIR)/.coverage-data
+coverage: $(CPU)/.ready ## Branch coverage of test-full (or of TESTS=test-fast), subprocesses included
+	rm -rf $(COVERAGE_DIR) && mkdir -m 1777 $(COVERAGE_DIR)
+	$(MAKE) $(or $(TESTS),test-full) PYTEST="$(CPU)/bin/coverage run -m pytest"; status=$$?; \
+	  $(CPU)/bin/coverage combine --quiet && $(CPU)/bin/coverage report && exit $$status
+
 lint: $(CPU)/.ready ## ruff, mypy and import-linter
 	$(CPU)/bin/ruff check
 	$(CPU)/bin/ruff format --check
@@ -56,7 +62,7 @@ lock: ## Rewrite requirements/*.txt (ARGS=--upgrade moves the pins)
 	scripts/lock $(ARGS)
 
 # A step of its own, so that an edit of pyproject.toml does not install vLLM again.
-$(CPU)/.ready $(OFFICIAL)/.ready: %/.ready: %/.requirements pyproject.toml
+$(CPU)/.ready $(OFFICIAL)/.ready: %/.ready: %/.requirements pyproject.toml fetcher/modelstage/__init__.py
 	scripts/uv pip install --python $* --no-deps --no-build-isolation --editable .
 	@touch $@
 

@@ -111,6 +111,16 @@ def read_files(directory: Path) -> Files:
     return {str(path.relative_to(directory)): path.read_bytes() for path in paths}
 
 
+def write_hub_cache(files: Mapping[str, bytes], directory: Path, commit: str = "0a1b2c") -> Path:
+    """As huggingface_hub lays a repository out: a snapshot of links to blobs. `main` points to it."""
+    for path, data in files.items():
+        blob, link = f"blobs/{hashlib.sha256(data).hexdigest()}", directory / "snapshots" / commit / path
+        write_files({blob: data}, directory)
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to("../" * (2 + path.count("/")) + blob)
+    return write_files({"refs/main": commit.encode()}, directory)
+
+
 def write_files(files: Mapping[str, bytes], directory: Path) -> Path:
     for path, content in files.items():
         (directory / path).parent.mkdir(parents=True, exist_ok=True)

@@ -215,7 +215,7 @@ def seaweedfs_server() -> Iterator[Store]:
     keys = {"accessKey": ROOT_USER.access_key, "secretKey": ROOT_USER.secret_key}
     root = {"name": "root", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List", "Tagging"]}
     inner = ["master.port", "volume.port", "filer.port"]
-    inner += [f"{flag}.grpc" for flag in (*inner, "s3.port")]
+    ports = {flag: free_port() for flag in (*inner, *(f"{flag}.grpc" for flag in (*inner, "s3.port")))}
     with tempfile.TemporaryDirectory(prefix="weed-") as home:
         Path(home, "s3.json").write_text(json.dumps({"identities": [root]}))
         command = [
@@ -225,7 +225,13 @@ def seaweedfs_server() -> Iterator[Store]:
             *("-volume.max=1000", "-volume.minFreeSpace=0"),
             *("-s3", f"-s3.port={port}", f"-s3.config={home}/s3.json", "-s3.port.iceberg=0"),
             *(f"-filer.localSocket={home}/filer.sock", f"-s3.localSocket={home}/s3.sock"),
-            *(f"-{flag}={free_port()}" for flag in inner),
+            *(f"-{flag}={number}" for flag, number in ports.items()),
         ]
-        with _serving(Store("seaweedfs", f"http://127.0.0.1:{port}"), command, {"HOME": home}, cwd=home) as s:
-            yield s
+        store = Store("seaweedfs", f"http://127.0.0.1:{port}")
+        try:
+            with _serving(store, command, {"HOME": home, "TMPDIR": home}, cwd=home):
+                yield store
+        finally:
+            for number in (port, *ports.values()):  # It puts these in /tmp, whatever it is told.
+                for socket in Path("/tmp").glob(f"seaweedfs-*-{number}.sock"):
+                    socket.unlink()

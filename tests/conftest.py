@@ -1,6 +1,7 @@
 """Stores, buckets and an environment that no setting of the user's reaches. See testbed."""
 
 import os
+import tempfile
 
 import pytest
 
@@ -10,6 +11,15 @@ from testbed.process import SETTINGS_PREFIXES
 from testbed.relay import Relay
 
 STORE_FIXTURES = ("store", "minio", "seaweedfs", "moto")
+
+
+def pytest_configure(config):
+    """All temporary files of the run, vLLM's and the stores' too, go into one folder that ends with it."""
+    if not hasattr(config, "workerinput"):  # The workers of pytest-xdist inherit it.
+        scratch = tempfile.TemporaryDirectory(prefix="t", ignore_cleanup_errors=True)
+        config.add_cleanup(scratch.cleanup)
+        os.chmod(scratch.name, 0o1777)  # Some tests run the product under other UIDs.
+        os.environ["TMPDIR"] = tempfile.tempdir = scratch.name
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,5 @@
 model:
-  # Required: s3://bucket/prefix
+  # Required: s3://bucket/prefix, or file:///path for a folder from extraVolumeMounts.
   uri: ""
   # The name in API requests. Default: the last segment of the URI.
   servedName: ""

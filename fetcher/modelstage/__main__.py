@@ -1,3 +1,5 @@
+"""`python -m modelstage`."""
+
 from modelstage.cli import main
 
 main()

@@ -1,7 +1,9 @@
 """Everything under deploy/, as the API server and Pod Security `restricted` judge it."""
 
 import pytest
+import yaml
 
+from testbed.process import ROOT
 from tests.cluster import platforms
 from tests.cluster.kube import CHART, CommandError, example, merged, only, render, run
 
@@ -59,6 +61,16 @@ def test_the_chart_is_accepted(namespace, changes, flags):
     manifests = render(values, *flags, namespace=namespace.name)
     assert {"Deployment", "Service", "PodMonitor", "PrometheusRule"} <= {each["kind"] for each in manifests}
     namespace.dry_run(*manifests)
+
+
+def test_a_folder_as_the_manual_gives_it_is_mounted_in_both_containers(namespace):
+    values = yaml.safe_load((ROOT / "docs/folders.md").read_text().split("```yaml")[1].split("```")[0])
+    manifests = render(values, namespace=namespace.name)
+    namespace.dry_run(*manifests)
+    pod = only("Deployment", manifests)["spec"]["template"]["spec"]
+    (fetcher,), (server,) = pod["initContainers"], pod["containers"]
+    assert "file:///models/llama" in fetcher["args"]
+    assert all(values["extraVolumeMounts"][0] in each["volumeMounts"] for each in (fetcher, server))
 
 
 def test_the_examples_are_accepted(namespace):

@@ -8,7 +8,8 @@ from modelstage.cli import serve
 from modelstage.options import OPTION_NAMES
 from modelstage_vllm import engine_args
 from modelstage_vllm.boot.handover import USAGE_ERROR
-from modelstage_vllm.engine.flags import _SHORT
+from modelstage_vllm.engine.flags import _SHORT, Flags
+from modelstage_vllm.engine.setup import expected_local_ranks
 from testbed import models
 
 pytestmark = [pytest.mark.contract, pytest.mark.engine]
@@ -34,6 +35,7 @@ def test_the_flags_that_we_read_exist_under_both_names(parser):
     for short, name in _SHORT.items():
         assert actions[short] is actions[f"--{name}"]
     read = "config headless load-format lora-modules master-addr model-loader-extra-config port tokenizer"
+    read += " spec-model default-mm-loras"
     assert {f"--{name}" for name in read.split()} <= actions.keys()
 
 
@@ -69,3 +71,44 @@ def test_engine_args_are_vllms_and_hide_none_of_them(staged):
     assert arguments.create_model_config().served_model_name == "model"
     assert arguments.create_load_config().load_format == "modelstage"
     assert not OPTION_NAMES & {field.name for field in dataclasses.fields(AsyncEngineArgs)}
+
+
+@pytest.mark.parametrize(
+    "theirs",
+    [
+        ["--model-loader-extra-config", '{"concurrency": 4}'],
+        ["--model_loader_extra_config.concurrency=4"],
+        [
+            "--model-loader-extra-config",
+            '{"distributed": true}',
+            "--model-loader-extra-config.concurrency",
+            "4",
+        ],
+    ],
+)
+def test_our_options_join_the_users_loader_config_in_each_of_its_forms(parser, theirs):
+    flags, ours = Flags(theirs), {"timeout": "7.0", "expect_revision": "12345678"}
+    flags.replace_member("model-loader-extra-config", "modelstage", ours)
+    before, after = (
+        parser.parse_args(["model", *line]).model_loader_extra_config for line in (theirs, flags.arguments)
+    )
+    assert before == {"concurrency": 4}
+    assert after == before | {"modelstage": ours}
+
+
+def test_our_options_are_no_part_of_vllms_cache_keys():
+    from vllm.config import LoadConfig
+
+    ours = LoadConfig(model_loader_extra_config={"modelstage": {"state_dir": "/new/each/start"}})
+    assert ours.compute_hash() == LoadConfig().compute_hash()
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [{"tensor_parallel_size": 2}, {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "nnodes": 2}],
+)
+def test_we_expect_as_many_local_ranks_as_vllm_starts(sizes):
+    from vllm.config import ParallelConfig
+
+    parallel = ParallelConfig(distributed_executor_backend="mp", **sizes)
+    assert expected_local_ranks(lambda name: getattr(parallel, name)) == parallel.local_world_size == 2

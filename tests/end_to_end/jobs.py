@@ -23,11 +23,7 @@ SMALL = {"enforce_eager": True, "max_model_len": 128}
 
 def arguments(model, extra):
     """A URI goes through modelstage. A directory is the complete local copy, for stock vLLM."""
-    return (
-        engine_args(model, **SMALL | extra)
-        if model.startswith("s3://")
-        else {"model": model, **SMALL, **extra}
-    )
+    return engine_args(model, **SMALL | extra) if "://" in model else {"model": model, **SMALL, **extra}
 
 
 def tokens(llm, **options):
@@ -51,7 +47,7 @@ def generate_async(model, **extra):
 
 def with_adapter(model, adapter, **extra):
     llm = LLM(**arguments(model, extra))
-    request = lora_request("a", adapter) if adapter.startswith("s3://") else LoRARequest("a", 1, adapter)
+    request = lora_request("a", adapter) if "://" in adapter else LoRARequest("a", 1, adapter)
     return [tokens(llm), tokens(llm, lora_request=request)]
 
 

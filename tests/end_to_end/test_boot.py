@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from testbed import models
-from testbed.checkpoints import read_files, to_json
-from testbed.engine import START_TIMEOUT, engine_environment, engine_flags, on_gpu, pipeline_flags
+from testbed.checkpoints import read_files, to_json, write_hub_cache
+from testbed.engine import START_TIMEOUT, ask, engine_environment, engine_flags, on_gpu, pipeline_flags
 from testbed.process import descendants, free_port, start_modelstage, wait_for_http, wait_until
 from tests.end_to_end import variants
 from tests.support.plugins import model_plugin, plugin
@@ -24,8 +24,8 @@ slow = pytest.mark.slow
 def start(bucket, engine_env, tmp_path):
     """start(*flags, files=…, **variables) gives a server with a `port`, and with nothing cached."""
 
-    def start(*flags, files=None, usual=engine_flags, **env):
-        port, uri = free_port(), bucket.upload(files or models.llama())
+    def start(*flags, files=None, model=None, usual=engine_flags, **env):
+        port, uri = free_port(), model or bucket.upload(files or models.llama())
         env = bucket.store.env | engine_env | {"VLLM_CACHE_ROOT": tmp_path / "vllm"} | env
         server = start_modelstage("serve", uri, "--dtype", "float32", *usual(port), *flags, env=env)
         server.port = port
@@ -175,3 +175,10 @@ if not on_gpu():
         assert {frozenset(os.sched_getaffinity(int(t.name))) for t in threads} == {
             frozenset([c]) for c in cores
         }
+
+
+def test_a_hub_cache_is_served_in_place_with_the_fast_boot(start, answers, tmp_path):
+    server = start(model=write_hub_cache(read_files(models.llama()), tmp_path / "models--org--tiny"))
+    assert answers(server) in [("fork", 0), ("mixed", 0)]
+    assert scrape(server.port)["load_bytes_total/0"] == models.weight_bytes(models.llama())
+    assert ask(server.port, "/v1/models")["data"][0]["id"] == "org/tiny"

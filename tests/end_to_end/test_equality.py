@@ -11,8 +11,8 @@ pytestmark = pytest.mark.engine
 
 
 @pytest.fixture(scope="module")
-def shelf(default_store, tmp_path_factory):
-    """shelf(name, files) gives a URI and a local directory of the same model."""
+def places_of(default_store, tmp_path_factory):
+    """places_of(name, files) gives a URI and a local directory of the same model."""
     bucket, root = default_store.bucket(), tmp_path_factory.mktemp("local")
 
     def put(name, files):
@@ -38,9 +38,15 @@ def agreed(results, name):
 
 
 @pytest.fixture(scope="module")
-def results(shelf, run_jobs):
-    tiny, adapter, m3 = shelf("tiny", models.llama()), shelf("lora", variants.adapter()), variants.bge_m3()
-    tokenizer = shelf("words", {p: data for p, data in read_files(models.llama()).items() if "token" in p})
+def results(places_of, run_jobs):
+    tiny, adapter, m3 = (
+        places_of("tiny", models.llama()),
+        places_of("lora", variants.adapter()),
+        variants.bge_m3(),
+    )
+    tokenizer = places_of(
+        "words", {p: data for p, data in read_files(models.llama()).items() if "token" in p}
+    )
     m3_job = {
         "do": "embed",
         "task": "token_embed",
@@ -51,14 +57,18 @@ def results(shelf, run_jobs):
     lora = {"do": "with_adapter", "enable_lora": True}
     return run_jobs(
         {
-            **pair("smollm2", shelf("smollm2", models.smollm2()), do="generate"),
-            **pair("claims tied", shelf("claims-tied", models.llama(claims_tied=True)), do="generate"),
-            **pair("dense", shelf("dense", models.minilm_with_dense()), do="embed"),
-            **pair("secondary", shelf("m3", m3), **m3_job),
-            "no head": {"model": shelf("headless", headless)[0], **m3_job},
-            "no layer": {"do": "generate", "model": shelf("holed", variants.llama_without("1.mlp.down"))[0]},
+            **pair("smollm2", places_of("smollm2", models.smollm2()), do="generate"),
+            **pair("claims tied", places_of("claims-tied", models.llama(claims_tied=True)), do="generate"),
+            **pair("dense", places_of("dense", models.minilm_with_dense()), do="embed"),
+            **pair("secondary", places_of("m3", m3), **m3_job),
+            "no head": {"model": places_of("headless", headless)[0], **m3_job},
+            "no layer": {
+                "do": "generate",
+                "model": places_of("holed", variants.llama_without("1.mlp.down"))[0],
+            },
             "lora ours": {"model": tiny[0], "adapter": adapter[0], "tokenizer": tokenizer[0], **lora},
             "lora local": {"model": tiny[1], "adapter": adapter[1], **lora},
+            "lora folder": {"model": tiny[1].as_uri(), "adapter": adapter[1].as_uri(), **lora},
             "async": {"do": "generate_async", "model": tiny[0]},
         }
     )
@@ -93,12 +103,16 @@ def test_an_adapter_from_s3_changes_the_output(results):
     assert plain != adapted
 
 
+def test_a_model_and_an_adapter_from_folders_answer_as_stock_vllm_does(results):
+    assert results["lora folder"] == {"value": agreed(results, "lora")}
+
+
 def test_the_async_engine_generates(results):
     assert results["async"] == {"value": results["lora local"]["value"][0]}
 
 
-def test_a_draft_model_streams_too(shelf, run_jobs, tmp_path):
-    (uri, local), draft = shelf("target", models.llama()), shelf("draft", models.llama(seed=1))[0]
+def test_a_draft_model_streams_too(places_of, run_jobs, tmp_path):
+    (uri, local), draft = places_of("target", models.llama()), places_of("draft", models.llama(seed=1))[0]
     speculation = {"method": "draft_model", "model": draft, "num_speculative_tokens": 2}
     job = {"do": "generate", "model": uri, "speculative_config": speculation, "state_dir": tmp_path}
     results = run_jobs({"ours": job, "local": {"do": "generate", "model": local}})
@@ -109,8 +123,8 @@ def test_a_draft_model_streams_too(shelf, run_jobs, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_draft_inside_the_checkpoint_streams_from_it(shelf, run_jobs, tmp_path):
-    uri, local = shelf("mtp", variants.with_draft_inside())
+def test_a_draft_inside_the_checkpoint_streams_from_it(places_of, run_jobs, tmp_path):
+    uri, local = places_of("mtp", variants.with_draft_inside())
     job = {"do": "generate", "speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
     jobs = pair("mtp", (uri, local), **job)
     jobs["mtp ours"]["state_dir"] = tmp_path
@@ -119,12 +133,12 @@ def test_a_draft_inside_the_checkpoint_streams_from_it(shelf, run_jobs, tmp_path
     assert record.load.loaded_bytes == record.load.expected_bytes > 50e6
 
 
-def test_a_presharded_checkpoint_with_tied_embeddings_loads(shelf, run_jobs, tmp_path):
+def test_a_presharded_checkpoint_with_tied_embeddings_loads(places_of, run_jobs, tmp_path):
     files = variants.llama_without("lm_head", tie_word_embeddings=True)
-    saved = run_jobs({"save": {"do": "save_sharded", "model": shelf("tied", files)[1], "to": tmp_path}})[
+    saved = run_jobs({"save": {"do": "save_sharded", "model": places_of("tied", files)[1], "to": tmp_path}})[
         "save"
     ]
     assert "value" in saved, saved
     rest = {path: data for path, data in files.items() if path not in (INDEX, *shard_names(files))}
-    uri, _ = shelf("presharded", rest | read_files(tmp_path))
+    uri, _ = places_of("presharded", rest | read_files(tmp_path))
     assert run_jobs({"load": {"do": "generate", "model": uri}})["load"] == saved

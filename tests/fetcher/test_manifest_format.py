@@ -1,4 +1,4 @@
-"""Fetcher and server are upgraded apart. `format-1/` was staged by the first release: never regenerate it."""
+"""Fetcher and server are upgraded apart. The `format-N` folders are frozen: never regenerate them."""
 
 import json
 import shutil
@@ -55,3 +55,34 @@ def test_an_unknown_format_is_refused_by_name_and_left_alone(old, uri, version):
         with pytest.raises(ModelstageError, match=f"^manifest_unsupported: .* has format {version!r}"):
             use()
     assert read_files(old) == before
+
+
+def test_a_directory_of_format_2_opens_and_names_its_folder(dest):
+    model = StagedModel.open(shutil.copytree(Path(__file__).with_name("format-2"), dest))
+    manifest = model.manifest
+    assert (manifest.location.path, manifest.name, manifest.connection) == (
+        Path("/mnt/models/tiny"),
+        "tiny",
+        None,
+    )
+    ((shard, tensors),) = [(read.shard, read.tensors) for read in model.reads()]
+    assert (shard.key, [tensor.name for tensor in tensors]) == (
+        "mnt/models/tiny/model.safetensors",
+        ["a", "b"],
+    )
+
+
+def test_a_bucket_is_still_staged_in_format_1_for_the_released_server(old, uri, tmp_path):
+    released = {"borrowed": []} | json.loads((old / "modelstage.json").read_text())
+    written = json.loads((stage(uri, tmp_path / "new").path / "modelstage.json").read_text())
+    assert (written["format"], written.keys(), written["connection"].keys()) == (
+        1,
+        released.keys(),
+        released["connection"].keys(),
+    )
+
+
+def test_a_manifest_for_a_bucket_that_lacks_its_connection_is_damaged(old):
+    edit_manifest(old, connection=None)
+    with pytest.raises(ModelstageError, match=r"^stage_damaged"):
+        StagedModel.open(old)

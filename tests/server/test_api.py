@@ -4,13 +4,15 @@ import asyncio
 import gc
 import os
 import tomllib
+import typing
 from pathlib import Path
 
 import pytest
 
 from modelstage import ModelstageError, Reason, StagedModel
+from modelstage.options import OPTION_NAMES, StreamOptions
 from modelstage_vllm import compat, engine_args
-from testbed.checkpoints import checkpoint, shard
+from testbed.checkpoints import checkpoint, shard, write_files
 from testbed.process import ROOT
 
 
@@ -77,3 +79,25 @@ def test_the_supported_range_is_the_declared_one_and_this_environment_is_in_it()
         name, span = requirement.replace("[s3]", "").split(">=")
         assert span == "{}.{},<{}.{}".format(*compat.SUPPORTED[name][0], *compat.SUPPORTED[name][1])
     assert compat.untested() == []
+
+
+def test_a_folder_is_staged_elsewhere(tmp_path, home):
+    source = write_files(checkpoint(), tmp_path / "tiny")
+    arguments = engine_args(source)
+    assert Path(arguments["model"]).is_relative_to(home)
+    assert arguments == engine_args(source.as_uri()) == engine_args(Path(arguments["model"]).as_uri())
+    assert arguments["served_model_name"] == "tiny"
+
+
+def test_every_option_of_the_python_api_is_a_typed_keyword():
+    for_the_commands = {"sidecar", "listen", "head_start", "termination_log", "grace_period"}
+    for_the_commands |= {"warm_cache", "warm_cache_read_only"}
+    hints = typing.get_type_hints(engine_args)
+    assert hints.keys() - {"model", "overrides", "return"} == OPTION_NAMES - for_the_commands
+    assert typing.get_type_hints(StreamOptions) | {"boot": hints["boot"]} == {
+        name: hints[name] for name in OPTION_NAMES - for_the_commands
+    }
+
+
+def test_an_option_of_the_commands_is_still_accepted_and_kept_from_vllm(uri):
+    assert engine_args(uri, grace_period=5, head_start="0") == engine_args(uri)

@@ -19,7 +19,7 @@ from modelstage.staging.reuse import staged_file
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.stores.interface import Store
-from modelstage.stores.retry import note_retry
+from modelstage.stores.retry import note_retry, on_volume
 from modelstage.system.files import add_permissions
 from modelstage.system.tasks import gather_or_cancel, in_thread
 
@@ -28,8 +28,8 @@ _OPEN_FILES = 32
 
 
 async def stage_model(request: StageRequest, dest: Path, progress: Progress) -> StagedModel:
-    if request.source.path:
-        refuse_overlap(request.source.path, dest)
+    if folder := request.source.path:
+        await on_volume(lambda: refuse_overlap(folder, dest), request.source, request.timeout)
     async with locked_destination(dest) as destination, request.open_store(progress) as store:
         for attempt in range(1, _ATTEMPTS):
             try:

@@ -4,11 +4,16 @@ import asyncio
 import contextlib
 import random
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from typing import TypeVar
 
-from modelstage.errors import ModelstageError
+from modelstage.errors import ModelstageError, Reason
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
+from modelstage.stores.location import Location
+from modelstage.system.tasks import in_thread
+
+T = TypeVar("T")
 
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 3.0
@@ -70,6 +75,17 @@ class RequestDeadline:
     def progressed(self) -> None:
         self._budget.renew()
         self.answered()
+
+
+async def on_volume(function: Callable[[], T], folder: Location, timeout: float) -> T:
+    """Make a blocking call on a folder, which hangs for good if it is on a network volume that has gone."""
+    try:
+        async with asyncio.timeout(timeout):
+            return await in_thread(function)
+    except TimeoutError:
+        problem = f"Reading {folder} has hung for {timeout:.0f} s."
+        remedy = "Check the volume's server and the node's log, or raise --timeout."
+        raise ModelstageError(Reason.STORE_STALLED, problem, remedy, uri=str(folder)) from None
 
 
 def note_retry(error: ModelstageError, progress: Progress) -> None:

@@ -14,6 +14,7 @@ from modelstage.staging.request import StageRequest
 from modelstage.staging.suggestions import no_model
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
+from modelstage.stores.retry import on_volume
 from modelstage.stores.sources import is_hub_name, is_uri, parse_location, parse_source
 from modelstage.system.files import try_lock
 from modelstage.system.tasks import in_thread
@@ -22,15 +23,15 @@ from modelstage_vllm.engine.header_cache import open_cached
 
 async def fetched_model(model: StrPath, options: Options, *, wait: bool) -> StagedModel | None:
     """None if `model` is a source to stage. That is decided once, so a folder is never taken half copied."""
-    folder = parse_location(model).path
-    if folder is None:
+    location = parse_location(model)
+    if (folder := location.path) is None:
         return None
-    expected = (
-        wait and not is_uri(model) and not is_hub_name(model) and await in_thread(lambda: _is_vacant(folder))
+    may_wait = wait and not is_uri(model) and not is_hub_name(model)
+    # In this order, because a fetcher makes its own folder before it moves the first file in.
+    vacant, has_fetcher = await on_volume(
+        lambda: (_is_vacant(folder), _shows_a_fetcher(folder)), location, options.timeout
     )
-    # Looked at second: a fetcher makes its own folder before it moves the first file in.
-    has_fetcher = await in_thread(lambda: _shows_a_fetcher(folder))
-    if not (expected or has_fetcher):
+    if not (has_fetcher or (vacant and may_wait)):
         return None
     deadline = time.monotonic() + options.timeout
     announced = False

@@ -1,6 +1,8 @@
+import re
+
 import pytest
 
-from testbed.checkpoints import checkpoint
+from testbed.checkpoints import checkpoint, write_files
 from testbed.process import modelstage
 
 
@@ -21,3 +23,9 @@ def test_bench_prints_settings_that_the_stream_accepts(bucket):
 def test_a_device_that_is_not_there_is_named(bucket):
     result = modelstage("bench", bucket.upload(checkpoint()), "--device", "cuda:99", env=bucket.store.env)
     assert (result.code, result.reason) == (2, "bad_setting")
+
+
+@pytest.mark.slow
+def test_a_folder_has_only_its_read_buffer_to_tune(tmp_path):
+    result = modelstage("bench", write_files(checkpoint(), tmp_path), timeout=300)
+    assert re.findall(r"export (\w+)=", result.stdout) == ["RUNAI_STREAMER_MEMORY_LIMIT"], result

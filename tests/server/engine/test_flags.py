@@ -63,3 +63,28 @@ def test_a_draft_is_replaced_in_each_of_vllms_forms(tmp_path):
     flags = rewritten("--config", str(tmp_path / "c.yaml"))
     assert json.loads(flags.value("speculative-config")) == expected
     assert flags.value("tokenizer") == "/tokenizer/t"
+
+
+def test_adapters_for_a_modality_are_replaced_too():
+    flags = rewritten("--default-mm-loras", json.dumps({"audio": "s3://a", "image": "org/hub"}))
+    assert flags.members("default-mm-loras") == {"audio": "/adapter/a", "image": "org/hub"}
+
+
+def test_what_names_no_companion_is_left_as_typed():
+    line = ["--lora-modules", "{broken", "bare", '{"name":  "x"}', "-sc", "None", "--tokenizer=org/hub"]
+    assert rewritten(*line).arguments == line
+
+
+@pytest.mark.parametrize(
+    ("line", "ranks"),
+    [
+        ("", 1),
+        ("-tp 8", 8),
+        ("-tp 8 -pp 2 -n 2", 8),
+        ("-tp 2 -dp 4", 8),
+        ("-tp 2 -dp 8 -dpl 2", 4),
+        ("-dp 16 -n 2", 8),
+    ],
+)
+def test_the_ranks_that_share_a_pod_are_counted(line, ranks):
+    assert Flags(line.split()).local_ranks == ranks

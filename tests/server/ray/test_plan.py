@@ -9,7 +9,7 @@ import pytest
 
 from modelstage import ModelstageError, StagedModel, stage
 from modelstage_vllm.ray.plan import make_plan
-from testbed.checkpoints import checkpoint, read_files, shard_names, small_files
+from testbed.checkpoints import checkpoint, read_files, shard_names, small_files, write_files
 from testbed.process import run
 
 
@@ -142,3 +142,12 @@ def test_our_plugin_joins_a_list_of_allowed_plugins(uri, monkeypatch):
     assert make_plan(uri, {}, given).runtime_env == expected
     monkeypatch.setenv("VLLM_PLUGINS", "")
     assert make_plan(uri, {}, None).runtime_env == {"env_vars": {"VLLM_PLUGINS": "modelstage"}}
+
+
+def test_a_folder_that_every_node_has_is_staged_on_each_and_pinned(tmp_path):
+    source = write_files(checkpoint(), tmp_path / "tiny")
+    plan = make_plan(str(source), {}, None)
+    on_a_new_node(plan)
+    assert StagedModel.open(plan.model_source).manifest.source == source.as_uri()
+    write_files(checkpoint(shards=2), source)
+    assert refusal(on_a_new_node, plan).startswith("revision_mismatch")

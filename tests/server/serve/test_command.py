@@ -1,6 +1,5 @@
 """What `serve` does before vLLM has booted. tests/end_to_end has the rest."""
 
-import contextlib
 import json
 import os
 import signal
@@ -12,6 +11,7 @@ from modelstage import StagedModel
 from testbed.checkpoints import checkpoint, shard, shard_names, small_files
 from testbed.engine import engine_environment
 from testbed.process import MODELSTAGE, Process, free_port, modelstage, wait_until
+from tests.server.serve.launching import is_gone, launched, loader_options, refused
 from tests.support import accounts
 from tests.support.pod import scrape, with_read_only
 
@@ -27,35 +27,6 @@ def env(bucket):
 def dest(bucket, env, tmp_path):
     assert modelstage("fetch", bucket.upload(checkpoint(), "org/tiny"), tmp_path / "model", env=env).code == 0
     return tmp_path / "model"
-
-
-@contextlib.contextmanager
-def launched(command, env):
-    """The supervisor, and the arguments and environment that it gave vLLM."""
-    with Process(command, env=env) as process:
-        child = Path(f"/proc/{process.wait_for_event('vllm_started')['pid']}")
-        # Popen returns while both are still empty. The kernel fills in the environment last.
-        environ = wait_until((child / "environ").read_text, process=process, what="the exec to finish")
-        variables = dict(item.split("=", 1) for item in environ.split("\0")[:-1])
-        descriptor = (child / "cmdline").read_text().split("\0")[-2]
-        arguments, later = json.loads(Path(f"/proc/{process.pid}/fd/{descriptor}").read_text())
-        yield process, arguments, variables | later
-
-
-def loader_options(arguments):
-    return json.loads(arguments[arguments.index("--model-loader-extra-config") + 1])["modelstage"]
-
-
-def refused(result):
-    assert not result.named("vllm_started")
-    assert all(is_gone(event["pid"]) for event in result.named("vllm_importing"))
-    return result.code, result.reason
-
-
-def is_gone(pid):
-    with contextlib.suppress(FileNotFoundError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
-    return True
 
 
 def test_vllm_gets_the_models_name_our_plugin_and_every_other_flag(dest, env):
@@ -184,6 +155,7 @@ def test_what_cannot_work_is_refused_before_vllm_boots(minio, dest, bucket, env)
     assert serve(dest, VLLM_WORKER_MULTIPROC_METHOD="forkserver") == (2, "bad_setting")
     assert serve("--port", 1, dest) == (2, "bad_setting")
     assert serve(dest, "--model-loader-extra-config", '{"memory_limit": 10}') == (2, "memory_too_small")
+    assert serve(dest, "--model-loader-extra-config", "{concurrency: 4}") == (2, "bad_setting")
     assert serve(adapter) == (4, "wrong_kind")
     assert serve(bucket.upload(small_files() | parts, "parts"), "-tp", 4) == (4, "rank_mismatch")
     (dest / "config.json").write_text("{}")

@@ -20,6 +20,7 @@ from testbed.checkpoints import (
     shard_names,
     small_files,
     tensor_hashes,
+    write_files,
 )
 
 
@@ -107,3 +108,14 @@ def test_an_abandoned_stream_does_not_spoil_the_next(model):
     next(first)
     first.close()
     assert hash_tensors(stream_model(model.staged)) == tensor_hashes(model.files)
+
+
+def test_a_stream_walks_the_credential_chain_once(model, bucket, home, monkeypatch):
+    keys = bucket.store.credentials
+    answer = json.dumps({"Version": 1, "AccessKeyId": keys.access_key, "SecretAccessKey": keys.secret_key})
+    write_files({"helper.sh": f"echo >>{home}/calls; echo '{answer}'".encode()}, home)
+    write_files({".aws/config": f"[default]\ncredential_process = sh {home}/helper.sh\n".encode()}, home)
+    for name in keys.env:
+        monkeypatch.delenv(name, raising=False)
+    assert hash_tensors(stream_model(model.staged)) == tensor_hashes(model.files)
+    assert (home / "calls").read_text() == "\n"

@@ -16,7 +16,7 @@ from modelstage.model.listing import Page, StoredObject
 from modelstage.stores.folder import files
 from modelstage.stores.folder.diagnosis import explain_os_error
 from modelstage.stores.interface import SOURCE_CHANGED_REMEDY, Probe, Store, StreamerAccess
-from modelstage.stores.retry import RetryBudget
+from modelstage.stores.retry import RetryBudget, on_volume
 from modelstage.system.files import make_folder, replacing
 from modelstage.system.sizes import MIB
 from modelstage.system.tasks import gather_or_cancel, in_thread
@@ -114,15 +114,7 @@ class FolderStore(Store):
             budget = RetryBudget(self._timeout, self._progress)
             while True:
                 try:
-                    async with asyncio.timeout(self._timeout):
-                        return await in_thread(attempt)
-                except TimeoutError:
-                    raise ModelstageError(
-                        Reason.STORE_STALLED,
-                        f"Reading /{key} has hung for {self._timeout:.0f} s.",
-                        "Check the volume's server and the node's log, or raise --timeout.",
-                        uri=self.uri(key),
-                    ) from None
+                    return await on_volume(attempt, self._location, self._timeout)
                 except ModelstageError as error:
                     if once:
                         raise
