@@ -4,9 +4,10 @@ import os
 from pathlib import Path
 from typing import Unpack
 
+from modelstage.errors import ModelstageError, Reason
 from modelstage.options import Options, StageOptions, StrPath
 from modelstage.staged import StagedModel
-from modelstage.stores.sources import parse_source
+from modelstage.stores.sources import is_uri, parse_source
 from modelstage.system.tasks import run_blocking
 
 
@@ -30,6 +31,10 @@ async def stage_async(
     from modelstage.status.progress import Progress
 
     settings = Options.read(options)
-    request = StageRequest.of(parse_source(src), settings)
+    if dest is not None and is_uri(dest):
+        raise ModelstageError(
+            Reason.BAD_SETTING, "The destination is a URI.", "Give the path of a directory."
+        )
+    request = StageRequest.for_model(parse_source(src), settings)
     folder = default_destination(request, settings) if dest is None else Path(os.path.abspath(dest))
     return await stage_model(request, folder, Progress())

@@ -74,7 +74,7 @@ class Reason(Enum):
         return self.exit_code == 5
 
 
-class Facts(TypedDict, total=False):
+class ErrorFacts(TypedDict, total=False):
     """What a failure's text says, for programs. Each is there only where it applies."""
 
     uri: str
@@ -89,12 +89,12 @@ class Facts(TypedDict, total=False):
 class ModelstageError(Exception):
     """What failed and what to do about it. The text is one line, with no secret in it."""
 
-    def __init__(self, reason: Reason, problem: str, remedy: str, **facts: Unpack[Facts]) -> None:
+    def __init__(self, reason: Reason, problem: str, remedy: str, **facts: Unpack[ErrorFacts]) -> None:
         self.reason = reason
         self.problem = safe_text(problem)
         self.remedy = safe_text(remedy)
         self.facts = cast(
-            Facts, {k: safe_text(v) if isinstance(v, str) else v for k, v in facts.items() if v}
+            ErrorFacts, {k: safe_text(v) if isinstance(v, str) else v for k, v in facts.items() if v}
         )
         super().__init__(f"{reason.slug}: {self.message}")
 
@@ -102,7 +102,7 @@ class ModelstageError(Exception):
     def message(self) -> str:
         return f"{self.problem} {self.remedy}"
 
-    def replace(self, problem: str = "", remedy: str = "", **facts: Unpack[Facts]) -> "ModelstageError":
+    def replace(self, problem: str = "", remedy: str = "", **facts: Unpack[ErrorFacts]) -> "ModelstageError":
         """The same failure in other words, or with more facts."""
         return ModelstageError(
             self.reason, problem or self.problem, remedy or self.remedy, **self.facts | facts

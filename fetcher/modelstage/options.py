@@ -188,7 +188,7 @@ def variable_of(name: str) -> str:
     return "MODELSTAGE_" + name.upper()
 
 
-def switch(name: str) -> bool | None:
+def bool_variable(name: str) -> bool | None:
     """A true-or-false variable that is no option of ours. None if it is unset."""
     value = variable(name)
     try:

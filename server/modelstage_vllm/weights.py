@@ -32,7 +32,7 @@ def stream_weights(
     # Late, because every vLLM process imports this package.
     from modelstage.status.progress import Progress
     from modelstage_vllm.engine.prepare import prepare_model
-    from modelstage_vllm.streaming.devices import settings_for
+    from modelstage_vllm.streaming.settings import settings_for
 
     how = settings_for(
         str(device),

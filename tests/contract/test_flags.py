@@ -77,6 +77,7 @@ def test_engine_args_are_vllms_and_hide_none_of_them(staged):
     "theirs",
     [
         ["--model-loader-extra-config", '{"concurrency": 4}'],
+        ["--model-loader-extra", '{"concurrency": 4}'],
         ["--model_loader_extra_config.concurrency=4"],
         [
             "--model-loader-extra-config",

@@ -11,6 +11,7 @@ import pytest
 from modelstage import ModelstageError, Reason, StagedModel, stage, stage_async
 from testbed import faults
 from testbed.process import run
+from tests.fetcher.confinement import needs_root
 from tests.fetcher.outcomes import on_disk, staged_form
 
 
@@ -68,3 +69,13 @@ def test_staging_imports_no_ml_library(uri, relay, dest):
     result = run([sys.executable, "-c", code], env=relay.env)
     assert result.code == 0, result
     assert not {"torch", "vllm", "numpy", "transformers", "modelstage_vllm"} & set(result.stdout.split())
+
+
+@needs_root
+def test_a_temporary_folder_that_another_user_made_is_not_used(uri, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", os.devnull)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    (tmp_path / "modelstage-0").mkdir()
+    os.chown(tmp_path / "modelstage-0", 54321, 0)
+    with pytest.raises(ModelstageError, match=r"^volume_unwritable: .* belongs to another user"):
+        stage(uri)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from modelstage import ModelstageError, Reason, StagedModel
+from modelstage import ModelstageError, Reason, StagedModel, stage
 from modelstage.options import OPTION_NAMES, StreamOptions
 from modelstage_vllm import compat, engine_args
 from testbed.checkpoints import checkpoint, shard, write_files
@@ -101,3 +101,11 @@ def test_every_option_of_the_python_api_is_a_typed_keyword():
 
 def test_an_option_of_the_commands_is_still_accepted_and_kept_from_vllm(uri):
     assert engine_args(uri, grace_period=5, head_start="0") == engine_args(uri)
+
+
+def test_a_staged_companion_is_checked_where_it_is(uri, bucket, tmp_path):
+    draft = stage(bucket.upload(checkpoint(seed=1), "draft"), tmp_path / "draft")
+    assert engine_args(uri, spec_model=draft.path.as_uri())["spec_model"] == str(draft.path)
+    (draft.path / "config.json").write_text("{}")
+    with pytest.raises(ModelstageError, match=r"^stage_damaged"):
+        engine_args(uri, spec_model=str(draft.path))

@@ -46,6 +46,13 @@ class MemoryLimit:
         self._folder = Path(tempfile.mkdtemp(dir=parent, prefix="test-"))
         (self._folder / "memory.limit_in_bytes").write_text(str(limit))
 
+    def leave_free(self, size: int) -> None:
+        """Lower the limit to this much above what cannot be reclaimed."""
+        stat = dict(map(str.split, (self._folder / "memory.stat").read_text().splitlines()))
+        cache = int(stat["inactive_file"]) + int(stat["active_file"])
+        used = int((self._folder / "memory.usage_in_bytes").read_text()) - cache
+        (self._folder / "memory.limit_in_bytes").write_text(str(used + size))
+
     def around(self, command: list[object]) -> list[object]:
         return ["sh", "-c", 'echo $$ > "$0" && exec "$@"', self._folder / "cgroup.procs", *command]
 

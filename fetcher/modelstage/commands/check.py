@@ -16,7 +16,7 @@ from modelstage.model.small_files import bytes_to_check, check_small_files
 from modelstage.options import Options
 from modelstage.staged import ShardRead
 from modelstage.staging.request import StageRequest
-from modelstage.staging.resolve import ResolvedModel, confirm_unchanged, located, resolve_model
+from modelstage.staging.resolve import ResolvedModel, confirm_unchanged, errors_in_folder, resolve_model
 from modelstage.status.progress import Progress
 from modelstage.stores.interface import Store
 from modelstage.stores.location import Location
@@ -45,7 +45,7 @@ _STEP_OF = {
 async def check(text: str, given: dict[str, Any], streamer_read: StreamerRead) -> Report:
     report = Report()
     try:
-        request = StageRequest.of(parse_source(text), Options.read(given))
+        request = StageRequest.for_model(parse_source(text), Options.read(given))
         report.source = str(request.source)
         report.passed("settings", f"endpoint {request.connection.url}" if request.connection else "a folder")
         async with request.open_store(Progress()) as store:
@@ -114,7 +114,7 @@ async def _check_files(report: Report, store: Store, model: ResolvedModel) -> No
             limits.check(header_bytes, limits.MAX_TOTAL_HEADER_BYTES, "header bytes in auxiliary weights")
             starts[path] += await store.read(stored, len(starts[path]), length)
 
-    with located(store, model.folder):
+    with errors_in_folder(store, model.folder):
         await gather_or_cancel(map(read_start, plan.files))
         await confirm_unchanged(store, model)
         report.warnings += check_small_files(plan, lambda path, count: starts[path][:count])

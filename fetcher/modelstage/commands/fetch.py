@@ -11,7 +11,7 @@ from modelstage.options import Options
 from modelstage.pieces.head_start import run_head_start
 from modelstage.staged import StagedModel
 from modelstage.staging.request import StageRequest
-from modelstage.staging.reuse import staged_model
+from modelstage.staging.reuse import find_staged_model
 from modelstage.staging.stage import stage_model
 from modelstage.status.logs import log
 from modelstage.status.monitor import monitored
@@ -79,9 +79,9 @@ async def _run(pairs: list[tuple[Location, Path]], options: Options, progress: P
 async def _stage(
     source: Location, dest: Path, options: Options, progress: Progress, *, first: bool
 ) -> StagedModel:
-    request = StageRequest.of(source, options, pinned=first)
+    request = StageRequest.for_model(source, options, pinned=first)
     # vLLM may be running on a sidecar's files, and the store may be down: neither may disturb the other.
-    if options.sidecar and (model := await in_thread(lambda: staged_model(request, dest))):
+    if options.sidecar and (model := await in_thread(lambda: find_staged_model(request, dest))):
         log.info("adopted", source=model.manifest.source, dest=dest, revision=model.revision)
         return model
     return await stage_model(request, dest, progress)

@@ -14,7 +14,6 @@ from modelstage.model.skip_rules import (
     Selection,
     filter_listing,
     is_pickle,
-    marks_a_model,
 )
 
 Kind = Literal["model", "presharded", "adapter", "tokenizer"]
@@ -51,9 +50,13 @@ def has_tokenizer(paths: Iterable[str]) -> bool:
     return any(_TOKENIZER.fullmatch(path) for path in paths)
 
 
-def shows_a_model(name: str) -> bool:
-    """Whether a folder with this entry is meant as a model, sound or not, or is a Hugging Face cache."""
-    return marks_a_model(name) or name == "snapshots" or bool(_UNSTREAMABLE.fullmatch(name))
+def is_weights(name: str) -> bool:
+    """Whether a folder with this entry holds a model, sound or not, or is a Hugging Face cache."""
+    return (
+        name.endswith(".safetensors")
+        or name in (HF_INDEX, "snapshots")
+        or bool(_UNSTREAMABLE.fullmatch(name))
+    )
 
 
 def choose_layout(listing: Listing, selection: Selection, *, tokenizer: bool = False) -> Layout | None:

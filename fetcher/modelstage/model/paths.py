@@ -6,6 +6,7 @@ from modelstage.errors import ModelstageError, Reason
 
 MANIFEST_NAME = "modelstage.json"
 WORK_FOLDER = ".modelstage"
+JOURNAL = f"{WORK_FOLDER}/owned.json"
 _MAX_NAME_BYTES = 255
 _NO_FILE_NAME = re.compile("[\\0\\ud800-\\udfff]")  # A name that is not UTF-8 arrives as surrogates.
 

@@ -15,7 +15,7 @@ from modelstage.errors import as_failure, volume_errors
 from modelstage.model.listing import StoredObject
 from modelstage.options import Options
 from modelstage.pieces.budget import LOW_MEMORY, buffer_size
-from modelstage.pieces.layout import PIECE, piece_name, pieces_in
+from modelstage.pieces.naming import PIECE, piece_name, pieces_in
 from modelstage.staged import StagedModel
 from modelstage.status.control import head_start_declined, loads_of
 from modelstage.status.logs import log

@@ -16,7 +16,7 @@ import msgspec
 
 from modelstage.errors import ModelstageError, Reason, volume_errors
 from modelstage.manifest import Manifest, read_manifest
-from modelstage.model.paths import MANIFEST_NAME, WORK_FOLDER, is_ours, is_safe
+from modelstage.model.paths import JOURNAL, MANIFEST_NAME, WORK_FOLDER, is_ours, is_safe
 from modelstage.staged import StagedModel, is_intact
 from modelstage.status.logs import log
 from modelstage.system.files import (
@@ -36,7 +36,7 @@ class Destination:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.scratch = path / WORK_FOLDER / "incoming"
-        self._journal = path / WORK_FOLDER / "owned.json"
+        self._journal = path / JOURNAL
         try:
             self.previous: StagedModel | None = StagedModel(path, read_manifest(path))
         except ModelstageError as error:
@@ -141,17 +141,15 @@ class Destination:
         )
 
 
-def refuse_overlap(source: Path, dest: Path) -> None:
+def refuse_inside(source: Path, *written: Path | None) -> None:
     """The source is never written to. Folders are compared by identity, as one may be mounted twice."""
-    for inner, outer in ((dest, source), (source, dest)):
-        inner = Path(os.path.realpath(inner))
-        for folder in (inner, *inner.parents):
+    for place in (Path(os.path.realpath(path)) for path in written if path):
+        for folder in (place, *place.parents):
             with contextlib.suppress(OSError):
-                if folder.samefile(outer):
+                if folder.samefile(source):
+                    problem = f"{place} would be written to, but lies within the source {source}."
                     raise ModelstageError(
-                        Reason.DESTINATION_CONFLICT,
-                        f"The destination {dest} overlaps the source {source}, which is never written to.",
-                        "Stage into another directory, or choose one with --cache-dir.",
+                        Reason.DESTINATION_CONFLICT, problem, "Choose a directory outside it."
                     )
 
 

@@ -27,7 +27,9 @@ class StageRequest:
     tokenizer: bool = False
 
     @classmethod
-    def plain(cls, source: Location, options: Options, known: Connection | None = None) -> "StageRequest":
+    def for_source(
+        cls, source: Location, options: Options, known: Connection | None = None
+    ) -> "StageRequest":
         """Without the options that speak of the main model alone: its pin and its choice of files."""
         connection = connection_for(source, options, known)
         return cls(
@@ -38,7 +40,7 @@ class StageRequest:
         )
 
     @classmethod
-    def of(cls, source: Location, options: Options, *, pinned: bool = True) -> "StageRequest":
+    def for_model(cls, source: Location, options: Options, *, pinned: bool = True) -> "StageRequest":
         selection = Selection(
             include=options.include,
             exclude=options.exclude + kserve.patterns("STORAGE_IGNORE_PATTERNS"),
@@ -47,13 +49,13 @@ class StageRequest:
             ignore_index=options.ignore_index,
         )
         pin = options.expect_revision if pinned else None
-        return dataclasses.replace(cls.plain(source, options), selection=selection, expect_revision=pin)
+        return dataclasses.replace(cls.for_source(source, options), selection=selection, expect_revision=pin)
 
     @classmethod
-    def again(cls, manifest: Manifest, options: Options, *, pinned: bool) -> "StageRequest":
+    def from_manifest(cls, manifest: Manifest, options: Options, *, pinned: bool) -> "StageRequest":
         """For what was staged before: the same revision if `pinned`, else whatever is there now."""
         return dataclasses.replace(
-            cls.plain(manifest.location, options, manifest.connection),
+            cls.for_source(manifest.location, options, manifest.connection),
             selection=manifest.selection,
             # It may have been staged with a larger limit than this process has.
             max_staged_size=options.max_staged_size + sum(file.size for file in manifest.files.values()),

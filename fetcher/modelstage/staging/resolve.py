@@ -17,10 +17,10 @@ from modelstage.staged import ShardRead, StagedModel, read_intact, shard_read
 from modelstage.staging.headers import read_plan
 from modelstage.staging.listing import list_model, list_tree
 from modelstage.staging.request import StageRequest
-from modelstage.staging.reuse import staged_file
+from modelstage.staging.reuse import find_staged_file
 from modelstage.staging.suggestions import no_model
 from modelstage.stores.connection import Connection
-from modelstage.stores.interface import SOURCE_CHANGED_REMEDY, Store
+from modelstage.stores.interface import Store, source_changed
 from modelstage.stores.location import Location
 from modelstage.system.sizes import format_size
 from modelstage.system.tasks import gather_or_cancel
@@ -76,10 +76,10 @@ async def resolve_model(
     on_layout(layout, folder)
 
     def on_disk(path: str, stored: StoredObject) -> bytes | None:
-        staged = staged_file(request, earlier, path, stored)
+        staged = find_staged_file(request, earlier, path, stored)
         return read_intact(earlier.path / path, staged) if staged and earlier else None
 
-    with located(store, folder):
+    with errors_in_folder(store, folder):
         try:
             plan, index = await read_plan(store, layout, on_disk)
         except ModelstageError as error:
@@ -102,7 +102,7 @@ async def confirm_unchanged(store: Store, model: ResolvedModel) -> None:
     )
     if changed := sorted({path for path, _ in before ^ after}):
         problem = f"{model.folder} changed while it was being read: {abbreviate(changed)}."
-        raise ModelstageError(Reason.SOURCE_CHANGED, problem, SOURCE_CHANGED_REMEDY, uri=str(model.folder))
+        raise source_changed(problem, str(model.folder))
 
 
 async def current_revision(store: Store, request: StageRequest, staged: StagedModel) -> str:
@@ -115,7 +115,7 @@ async def current_revision(store: Store, request: StageRequest, staged: StagedMo
     else:
         layout = await _layout(store, request, folder, listing)
         objects = layout.files | layout.candidates
-        same = all(staged_file(request, staged, *item) for item in objects.items())
+        same = all(find_staged_file(request, staged, *item) for item in objects.items())
         if not same or objects.keys() != staged.manifest.files.keys():
             return (await resolve_model(store, request, staged)).plan.revision
     await gather_or_cancel(store.probe(shard.stored) for shard in staged.manifest.shards.values())
@@ -123,7 +123,7 @@ async def current_revision(store: Store, request: StageRequest, staged: StagedMo
 
 
 @contextlib.contextmanager
-def located(store: Store, folder: Location) -> Iterator[None]:
+def errors_in_folder(store: Store, folder: Location) -> Iterator[None]:
     """The planner knows only relative paths. Say where they are."""
     try:
         yield
@@ -135,7 +135,7 @@ def located(store: Store, folder: Location) -> Iterator[None]:
 
 
 async def _layout(store: Store, request: StageRequest, folder: Location, listing: Listing) -> Layout:
-    with located(store, folder):
+    with errors_in_folder(store, folder):
         layout = choose_layout(listing, request.selection, tokenizer=request.tokenizer)
     if layout is None:
         raise await no_model(store, folder)

@@ -9,7 +9,7 @@ from modelstage.staged import StagedModel
 from modelstage.staging.request import StageRequest
 
 
-def staged_model(request: StageRequest, dest: Path) -> StagedModel | None:
+def find_staged_model(request: StageRequest, dest: Path) -> StagedModel | None:
     """The intact model in `dest`, if this request may have made it. The store is not asked."""
     try:
         staged = StagedModel.open(dest)
@@ -21,7 +21,7 @@ def staged_model(request: StageRequest, dest: Path) -> StagedModel | None:
     return staged if same and staged.revision.startswith(request.expect_revision or "") else None
 
 
-def staged_file(
+def find_staged_file(
     request: StageRequest, earlier: StagedModel | None, path: str, stored: StoredObject
 ) -> StagedFile | None:
     """An earlier run's record of this very object. Its file may since have been damaged."""

@@ -12,14 +12,14 @@ from modelstage.model.listing import StoredObject
 from modelstage.model.plan import Plan
 from modelstage.model.small_files import check_small_files
 from modelstage.staged import StagedModel, is_intact
-from modelstage.staging.destination import Destination, locked_destination, refuse_overlap
+from modelstage.staging.destination import Destination, locked_destination, refuse_inside
 from modelstage.staging.request import StageRequest
-from modelstage.staging.resolve import ResolvedModel, confirm_unchanged, located, resolve_model
-from modelstage.staging.reuse import staged_file
+from modelstage.staging.resolve import ResolvedModel, confirm_unchanged, errors_in_folder, resolve_model
+from modelstage.staging.reuse import find_staged_file
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.stores.interface import Store
-from modelstage.stores.retry import note_retry, on_volume
+from modelstage.stores.retry import call_with_deadline, note_retry
 from modelstage.system.files import add_permissions
 from modelstage.system.tasks import gather_or_cancel, in_thread
 
@@ -29,7 +29,9 @@ _OPEN_FILES = 32
 
 async def stage_model(request: StageRequest, dest: Path, progress: Progress) -> StagedModel:
     if folder := request.source.path:
-        await on_volume(lambda: refuse_overlap(folder, dest), request.source, request.timeout)
+        await call_with_deadline(
+            lambda: refuse_inside(folder, dest, progress.state_dir), request.source, request.timeout
+        )
     async with locked_destination(dest) as destination, request.open_store(progress) as store:
         for attempt in range(1, _ATTEMPTS):
             try:
@@ -54,6 +56,8 @@ async def _stage(
     progress.enter("staging")
 
     plan = model.plan
+    if folder := request.source.path:  # It may lie within the destination.
+        refuse_inside(folder, *{(destination.path / path).parent for path in plan.objects})
     files = await in_thread(lambda: _reusable(model, destination))
     in_hand = model.index | {path: shard.header.raw for path, shard in plan.shards.items()}
     wanted = {path: stored for path, stored in plan.objects.items() if path not in files}
@@ -72,7 +76,7 @@ async def _stage(
 
     await gather_or_cancel(map(receive, wanted))
     await confirm_unchanged(store, model)
-    with located(store, model.folder):
+    with errors_in_folder(store, model.folder):
         warnings = plan.warnings + await in_thread(lambda: check_small_files(plan, read))
     manifest = destination.publish(model.manifest(files), incoming)
 
@@ -96,7 +100,7 @@ def _reusable(model: ResolvedModel, destination: Destination) -> dict[str, Stage
     found, plan = {}, model.plan
     for path, stored in plan.objects.items():
         size = len(plan.shards[path].header.raw) if path in plan.shards else stored.size
-        staged = staged_file(model.request, destination.previous, path, stored)
+        staged = find_staged_file(model.request, destination.previous, path, stored)
         if staged and staged.size == size and is_intact(destination.path / path, staged):
             found[path] = staged
     return found

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from modelstage.errors import Facts, ModelstageError, Reason
+from modelstage.errors import ErrorFacts, ModelstageError, Reason
 
 FETCHER = "fetcher"
 SERVER = "server"
@@ -23,7 +23,7 @@ class Failure(msgspec.Struct):
     remedy: str
     at: float
     final: bool
-    facts: Facts = {}
+    facts: ErrorFacts = {}
 
     @classmethod
     def of(cls, error: ModelstageError, *, final: bool = True) -> "Failure":

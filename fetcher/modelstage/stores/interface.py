@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Self
 
+from modelstage.errors import ModelstageError, Reason
 from modelstage.model.listing import Page, StoredObject
 from modelstage.options import Options
 from modelstage.status.progress import Progress
@@ -15,6 +16,10 @@ from modelstage.stores.connection import Connection
 from modelstage.stores.location import Location
 
 SOURCE_CHANGED_REMEDY = "Wait for the upload to finish and start again. Give each revision its own folder."
+
+
+def source_changed(problem: str, uri: str = "") -> ModelstageError:
+    return ModelstageError(Reason.SOURCE_CHANGED, problem, SOURCE_CHANGED_REMEDY, uri=uri)
 
 
 class Probe(NamedTuple):

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.options import switch
+from modelstage.options import bool_variable
 from modelstage.system.environment import clean, variable
 
 
@@ -42,7 +42,7 @@ def ca_bundle() -> str | None:
 
 
 def refuse_confidential_models() -> None:
-    if switch("CONFIDENTIAL_ENABLED"):
+    if bool_variable("CONFIDENTIAL_ENABLED"):
         raise ModelstageError(
             Reason.BAD_SETTING,
             "CONFIDENTIAL_ENABLED is set, but encrypted weights cannot be streamed.",

@@ -77,7 +77,7 @@ class RequestDeadline:
         self.answered()
 
 
-async def on_volume(function: Callable[[], T], folder: Location, timeout: float) -> T:
+async def call_with_deadline(function: Callable[[], T], folder: Location, timeout: float) -> T:
     """Make a blocking call on a folder, which hangs for good if it is on a network volume that has gone."""
     try:
         async with asyncio.timeout(timeout):

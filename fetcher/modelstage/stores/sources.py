@@ -13,7 +13,7 @@ from modelstage.system.environment import clean
 _URI = re.compile(r".*://|(s3[an]?|file):/|arn:aws", re.IGNORECASE | re.DOTALL)
 _FILE_URI = re.compile(r"file:(?://(?:localhost)?|(?!//))(/.*)", re.IGNORECASE | re.DOTALL)
 _NO_PATH = re.compile("[\\0\\ud800-\\udfff]")  # An argument that is not UTF-8 arrives as surrogates.
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.@:-]*")
 _FROM_THE_HUB = (
     "modelstage does not download from the Hugging Face Hub: run `hf download ORG/NAME --local-dir DIR`, "
     "and name DIR or upload it to a bucket."
@@ -24,7 +24,7 @@ _ADVICE = {
     "and --endpoint-url https://storage.googleapis.com.",
     r"(pvc|oci)://.*": "Mount it as a volume, and name the folder.",
     r"file:.*": "Write file:///FULL/PATH, with three slashes.",
-    r"\w[\w.-]*(/[\w.-]+)?": f"{_FROM_THE_HUB} For a bucket, write s3://BUCKET/FOLDER.",
+    r"\w[\w.-]*(/[\w.@:-]+)?": f"{_FROM_THE_HUB} For a bucket, write s3://BUCKET/FOLDER.",
     r".*": "Write s3://BUCKET/FOLDER or the path of a folder. "
     "The store's address belongs in --endpoint-url or AWS_ENDPOINT_URL.",
 }
@@ -40,7 +40,9 @@ def parse_location(given: StrPath) -> Location:
     text = _text(given)
     uri = _FILE_URI.fullmatch(text)
     path = unquote(uri[1], errors="surrogateescape") if uri else "" if is_uri(text) else text
-    if path and not _NO_PATH.search(path := os.path.abspath(os.path.expanduser(path))):
+    if path and not _NO_PATH.search(path):
+        # After a symbolic link, only the file system knows where `..` leads.
+        path = (os.path.realpath if ".." in path.split("/") else os.path.abspath)(os.path.expanduser(path))
         return Location(FILE, "", f"{path}/".lstrip("/"))
     if location := parse_s3_uri(text):
         return location

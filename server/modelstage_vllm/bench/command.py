@@ -81,7 +81,7 @@ async def bench(src: str, options: Options, *, device: str, sample: int) -> None
 
 
 async def _plan(src: str, options: Options, device: str, sample: int) -> tuple[StreamJob, float]:
-    request = StageRequest.of(parse_source(src), options)
+    request = StageRequest.for_model(parse_source(src), options)
     async with request.open_store(Progress()) as store:
         model = await resolve_model(store, request)
         reads = []

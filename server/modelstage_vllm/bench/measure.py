@@ -14,9 +14,9 @@ from modelstage.manifest import Manifest
 from modelstage.staged import ShardRead
 from modelstage.status.records import Failure
 from modelstage_vllm import compat
+from modelstage_vllm.streaming.stalls import MIN_RATE
 
 _IMPORT_SECONDS = 60.0  # For torch, from a cold disk.
-_MIN_RATE = 1e6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +44,7 @@ class Measurement:
 
 async def measure_stream(job: StreamJob, environment: Mapping[str, str] | None = None) -> Measurement:
     size = sum(tensor.size for read in job.reads for tensor in read.tensors)
-    allowed = _IMPORT_SECONDS + job.timeout + size / _MIN_RATE
+    allowed = _IMPORT_SECONDS + job.timeout + size / MIN_RATE
     pipe = asyncio.subprocess.PIPE
     child = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "modelstage_vllm.bench.worker"),

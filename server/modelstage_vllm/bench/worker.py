@@ -14,7 +14,7 @@ from modelstage.errors import as_failure
 from modelstage.status.progress import Progress
 from modelstage.status.records import Failure
 from modelstage_vllm.bench.measure import Measurement, StreamJob
-from modelstage_vllm.streaming.devices import settings_for
+from modelstage_vllm.streaming.settings import settings_for
 from modelstage_vllm.streaming.stream import stream_tensors
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from modelstage.errors import ModelstageError, Reason
+from modelstage_vllm.engine.names import EXTRA_CONFIG_FLAG
 from modelstage_vllm.engine.setup import expected_local_ranks
 
 _SHORT = {
@@ -89,7 +90,6 @@ class Flags:
         raise ModelstageError(Reason.BAD_SETTING, f"--{name} is not a JSON object.", "Correct its value.")
 
     def replace(self, name: str, values: list[str]) -> None:
-        """It goes first, so that a spelling which only vLLM understands still wins."""
         self._groups = [[f"--{name}", *values], *(g for g in self._groups if _parse(g)[0] != name)]
 
     def replace_member(self, name: str, key: str, value: Any) -> None:
@@ -107,6 +107,10 @@ def _parse(group: list[str]) -> tuple[str, list[str]]:
     flag, equals, value = group[0].partition("=")
     head, dot, keys = flag.partition(".")
     name = _SHORT.get(head) or head.lstrip("-").replace("_", "-")
+    if name.startswith(
+        "model-l"
+    ):  # vLLM takes abbreviations, and this is the one flag that we always add to.
+        name = EXTRA_CONFIG_FLAG
     return name + dot + keys, [value, *group[1:]] if equals else group[1:]
 
 

@@ -12,17 +12,17 @@ from modelstage.status.progress import Progress
 from modelstage.stores.sources import is_uri, parse_location, parse_source
 from modelstage.system.tasks import in_thread
 from modelstage_vllm.engine.model_checks import check_kind
-from modelstage_vllm.engine.waiting import fetched_model
+from modelstage_vllm.engine.wait_for_fetcher import wait_for_staged_model
 
 
 async def prepare_model(
     model: StrPath, options: Options, progress: Progress, *, wait: bool = True
 ) -> StagedModel:
     """Take what a fetcher stages there, or else stage it. Without `wait`, none is expected to begin."""
-    if staged := await fetched_model(model, options, wait=wait):
+    if staged := await wait_for_staged_model(model, options, wait=wait):
         check_revision(staged.revision, options.expect_revision, staged.path)
     else:
-        request = StageRequest.of(parse_source(model), options)
+        request = StageRequest.for_model(parse_source(model), options)
         staged = await stage_model(request, default_destination(request, options), progress)
     check_kind(staged, "model")
     return staged
@@ -41,7 +41,7 @@ async def prepare_companion(
     if folder and is_staged(folder):
         staged = await in_thread(lambda: StagedModel.open(folder))
     elif is_uri(name):
-        request = StageRequest.plain(parse_source(name), options, main.manifest.connection)
+        request = StageRequest.for_source(parse_source(name), options, main.manifest.connection)
         request = dataclasses.replace(request, tokenizer=kind == "tokenizer")
         staged = await stage_model(request, default_destination(request, options, kind), progress)
     else:

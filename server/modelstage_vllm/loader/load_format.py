@@ -19,7 +19,7 @@ from modelstage.system.environment import tidy_environment
 from modelstage_vllm.engine.header_cache import open_cached
 from modelstage_vllm.engine.model_checks import check_kind
 from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY
-from modelstage_vllm.loader import completeness, filters, presharded, sources
+from modelstage_vllm.loader import completeness, filters, presharded, weight_files
 from modelstage_vllm.loader.ranks import Ranks
 from modelstage_vllm.streaming.settings import StreamSettings
 
@@ -56,7 +56,7 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
         )
         if self._is_draft and not is_staged(model_config.model):
             # A draft from the Hub or from a disk inherits our load format, but is none of ours.
-            return sources.stock_loader(self.load_config).load_model(
+            return weight_files.stock_loader(self.load_config).load_model(
                 vllm_config, model_config, *args, **kwargs
             )
         # A draft lives on some ranks only, so it must enter no collective.
@@ -78,7 +78,7 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
                     for _ in weights:  # Only the stream's end shows that the shards did not change.
                         pass
                 if self._tracks and loaded is not None:
-                    stock = sources.stock_loader(self.load_config)
+                    stock = weight_files.stock_loader(self.load_config)
                     completeness.check(
                         staged, model, model_config, set(loaded), stock, strict=not self._is_draft
                     )
@@ -108,7 +108,7 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
                 reads = filters.needed(reads, model, model_config)
             return self._stream(staged, reads)
 
-        return sources.all_weights(staged, model, self.load_config, stream, draft=self._is_draft)
+        return weight_files.all_weights(staged, model, self.load_config, stream, draft=self._is_draft)
 
     def _streams_together(self, staged: StagedModel) -> bool:
         return bool(self._is_distributed) and self._ranks.together and staged.manifest.kind == "model"

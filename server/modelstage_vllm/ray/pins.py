@@ -8,7 +8,7 @@ from modelstage.manifest import check_revision
 from modelstage.options import Options
 from modelstage.staged import StagedModel
 from modelstage.staging.request import StageRequest
-from modelstage.staging.reuse import staged_model
+from modelstage.staging.reuse import find_staged_model
 from modelstage.staging.stage import stage_model
 from modelstage.status.progress import Progress
 from modelstage.system.tasks import in_thread
@@ -27,7 +27,7 @@ class PinnedModel:
     def of(cls, staged: StagedModel, options: Options, *, fetched: bool) -> "PinnedModel":
         return cls(
             path=staged.path,
-            request=StageRequest.again(staged.manifest, options, pinned=True),
+            request=StageRequest.from_manifest(staged.manifest, options, pinned=True),
             fetched=fetched,
         )
 
@@ -44,7 +44,7 @@ class PinnedModel:
 
     def _is_in_place(self) -> bool:
         """Many actors start on one node, and only the first needs the store."""
-        staged = staged_model(self.request, self.path)
+        staged = find_staged_model(self.request, self.path)
         # The loader takes the region and the addressing from the manifest, and an earlier job's may be stale.
         return staged is not None and staged.manifest.connection == self.request.connection
 

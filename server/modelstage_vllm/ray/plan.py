@@ -25,7 +25,7 @@ _NOT_FOR_RAY = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class RaySettings:
     """Ray's own settings, rewritten, and what a node must stage before it acts on them."""
 
     model_source: str
@@ -34,7 +34,9 @@ class Plan:
     pins: tuple[PinnedModel, ...]
 
 
-def make_plan(source: object, engine_kwargs: Mapping[str, Any], runtime_env: dict[str, Any] | None) -> Plan:
+def make_plan(
+    source: object, engine_kwargs: Mapping[str, Any], runtime_env: dict[str, Any] | None
+) -> RaySettings:
     """Stages on this node too, so that a bad model is refused before any GPU is claimed."""
     if not isinstance(source, str) or not (is_uri(source) or os.path.isabs(source)):
         raise ModelstageError(
@@ -58,7 +60,7 @@ def make_plan(source: object, engine_kwargs: Mapping[str, Any], runtime_env: dic
         # Another job on this node may have staged a newer revision in between.
         check_revision(pins[path].request.expect_revision or "", for_loader["expect_revision"], path)
     del arguments["served_model_name"]
-    return Plan(
+    return RaySettings(
         model_source=path,
         engine_kwargs=arguments,
         runtime_env=_allowing_our_plugin(runtime_env),

@@ -16,7 +16,7 @@ from modelstage_vllm.boot import handover
 _TICK = 0.05
 
 
-class Child:
+class VllmProcess:
     """It imports vLLM at once, and waits for `hand_over`. Leaving the `with` block kills it."""
 
     def __init__(self, boot: str, options: Options) -> None:

@@ -15,7 +15,7 @@ from modelstage_vllm.boot.method import VARIABLE
 from modelstage_vllm.engine.flags import Flags
 from modelstage_vllm.engine.names import EXTRA_CONFIG_FLAG
 from modelstage_vllm.engine.setup import check_load_format, prepare_environment
-from modelstage_vllm.serve.child import Child
+from modelstage_vllm.serve.child import VllmProcess
 from modelstage_vllm.serve.state_dir import forget_earlier_run, state_directory
 
 
@@ -46,7 +46,7 @@ def serve(arguments: list[str], options: Options) -> NoReturn:
         if not head_start:
             progress.decline_head_start()
         progress.enter("starting")
-        with Child(options.boot, options) as child:
+        with VllmProcess(options.boot, options) as child:
             # Late, because the S3 client takes half a second to import.
             from modelstage_vllm.serve.start import start_server
 

@@ -20,7 +20,7 @@ async def restage_if_changed(
 ) -> StagedModel:
     """The staged model if the store still holds it, else the new revision. This proves the keys too."""
     manifest = staged.manifest
-    request = StageRequest.again(manifest, options, pinned=False)
+    request = StageRequest.from_manifest(manifest, options, pinned=False)
     async with request.open_store(progress) as store:
         revision = await current_revision(store, request, staged)
     if revision == staged.revision:

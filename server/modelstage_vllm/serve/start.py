@@ -9,7 +9,6 @@ from modelstage.errors import ModelstageError, Reason
 from modelstage.options import Options
 from modelstage.pieces.head_start import run_head_start
 from modelstage.staged import StagedModel
-from modelstage.status.control import head_start_declined
 from modelstage.status.logs import log, report_failure
 from modelstage.status.monitor import monitored
 from modelstage.status.progress import Progress
@@ -26,7 +25,7 @@ from modelstage_vllm.engine.model_checks import check_ranks
 from modelstage_vllm.engine.names import EXTRA_CONFIG_FLAG, EXTRA_CONFIG_KEY, LOAD_FORMAT, MIDDLEWARE
 from modelstage_vllm.engine.prepare import prepare_companion, prepare_model, was_fetched
 from modelstage_vllm.engine.setup import loader_options, uses_our_loader
-from modelstage_vllm.serve.child import Child
+from modelstage_vllm.serve.child import VllmProcess
 from modelstage_vllm.serve.fallback import fast_boot_to_blame, may_try_again
 from modelstage_vllm.serve.headless import follow_leader
 from modelstage_vllm.serve.restage import restage_if_changed
@@ -40,14 +39,16 @@ _SERVER_MEMORY = 2 * GIB
 _RANK_MEMORY = 3 * GIB
 
 
-async def start_server(model: str, flags: Flags, child: Child, options: Options, progress: Progress) -> int:
+async def start_server(
+    model: str, flags: Flags, child: VllmProcess, options: Options, progress: Progress
+) -> int:
     """The exit code, once vLLM has ended."""
     async with monitored(progress, options.listen), contextlib.AsyncExitStack() as background:
 
         def start(work: Coroutine[Any, Any, None]) -> None:
             background.push_async_callback(cancel, asyncio.create_task(work))
 
-        async def run(child: Child) -> VllmExit:
+        async def run(child: VllmProcess) -> VllmExit:
             child.hand_over(Handover(_arguments(staged, flags, options), warm.environment))
             return await supervise(child, options, progress, lambda: start(warm.publish()))
 
@@ -58,7 +59,7 @@ async def start_server(model: str, flags: Flags, child: Child, options: Options,
             progress.enter("booting")
             await warm.restore()  # After the companions, whose paths are in its key.
             # Last, since vLLM waits for the others, and this would take most of the link from them.
-            if not head_start_declined({SERVER: progress.snapshot()}):
+            if progress.snapshot().wants_head_start:
                 reserved = _SERVER_MEMORY + flags.local_ranks * _RANK_MEMORY
                 start(run_head_start(staged, options, progress, reserved=reserved))
 
@@ -77,7 +78,7 @@ async def start_server(model: str, flags: Flags, child: Child, options: Options,
             if warm.discard() or why:
                 forget_earlier_run(progress, keep=SERVER)
                 progress.booted_by("spawn")
-                with Child(PLAIN, options) as plain:
+                with VllmProcess(PLAIN, options) as plain:
                     ending = await run(plain)
         return _exit_code(ending, options, progress, headless=flags.headless)
 

@@ -12,7 +12,7 @@ from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.status.records import FETCHER, SERVER, Record
 from modelstage.status.summary import summarise
-from modelstage_vllm.serve.child import Child
+from modelstage_vllm.serve.child import VllmProcess
 
 _TICK = 0.1
 _SERVING_TICK = 1.0
@@ -31,7 +31,7 @@ class VllmExit:
 
 
 async def supervise(
-    child: Child, options: Options, progress: Progress, on_serving: Callable[[], None]
+    child: VllmProcess, options: Options, progress: Progress, on_serving: Callable[[], None]
 ) -> VllmExit:
     """Return when vLLM has ended. If this is cancelled, vLLM is stopped first."""
     served, error, grace = False, None, options.grace_period

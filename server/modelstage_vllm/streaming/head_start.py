@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from modelstage.pieces.layout import PIECE, piece_name
+from modelstage.pieces.naming import PIECE, piece_name
 from modelstage_vllm.streaming.spans import Span
 
 _MAP_FIXED = 0x10

@@ -24,9 +24,9 @@ class StallDetector:
         self._timeout = timeout
         self._progress = progress
         self._budget = RetryBudget(timeout, progress)
-        self.expect_more()
+        self.restart_clock()
 
-    def expect_more(self) -> None:
+    def restart_clock(self) -> None:
         """Call when the wait for a tensor begins: time spent in the consumer is no stall."""
         self._budget.renew()
         self._probe_at = stall_window(self._timeout)
@@ -42,7 +42,7 @@ class StallDetector:
                 probe.result()
                 self._bad_since = None
             except ModelstageError as error:
-                self._tolerate(error, waited)
+                self._retry_or_raise(error, waited)
         if self._probe is None and waited >= self._probe_at:
             self._probe_at = waited + stall_window(self._timeout)
             self._probe = self._versions.ask([stored], once=True)
@@ -77,7 +77,7 @@ class StallDetector:
             raise unexplained
         time.sleep(self._budget.pause_after(unexplained))
 
-    def _tolerate(self, error: ModelstageError, waited: float) -> None:
+    def _retry_or_raise(self, error: ModelstageError, waited: float) -> None:
         if self._bad_since is None:
             # If the first look already finds it bad, it has been since the last tensor.
             self._bad_since = max(0.0, waited - 2 * stall_window(self._timeout))

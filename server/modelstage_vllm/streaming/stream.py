@@ -7,7 +7,7 @@ from typing import Any
 from modelstage.manifest import Manifest
 from modelstage.staged import ShardRead, StagedModel
 from modelstage.status.progress import Progress
-from modelstage_vllm.streaming.reader import SpanReader
+from modelstage_vllm.streaming.resumable_reader import ResumableReader
 from modelstage_vllm.streaming.settings import StreamSettings
 from modelstage_vllm.streaming.spans import spans_of
 from modelstage_vllm.streaming.tensors import check_layouts, tensors_in
@@ -35,7 +35,7 @@ def stream_tensors(
     with progress.loading(settings.rank, settings.local_ranks, sum(span.size for span in spans)):
         if not spans:
             return
-        reader = SpanReader(manifest, spans, settings, progress)
+        reader = ResumableReader(manifest, spans, settings, progress)
         with contextlib.closing(reader), contextlib.closing(reader.run()) as stream:
             for span, data in stream:
                 position = None if settings.distributed else (span.stored.key, span.offset + span.size)

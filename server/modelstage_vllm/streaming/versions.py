@@ -2,9 +2,8 @@
 
 from concurrent.futures import Future
 
-from modelstage.errors import ModelstageError, Reason
 from modelstage.model.listing import StoredObject
-from modelstage.stores.interface import SOURCE_CHANGED_REMEDY, Store
+from modelstage.stores.interface import Store, source_changed
 from modelstage.system.tasks import BackgroundLoop, gather_or_cancel
 
 
@@ -37,8 +36,8 @@ class VersionCheck:
         for stored, probe in zip(shards, probes, strict=True):
             # The ETag would not show a shard that was replaced and then put back.
             if self._modified.setdefault(stored, probe.modified) != probe.modified:
-                problem = f"{self._store.describe(stored.key)} was written during the load."
-                raise ModelstageError(
-                    Reason.SOURCE_CHANGED, problem, SOURCE_CHANGED_REMEDY, uri=self._store.uri(stored.key)
+                problem = f"{self._store.describe(stored.key)} was written during the load"
+                raise source_changed(
+                    f"{problem}, or its attributes were changed.", self._store.uri(stored.key)
                 )
         return min(probe.seconds for probe in probes)

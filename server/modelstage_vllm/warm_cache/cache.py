@@ -19,6 +19,7 @@ from modelstage.model.listing import StoredObject
 from modelstage.options import Options
 from modelstage.staged import StagedModel
 from modelstage.staging.cache_dir import cache_directory
+from modelstage.staging.destination import refuse_inside
 from modelstage.staging.listing import list_tree
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
@@ -71,6 +72,8 @@ class WarmCache:
     def __init__(self, staged: StagedModel, flags: Flags, options: Options, progress: Progress) -> None:
         if options.warm_cache:  # A mistyped setting is refused, unlike a broken cache.
             self._location = parse_location(options.warm_cache).spellings()[0]
+            if source := staged.manifest.location.path:
+                refuse_inside(source, self._location.path)
         if options.warm_cache and flags.one_of_several_nodes:
             log.warning("warm_cache_off", why="one node of several cannot start again without a broken cache")
             options = replace(options, warm_cache=None)

@@ -185,3 +185,12 @@ def test_any_sound_checkpoint_gives_each_indexed_tensor_once_from_its_own_shard(
     lost = data.draw(st.sampled_from(sorted(plan.shards)))
     assert lost in refusal("shard_missing", without(files, lost))
     assert lost in refusal("index_stale", files | {lost: shard(["z"])})
+
+
+def test_an_ignored_index_with_no_shard_beside_it_is_named():
+    assert "no shard" in refusal("shard_missing", without(MODEL, *SHARDS), ignore_index=True)
+
+
+def test_an_unknown_dtype_is_named():
+    odd = raw_shard({"w": {"dtype": "F3", "shape": [1], "data_offsets": [0, 1]}}, b"x")
+    assert "unknown dtype 'F3'" in refusal("shard_corrupt", small_files() | {"model.safetensors": odd})

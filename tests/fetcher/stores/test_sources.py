@@ -31,6 +31,12 @@ def test_a_folder_may_be_written_in_any_usual_way(form, home, monkeypatch):
     )
 
 
+def test_two_dots_after_a_link_lead_where_the_shell_would_go(tmp_path):
+    (tmp_path / "releases" / "v1").mkdir(parents=True)
+    (tmp_path / "current").symlink_to("releases/v1")
+    assert parse_source(f"{tmp_path}/current/../v2").path == tmp_path / "releases" / "v2"
+
+
 @pytest.mark.parametrize("name", ["100%25", "a#b?c", "é ", "$(x)'"])
 def test_the_recorded_source_names_the_same_folder_again(name, tmp_path):
     location = parse_source(f"{tmp_path}/{name}/")
@@ -41,6 +47,7 @@ def test_the_recorded_source_names_the_same_folder_again(name, tmp_path):
     ("text", "advice"),
     [
         ("meta-llama/Llama-3.1-8B", "hf download"),
+        ("org/name:Q4_K_M", "hf download"),
         ("gpt2", "hf download"),
         ("hf://Qwen/Qwen3-8B", "hf download"),
         ("https://huggingface.co/Qwen/Qwen3-8B", "hf download"),

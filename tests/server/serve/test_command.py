@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from modelstage import StagedModel
+from modelstage.status.control import head_start_declined
+from modelstage.status.records import read_records
 from testbed.checkpoints import checkpoint, shard, shard_names, small_files
 from testbed.engine import engine_environment
 from testbed.process import MODELSTAGE, Process, free_port, modelstage, wait_until
@@ -179,3 +181,29 @@ def test_companions_are_staged_and_checked_before_vllm_boots(dest, bucket, env):
     assert refused(wrong) == (4, "wrong_kind")
     bucket.delete(f"draft/{shard_names(draft)[0]}")
     assert refused(modelstage("serve", dest, *flags, env=env)) == (4, "shard_missing")
+
+
+def test_a_state_directory_that_cannot_be_written_is_replaced(dest, env):
+    with launched([MODELSTAGE, "serve", dest, "--state-dir", "/dev/null/state"], env) as (
+        process,
+        _,
+        variables,
+    ):
+        assert process.result().named("state_dir_unwritable")
+        assert os.path.exists(f"{variables['MODELSTAGE_STATE_DIR']}/server.progress.json")
+
+
+def test_distributed_streaming_turns_head_start_off_and_keeps_its_setting(dest, env, tmp_path):
+    command = [
+        MODELSTAGE,
+        "serve",
+        dest,
+        "--state-dir",
+        tmp_path / "state",
+        "--model-loader-extra-config.distributed=true",
+    ]
+    with launched(command, env) as (_, arguments, _):
+        assert head_start_declined(read_records(tmp_path / "state"))
+    assert {"--model-loader-extra-config.modelstage", "--model-loader-extra-config.distributed=true"} < {
+        *arguments
+    }

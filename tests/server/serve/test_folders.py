@@ -75,6 +75,11 @@ def test_a_directory_that_a_fetcher_is_updating_is_not_taken_for_a_source(source
         assert server.wait_for_event("vllm_started")
 
 
+@pytest.mark.parametrize("flag", ["--warm-cache", "--cache-dir", "--state-dir"])
+def test_a_directory_of_ours_within_the_source_is_refused(flag, source):
+    assert refused(modelstage("serve", source, flag, source / "ours")) == (2, "destination_conflict")
+
+
 def test_a_mistake_is_named_without_a_wait(source, tmp_path):
     shard = source / shard_names(checkpoint())[0]
     pickled = write_files(small_files() | {"pytorch_model.bin": b"x"}, tmp_path / "pickled")

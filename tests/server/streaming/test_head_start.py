@@ -3,11 +3,12 @@
 import contextlib
 import signal
 import sys
+import time
 
 import pytest
 
 from modelstage import stage
-from modelstage.pieces.layout import PIECE, pieces_in
+from modelstage.pieces.naming import PIECE, pieces_in
 from modelstage.status.progress import Progress
 from modelstage.system.sizes import MIB
 from modelstage_vllm.streaming.settings import StreamSettings
@@ -172,3 +173,44 @@ def test_the_stream_stays_inside_a_memory_limit_smaller_than_the_model(large, bu
         result = run(command, env=bucket.store.env, cwd=ROOT, timeout=180)
     assert (result.code, len(result.stdout.split())) == (0, 32), result
     assert result.named("streaming")[0]["ring"] < 100 * MIB
+
+
+def test_a_store_that_refuses_head_start_costs_only_the_head_start(model, relay, state):
+    relay.inject(
+        faults.error(403, "AccessDenied"),
+        when=lambda request: (
+            not faults.from_streamer(request) and request.headers.get("Range") != "bytes=0-0"
+        ),
+    )
+    with start(model, state, until="head_start_stopped") as process:
+        assert hash_tensors(stream(model, state)) == tensor_hashes(model.files)
+        assert process.stop().code == 0
+
+
+def test_a_buffer_that_cannot_be_made_costs_only_the_head_start(model, state):
+    (state / "head-start").touch()
+    with start(model, state, until="head_start_off") as process:
+        assert "head-start" in process.wait_for_event("head_start_off")["why"]
+        assert scrape(process.port)["staged"] == 1
+
+
+def test_a_second_prefetcher_takes_over_from_one_that_dies(model, state):
+    with start(model, state) as first, start(model, state, until="adopted") as second:
+        time.sleep(0.5)
+        assert not second.result().named("head_start")
+        first.stop(signal.SIGKILL)
+        assert second.wait_for_event("head_start_filled")["bytes"] == buffered(state) >= model.size
+
+
+def test_pieces_are_given_back_when_memory_gets_short(large, bucket, state, tmp_path):
+    with (
+        MemoryLimit(400 * MIB) as limit,
+        sidecar(
+            large, tmp_path, bucket.store.env, state, "--head-start", "10Gi", wrap=limit.around
+        ) as process,
+    ):
+        held = buffered(state)
+        limit.leave_free(16 * MIB)
+        process.wait_for_event("head_start_shrinking")
+        wait_until(lambda: buffered(state) <= held - 16 * PIECE, process=process)
+        assert process.stop().code == 0

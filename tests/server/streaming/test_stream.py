@@ -119,3 +119,23 @@ def test_a_stream_walks_the_credential_chain_once(model, bucket, home, monkeypat
         monkeypatch.delenv(name, raising=False)
     assert hash_tensors(stream_model(model.staged)) == tensor_hashes(model.files)
     assert (home / "calls").read_text() == "\n"
+
+
+def test_a_dtype_that_torch_cannot_hold_is_named_before_any_read(bucket, relay, setenv, tmp_path):
+    header = json.dumps({"w": {"dtype": "F6_E2M3", "shape": [4], "data_offsets": [0, 3]}}).encode()
+    setenv(relay.env)
+    staged = stage(
+        bucket.upload(
+            small_files() | {"model.safetensors": struct.pack("<Q", len(header)) + header + b"abc"}
+        ),
+        tmp_path,
+    )
+    with pytest.raises(ModelstageError, match=r"^wrong_kind: torch .* cannot hold 'w'"):
+        next(stream_model(staged))
+    assert not any(map(faults.from_streamer, relay.requests))
+
+
+def test_four_bit_floats_equal_the_librarys(tmp_path):
+    packed = torch.arange(8, dtype=torch.uint8).view(2, 4).view(torch.float4_e2m1fn_x2)
+    staged = stage(write_files(small_files() | {"model.safetensors": save({"w": packed})}, tmp_path))
+    assert save({name: t.clone() for name, t in stream_model(staged)}) == save({"w": packed})

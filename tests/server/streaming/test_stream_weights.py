@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save
 
 from modelstage import ModelstageError, Reason, stage
-from modelstage.pieces.layout import PIECE, piece_name
+from modelstage.pieces.naming import PIECE, piece_name
 from modelstage.status.records import read_records
 from modelstage_vllm import stream_weights
 from testbed import faults

@@ -207,3 +207,16 @@ def test_an_archive_cannot_reach_outside_its_folder(name, kind, tmp_path):
     with pytest.raises(ValueError, match="not a plain file inside"):
         unpack(tmp_path / "archive", tmp_path / "inside")
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["archive", "inside"]
+
+
+def test_a_later_publisher_leaves_the_first_ones_cache_alone(staged, replica, place, tmp_path):
+    first, second = (Replica(staged, place, tmp_path / name) for name in ("one", "two"))
+    first.serve()
+    second.serve({"vllm/other": b"other"})
+    assert read_files(replica(place).folder) == CACHES
+
+
+def test_entries_that_cannot_be_read_do_not_spoil_a_miss(replica, tmp_path, capsys):
+    write_files({"broken.json": b"{", "huge.json": b" " * (2 << 20)}, tmp_path / "shared")
+    assert replica(str(tmp_path / "shared")).result == "miss"
+    assert events(capsys, "warm_cache_miss")[0]["differs"] == ["the cache is empty"]

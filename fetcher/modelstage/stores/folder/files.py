@@ -12,7 +12,7 @@ from modelstage.model.listing import Page, StoredObject
 from modelstage.system.sizes import KIB
 
 _SAMPLE = 64 * KIB
-_OF_THE_VOLUME = ("lost+found", ".snapshot", ".snapshots", ".zfs")
+_FILE_SYSTEM_FOLDERS = ("lost+found", ".snapshot", ".snapshots", ".zfs")
 
 
 def names_in(prefix: str) -> list[str]:
@@ -21,7 +21,7 @@ def names_in(prefix: str) -> list[str]:
         names = os.listdir(f"/{prefix}")
     except (FileNotFoundError, NotADirectoryError):
         return []
-    return sorted(name for name in names if name not in _OF_THE_VOLUME and not name.startswith(".."))
+    return sorted(name for name in names if name not in _FILE_SYSTEM_FOLDERS and not name.startswith(".."))
 
 
 def refuse_loop(prefix: str) -> None:

@@ -10,13 +10,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from modelstage.errors import ModelstageError, Reason, volume_errors
+from modelstage.errors import ModelstageError, volume_errors
 from modelstage.model import limits
 from modelstage.model.listing import Page, StoredObject
 from modelstage.stores.folder import files
 from modelstage.stores.folder.diagnosis import explain_os_error
-from modelstage.stores.interface import SOURCE_CHANGED_REMEDY, Probe, Store, StreamerAccess
-from modelstage.stores.retry import RetryBudget, on_volume
+from modelstage.stores.interface import Probe, Store, StreamerAccess, source_changed
+from modelstage.stores.retry import RetryBudget, call_with_deadline
 from modelstage.system.files import make_folder, replacing
 from modelstage.system.sizes import MIB
 from modelstage.system.tasks import gather_or_cancel, in_thread
@@ -91,11 +91,8 @@ class FolderStore(Store):
             stored.key, lambda: files.read_range(stored.key, start, count), once=once
         )
         if found != stored or (count and not data):
-            raise ModelstageError(
-                Reason.SOURCE_CHANGED,
-                f"/{stored.key} was written or replaced since it was listed.",
-                SOURCE_CHANGED_REMEDY,
-                uri=self.uri(stored.key),
+            raise source_changed(
+                f"/{stored.key} was written or replaced since it was listed.", self.uri(stored.key)
             )
         return data, changed
 
@@ -114,7 +111,7 @@ class FolderStore(Store):
             budget = RetryBudget(self._timeout, self._progress)
             while True:
                 try:
-                    return await on_volume(attempt, self._location, self._timeout)
+                    return await call_with_deadline(attempt, self._location, self._timeout)
                 except ModelstageError as error:
                     if once:
                         raise

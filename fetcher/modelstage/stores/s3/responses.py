@@ -5,7 +5,7 @@ from typing import Any
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.model.listing import Page, StoredObject
-from modelstage.stores.interface import SOURCE_CHANGED_REMEDY
+from modelstage.stores.interface import source_changed
 
 
 def page_of(answer: dict[str, Any], where: str) -> Page:
@@ -29,12 +29,8 @@ def check_read(answer: dict[str, Any], stored: StoredObject, start: int, end: in
     size = (int(sent[3]) if sent[3] != "*" else None) if sent else answer.get("ContentLength")
     etag = _bare(answer.get("ETag")) or stored.etag
     if etag != stored.etag or size not in (None, stored.size):
-        raise ModelstageError(
-            Reason.SOURCE_CHANGED,
-            f"{where} was replaced: it had ETag {stored.etag} and {stored.size} bytes, "
-            f"and now has {etag} and {size}.",
-            SOURCE_CHANGED_REMEDY,
-        )
+        was = f"it had ETag {stored.etag} and {stored.size} bytes"
+        raise source_changed(f"{where} was replaced: {was}, and now has {etag} and {size}.")
     if ((int(sent[1]), int(sent[2]) + 1) if sent else (0, stored.size)) != (start, end):
         raise ModelstageError(
             Reason.RANGE_IGNORED,

@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.options import Options, switch
+from modelstage.options import Options, bool_variable
 from modelstage.status.logs import log
 from modelstage.stores import kserve
 from modelstage.stores.connection import Connection
@@ -51,14 +51,14 @@ def resolve_connection(options: Options) -> Connection:
         addressing=_addressing(options, profile),
         anonymous=options.anonymous
         or storage.get("anonymous", "").lower() in _TRUE
-        or bool(switch("awsAnonymousCredential") or switch("RUNAI_STREAMER_S3_UNSIGNED")),
+        or bool(bool_variable("awsAnonymousCredential") or bool_variable("RUNAI_STREAMER_S3_UNSIGNED")),
         ca=private_certificates(_bundles(options, storage, profile)) if tls else "",
     )
 
 
 def verification_is_off() -> bool:
     wish = kserve.storage_config().get("verify_ssl")
-    return wish.lower() not in _TRUE if wish else switch("S3_VERIFY_SSL") is False
+    return wish.lower() not in _TRUE if wish else bool_variable("S3_VERIFY_SSL") is False
 
 
 def is_region(text: str) -> bool:
@@ -67,7 +67,7 @@ def is_region(text: str) -> bool:
 
 def _endpoint(options: Options, storage: dict[str, str], profile: Profile) -> str | None:
     places = {"--endpoint-url": options.endpoint_url, "STORAGE_CONFIG": storage.get("endpoint_url")}
-    if not switch("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS"):
+    if not bool_variable("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS"):
         places |= {name: variable(name) for name in ENDPOINT_VARIABLES}
         places["the AWS profile"] = profile.service_endpoint("s3") or profile.get("endpoint_url")
     return next((_normalise(text, place) for place, text in places.items() if text), None)
@@ -75,7 +75,7 @@ def _endpoint(options: Options, storage: dict[str, str], profile: Profile) -> st
 
 def _normalise(text: str, place: str) -> str:
     if "://" not in text:
-        text = ("http://" if switch("S3_USE_HTTPS") is False else "https://") + text
+        text = ("http://" if bool_variable("S3_USE_HTTPS") is False else "https://") + text
     if "@" in text or "?" in text:
         raise ModelstageError(
             Reason.BAD_SETTING,
@@ -103,7 +103,7 @@ def _addressing(options: Options, profile: Profile) -> str:
     if options.addressing != "auto":
         return options.addressing
     for name in ("S3_USER_VIRTUAL_BUCKET", "RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING"):
-        if (virtual := switch(name)) is not None:
+        if (virtual := bool_variable(name)) is not None:
             return "virtual" if virtual else "path"
     section: Any = profile.get("s3")
     style = section.get("addressing_style") if isinstance(section, dict) else None

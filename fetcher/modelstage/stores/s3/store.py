@@ -173,7 +173,7 @@ class S3Store(Store):
                         if refusals > _MAX_REFUSALS or not await self._clients.renew(client):
                             raise
                         note_retry(error, self._progress)
-                except _Corrected:
+                except _ConnectionCorrected:
                     continue
                 except ModelstageError as error:
                     if once:
@@ -194,7 +194,7 @@ class S3Store(Store):
                 self._connection = dataclasses.replace(self.connection, region=region)
                 log.info("region_corrected", region=region)
             if self.connection != connection:
-                raise _Corrected from None
+                raise _ConnectionCorrected from None
             raise explain_response(response, action, connection, client.credentials) from None
         except ResponseParserError:
             raise responses.not_s3(
@@ -205,5 +205,5 @@ class S3Store(Store):
         raise await in_thread(lambda: explain_transport(cause, action, connection))
 
 
-class _Corrected(Exception):
+class _ConnectionCorrected(Exception):
     """The connection was corrected meanwhile, so the request is worth making again."""

@@ -11,7 +11,7 @@ import pytest
 
 from modelstage import ModelstageError, StagedModel, stage
 from modelstage.commands.check_report import STEPS
-from testbed.checkpoints import checkpoint, small_files, write_files, write_hub_cache
+from testbed.checkpoints import checkpoint, read_files, small_files, write_files, write_hub_cache
 from testbed.process import MODELSTAGE, free_port, modelstage, run, start_modelstage, wait_for_http
 from tests.fetcher.confinement import needs_root, with_mounts
 from tests.fetcher.outcomes import on_disk, staged_form
@@ -183,13 +183,26 @@ def test_a_staged_directory_is_no_source(source, tmp_path, refused):
     assert "This is a staged directory" in refused("shard_corrupt", stage(source, tmp_path / "staged"))
 
 
-@pytest.mark.parametrize("where", ["org/tiny", "org/tiny/new/staged", "alias/staged", "org"])
-def test_a_destination_that_overlaps_the_source_is_refused(where, source, tmp_path):
+@pytest.mark.parametrize("where", ["org/tiny", "org/tiny/new/staged", "alias/staged"])
+def test_a_destination_within_the_source_is_refused(where, source, tmp_path):
     (tmp_path / "alias").symlink_to(source)
     before = change_times(tmp_path)
     with pytest.raises(ModelstageError, match=r"^destination_conflict"):
         stage(source, tmp_path / where)
     assert change_times(tmp_path) == before
+
+
+def test_no_staged_file_lands_in_a_source_that_lies_within_the_destination(source, files):
+    assert stage(source, source.parent).path == source.parent
+    write_files({"tiny/notes.txt": b"x"}, source)
+    with pytest.raises(ModelstageError, match=r"^destination_conflict"):
+        stage(source, source.parent)
+    assert read_files(source) == files | {"tiny/notes.txt": b"x"}
+
+
+def test_a_destination_is_never_a_uri(source, tmp_path):
+    with pytest.raises(ModelstageError, match=r"^bad_setting"):
+        stage(source, (tmp_path / "staged").as_uri())
 
 
 @needs_root
@@ -240,3 +253,7 @@ def test_a_file_that_is_busy_for_a_while_is_tried_again(source, files, dest):
     finally:
         signal.signal(signal.SIGIO, handler)
     assert on_disk(dest) == staged_form(files)
+
+
+def test_a_path_that_is_too_long_is_named_at_once(tmp_path, refused):
+    assert "File name too long" in refused("bad_source", tmp_path / ("x" * 300))

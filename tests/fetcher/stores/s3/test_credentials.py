@@ -12,6 +12,8 @@ from modelstage.stores.s3.settings import resolve_connection
 from modelstage.system.redaction import safe_text
 from testbed import faults
 from testbed.checkpoints import read_files, write_files
+from testbed.relay import Relay
+from testbed.tls import Authority
 from tests.fetcher.outcomes import assert_streams, logged, on_disk, staged_form
 from tests.support.accounts import create_session, create_user, make_public, read_only_policy, revoke
 from tests.support.sts import CredentialService
@@ -188,3 +190,24 @@ def test_unreadable_shards_fail_in_the_fetcher_also_on_a_rerun(minio, uri, bucke
     with pytest.raises(ModelstageError, match=r"^access_denied: .*00002-of"):
         stage(uri, earlier)
     assert read_files(earlier) == before
+
+
+def test_a_key_that_no_header_could_carry_is_named(uri, setenv, refused):
+    setenv({"AWS_ACCESS_KEY_ID": "\u201ckey\u201d"})
+    assert "from env are empty or malformed" in refused("credentials_missing", uri)
+
+
+@pytest.mark.parametrize("slug", ["store_unavailable", "store_unreachable", "tls_untrusted"])
+def test_a_token_service_that_fails_is_named(slug, keyless, sts, minio, uri, setenv, refused, tmp_path):
+    with Relay(minio) as service:
+        service.inject(faults.reset() if slug == "store_unreachable" else faults.error(503))
+        if slug == "tls_untrusted":
+            service.use_tls(Authority(tmp_path).issue())
+        setenv(sts.web_identity_env | {"AWS_ENDPOINT_URL_STS": service.endpoint})
+        assert refused(slug, uri, timeout=0.5).startswith("Could not get credentials")
+
+
+@pytest.mark.slow
+def test_a_helper_that_gives_no_answer_is_named(keyless, uri, home, refused):
+    write_files({".aws/config": b"[default]\ncredential_process = sleep 12\n"}, home)
+    assert "gave no answer" in refused("store_stalled", uri, timeout=1)

@@ -8,6 +8,7 @@ from modelstage import stage
 from testbed import faults
 from testbed.relay import Relay
 from testbed.stores import minio_server
+from testbed.tls import Authority
 from tests.fetcher.confinement import needs_root, with_hosts
 from tests.fetcher.outcomes import assert_streams, logged, on_disk, staged_form
 
@@ -146,3 +147,18 @@ def test_an_endpoint_that_is_not_s3_is_named(uri, relay, refused, answer):
     relay.inject(answer)
     assert "web console" in refused("store_refused", uri, timeout=2)
     assert len(relay.requests) == 1
+
+
+def test_a_bucket_with_a_dot_gets_path_style_over_tls_whatever_is_asked(
+    front, files, setenv, dest, tmp_path, capsys
+):
+    front.use_tls(Authority(tmp_path).issue())
+    setenv(front.env)
+    uri, endpoint = (
+        front.store.bucket("with.dot").upload(files),
+        front.endpoint.replace("127.0.0.1", "localhost"),
+    )
+    assert (
+        stage(uri, dest, addressing="virtual", endpoint_url=endpoint).manifest.connection.addressing == "path"
+    )
+    assert logged(capsys, "addressing_overruled")

@@ -156,3 +156,24 @@ def test_a_proxy_may_drop_or_weaken_etags_on_reads(bucket, uri, files, relay, de
     relay.inject(faults.response_headers({"ETag": etag and etag.format(real)}), when=faults.reads(BIG))
     stage(uri, dest)
     assert on_disk(dest) == staged_form(files)
+
+
+@pytest.mark.parametrize(
+    ("members", "fact"),
+    [
+        (b"", "not an S3 listing"),
+        (b"<Contents><Key>model/a</Key><Size>1</Size></Contents>", "no ETag for model/a"),
+    ],
+)
+def test_a_listing_that_no_read_could_rely_on_is_named(members, fact, uri, relay, refused):
+    relay.inject(faults.answer(200, b"<ListBucketResult>" + members + b"</ListBucketResult>"))
+    assert fact in refused("store_refused", uri)
+
+
+def test_a_body_that_is_shorter_than_its_range_is_resumed(uri, files, relay, dest):
+    size = len(files[BIG])
+    short = faults.answer(206, files[BIG][:100], {"Content-Range": f"bytes 0-{size - 1}/{size}"})
+    relay.inject(short, when=faults.reads(BIG), times=1)
+    stage(uri, dest)
+    assert on_disk(dest) == staged_form(files)
+    assert list(filter(faults.reads(BIG), relay.requests))[-1].headers["Range"] == f"bytes=100-{size - 1}"

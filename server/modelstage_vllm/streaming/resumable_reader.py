@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from modelstage.manifest import Manifest
-from modelstage.pieces.layout import buffered_bytes, pieces_in
+from modelstage.pieces.naming import buffered_bytes, pieces_in
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.stores.factory import open_store
@@ -22,7 +22,7 @@ from modelstage_vllm.streaming.tuning import Host, tune
 from modelstage_vllm.streaming.versions import VersionCheck
 
 
-class SpanReader:
+class ResumableReader:
     """Each span with its bytes, once."""
 
     def __init__(
@@ -41,7 +41,7 @@ class SpanReader:
 
     def run(self) -> Generator[tuple[Span, Any], None, None]:
         self._plan(self._versions.begin())
-        self._stalls.expect_more()
+        self._stalls.restart_clock()
         while self._delivered < len(self._spans):
             try:
                 with contextlib.closing(self._attempt(self._spans[self._delivered :])) as items:
@@ -49,7 +49,7 @@ class SpanReader:
                         self._delivered += 1
                         yield item
                         del item
-                        self._stalls.expect_more()
+                        self._stalls.restart_clock()
             except StreamerFailed as failure:
                 # The other ranks of a collective cannot go back with this one.
                 self._stalls.recover(self._next.stored, str(failure), final=self._settings.distributed)
