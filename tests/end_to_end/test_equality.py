@@ -123,6 +123,17 @@ def test_a_draft_model_streams_too(places_of, run_jobs, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_draft_in_a_plain_folder_is_left_to_vllm(places_of, run_jobs, tmp_path):
+    (uri, local), draft = places_of("target", models.llama()), models.llama(seed=1)
+    speculation = {"method": "draft_model", "model": draft, "num_speculative_tokens": 2}
+    jobs = pair("draft", (uri, local), do="generate", speculative_config=speculation)
+    jobs["draft ours"]["state_dir"] = tmp_path
+    assert agreed(run_jobs(jobs), "draft")
+    (record,) = read_records(tmp_path).values()
+    assert list(record.models) == [uri]
+
+
+@pytest.mark.slow
 def test_a_draft_inside_the_checkpoint_streams_from_it(places_of, run_jobs, tmp_path):
     uri, local = places_of("mtp", variants.with_draft_inside())
     job = {"do": "generate", "speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}

@@ -87,3 +87,8 @@ def test_fetch_stages_a_model_with_neither_torch_nor_vllm(request, bucket, tmp_p
     expected = files | {name: header_of(files[name]) for name in shard_names(files)}
     assert {name: staged[name] for name in files} == expected
     assert json.loads(staged["modelstage.json"])["format"] == 1
+
+    report = run([command, "check", bucket.uri("model"), "--json"], env=bucket.store.env)
+    assert json.loads(report.stdout)["steps"][-1]["detail"] == "not installed here"
+    serve = run([command, "serve", tmp_path / "staged"])
+    assert (serve.reason, "vllm is not installed" in serve.stderr) == ("bad_setting", True)

@@ -109,3 +109,9 @@ def test_a_staged_companion_is_checked_where_it_is(uri, bucket, tmp_path):
     (draft.path / "config.json").write_text("{}")
     with pytest.raises(ModelstageError, match=r"^stage_damaged"):
         engine_args(uri, spec_model=str(draft.path))
+
+
+def test_a_boot_method_is_passed_to_vllm_unless_the_user_has_set_one(uri):
+    engine_args(uri, boot="spawn")
+    engine_args(uri, boot="fork")
+    assert os.environ["VLLM_WORKER_MULTIPROC_METHOD"] == "spawn"

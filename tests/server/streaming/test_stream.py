@@ -10,7 +10,8 @@ from safetensors.torch import load, save
 
 from modelstage import ModelstageError, Reason, stage
 from modelstage.status.progress import Progress
-from modelstage_vllm.streaming.stream import stream_model
+from modelstage_vllm.streaming.settings import StreamSettings
+from modelstage_vllm.streaming.stream import stream_model, stream_tensors
 from testbed import faults
 from testbed.checkpoints import (
     checkpoint,
@@ -139,3 +140,14 @@ def test_four_bit_floats_equal_the_librarys(tmp_path):
     packed = torch.arange(8, dtype=torch.uint8).view(2, 4).view(torch.float4_e2m1fn_x2)
     staged = stage(write_files(small_files() | {"model.safetensors": save({"w": packed})}, tmp_path))
     assert save({name: t.clone() for name, t in stream_model(staged)}) == save({"w": packed})
+
+
+def test_a_shard_of_only_empty_tensors_and_a_rank_with_nothing_to_read_both_finish(tmp_path):
+    shards = {
+        "a.safetensors": save({"none": torch.zeros(0, 2)}),
+        "b.safetensors": save({"one": torch.ones(1)}),
+    }
+    staged = stage(write_files(small_files() | shards, tmp_path))
+    assert {name: list(t.shape) for name, t in stream_model(staged)} == {"none": [0, 2], "one": [1]}
+    assert list(stream_tensors(staged.manifest, [], StreamSettings(), progress := Progress())) == []
+    assert "warming" in progress.snapshot().phases
