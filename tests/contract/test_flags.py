@@ -101,7 +101,8 @@ def test_our_options_are_no_part_of_vllms_cache_keys():
     from vllm.config import LoadConfig
 
     ours = LoadConfig(model_loader_extra_config={"modelstage": {"state_dir": "/new/each/start"}})
-    assert ours.compute_hash() == LoadConfig().compute_hash()
+    key = getattr(LoadConfig, "compile_factors", None) or LoadConfig.compute_hash  # vLLM 0.35, or 0.32
+    assert key(ours) == key(LoadConfig())
 
 
 @pytest.mark.parametrize(
