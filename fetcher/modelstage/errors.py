@@ -21,6 +21,7 @@ class Reason(Enum):
     BAD_SOURCE = "bad_source", 2
     SCHEME_MISMATCH = "scheme_mismatch", 2
     MEMORY_TOO_SMALL = "memory_too_small", 2
+    FILE_LIMIT_TOO_LOW = "file_limit_too_low", 2
     DESTINATION_CONFLICT = "destination_conflict", 2
 
     CREDENTIALS_MISSING = "credentials_missing", 3
@@ -42,7 +43,9 @@ class Reason(Enum):
     INDEX_STALE = "index_stale", 4
     DUPLICATE_TENSOR = "duplicate_tensor", 4
     PLACEHOLDER_FILE = "placeholder_file", 4
+    DOWNLOAD_UNFINISHED = "download_unfinished", 4
     JSON_INVALID = "json_invalid", 4
+    TEXT_UNREADABLE = "text_unreadable", 4
     KEY_UNSAFE = "key_unsafe", 4
     LINK_BROKEN = "link_broken", 4
     LIMIT_EXCEEDED = "limit_exceeded", 4

@@ -1,42 +1,20 @@
 """The second decision, from the index and the headers: exactly which tensors come from which objects."""
 
 import hashlib
-import posixpath
 import re
-import sys
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import msgspec
 
 from modelstage.errors import ModelstageError, Reason, abbreviate
-from modelstage.model import contents, limits
-from modelstage.model.headers import Tensor
 from modelstage.model.layout import Kind, Layout, rank_of
 from modelstage.model.listing import StoredObject
 from modelstage.model.skip_rules import SMALL_WEIGHTS
+from modelstage.model.tensor_index import STALE_REMEDY, Header, assign_tensors
 
 _USUAL_SHARD = re.compile(r"model(\.safetensors)?(-\d+-of-(?P<count>\d+))?\.safetensors")
-_STALE_REMEDY = "If the index is out of date and the shards are right, pass --ignore-index."
-
-
-@dataclass(frozen=True)
-class Header:
-    """What planning needs of a shard's header. Whole tensor lists would take several times the memory."""
-
-    raw: bytes
-    names: list[str]
-    bytes_by_dtype: Counter[str]
-    largest: Tensor | None
-
-    @classmethod
-    def of(cls, raw: bytes, tensors: list[Tensor]) -> "Header":
-        by_dtype: Counter[str] = Counter()
-        for tensor in tensors:
-            by_dtype[tensor.dtype] += tensor.size
-        largest = max(tensors, key=lambda tensor: tensor.size, default=None)
-        return cls(raw, [tensor.name for tensor in tensors], by_dtype, largest)
 
 
 @dataclass(frozen=True)
@@ -74,21 +52,6 @@ class Plan:
         return headers + sum(stored.size for stored in self.files.values())
 
 
-def parse_index(data: bytes, path: str) -> dict[str, str]:
-    """Which shard each tensor is in."""
-    index = contents.load_json(data, path)
-    weight_map = index.get("weight_map") if isinstance(index, dict) else None
-    if (
-        not weight_map
-        or not isinstance(weight_map, dict)
-        or not all(isinstance(v, str) for v in weight_map.values())
-    ):
-        raise contents.invalid_json(path, "it has no weight_map from tensor names to file names")
-    limits.check(len(weight_map), limits.MAX_TENSORS, f"tensors in {path}")
-    normal = {shard: sys.intern(posixpath.normpath(shard)) for shard in set(weight_map.values())}
-    return {name: normal[shard] for name, shard in weight_map.items()}
-
-
 def main_shards(layout: Layout, weight_map: Mapping[str, str] | None) -> dict[str, StoredObject]:
     if weight_map is None:
         if not layout.candidates:
@@ -105,7 +68,7 @@ def main_shards(layout: Layout, weight_map: Mapping[str, str] | None) -> dict[st
         raise ModelstageError(
             Reason.SHARD_MISSING,
             f"{layout.index} names {len(named)} shards, and {len(missing)} missing: {abbreviate(shown)}.",
-            "Upload what is missing." + (f" {_STALE_REMEDY}" if replaced else ""),
+            "Upload what is missing." + (f" {STALE_REMEDY}" if replaced else ""),
             path=missing[0],
         )
     return {path: present[path] for path in named}
@@ -126,7 +89,7 @@ def make_plan(
     if layout.kind == "presharded":
         _check_ranks(sound)
     else:
-        homes, skips = _assign(sound, weight_map or {}, layout.index)
+        homes, skips = assign_tensors(sound, weight_map or {}, layout.index)
     if main and not any(header.names for header in sound.values()):
         raise ModelstageError(
             Reason.SHARD_CORRUPT, f"{abbreviate(list(main))} holds no tensor.", "Upload it again."
@@ -165,41 +128,13 @@ def _count_warnings(paths: list[str]) -> list[str]:
     return [f"No index is in use, and only {len(paths)} of {count} shards are there. Is the upload finished?"]
 
 
-def _assign(
-    headers: Mapping[str, Header], weight_map: Mapping[str, str], index: str | None
-) -> tuple[dict[str, str], dict[str, list[str]]]:
-    """Each tensor's one shard, and for each shard the copies that the index overrules."""
-    homes: dict[str, str] = {}
-    skips = defaultdict(list)
-    for path, header in headers.items():
-        for name in header.names:
-            if weight_map.get(name, path) != path:
-                skips[path].append(name)
-            elif homes.setdefault(name, path) != path:
-                raise ModelstageError(
-                    Reason.DUPLICATE_TENSOR,
-                    f"Tensor {name!r} is in both {homes[name]} and {path}, and no index says which is right.",
-                    "Delete or --exclude the stale file, or upload the index.",
-                    path=path,
-                )
-    if lost := [name for name in weight_map if name not in homes]:
-        raise ModelstageError(
-            Reason.INDEX_STALE,
-            f"{index} puts tensor {lost[0]!r} in {weight_map[lost[0]]}, but it is not there "
-            f"({len(lost)} of {len(weight_map)} tensors are misplaced).",
-            f"Upload the shards and index of one revision. {_STALE_REMEDY}",
-            path=weight_map[lost[0]],
-        )
-    return homes, skips
-
-
 def _check_ranks(headers: Mapping[str, Header]) -> None:
     """Names repeat across ranks, but each rank must be there and be consistent in itself."""
     by_rank: dict[tuple[int, int], dict[str, Header]] = defaultdict(dict)
     for path, header in headers.items():
         by_rank[rank_of(path) or (0, 0)][path] = header
     for parts in by_rank.values():
-        _assign(parts, {}, None)
+        assign_tensors(parts, {}, None)
     stages, ranks = (max(numbers) + 1 for numbers in zip(*by_rank, strict=True))
     if len(by_rank) != stages * ranks:
         raise ModelstageError(

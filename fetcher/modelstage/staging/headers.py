@@ -8,7 +8,8 @@ from modelstage.model.contents import check_not_placeholder
 from modelstage.model.headers import LENGTH_BYTES, header_length, parse_header
 from modelstage.model.layout import Layout
 from modelstage.model.listing import StoredObject
-from modelstage.model.plan import Header, Plan, main_shards, make_plan, parse_index
+from modelstage.model.plan import Plan, main_shards, make_plan
+from modelstage.model.tensor_index import Header, parse_index
 from modelstage.stores.interface import Store
 from modelstage.system.sizes import KIB
 from modelstage.system.tasks import gather_or_cancel, in_thread

@@ -27,6 +27,8 @@ class Probe(NamedTuple):
 
     modified: str
     seconds: float
+    encoding: str = ""
+    """The Content-Encoding that the store keeps the object with, if any."""
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,7 @@ async def _plan(src: str, options: Options, device: str, sample: int) -> tuple[S
             raise ModelstageError(
                 Reason.WRONG_KIND, f"There is nothing to stream from {request.source}.", "Name a whole model."
             )
-        _, latency = await store.probe(reads[0].shard.stored)
+        latency = (await store.probe(reads[0].shard.stored)).seconds
     return StreamJob(
         manifest=model.manifest({}), reads=reads, timeout=options.timeout, device=device
     ), latency

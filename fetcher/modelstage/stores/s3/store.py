@@ -121,7 +121,8 @@ class S3Store(Store):
             answer = await self._get(client, stored, 0, 1)
             async with answer["Body"]:
                 await answer["Body"].read()
-            return Probe(str(answer.get("LastModified")), time.monotonic() - began)
+            seconds = time.monotonic() - began
+            return Probe(str(answer.get("LastModified")), seconds, answer.get("ContentEncoding") or "")
 
         return await self._request("read", stored.key, attempt, once=once)
 
