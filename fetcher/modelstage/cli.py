@@ -14,6 +14,7 @@ from modelstage import __version__
 from modelstage.errors import ModelstageError, Reason, as_failure
 from modelstage.options import Options, flag_of, variable_of
 from modelstage.status.logs import report_failure
+from modelstage.system.descriptors import raise_file_limit
 from modelstage.system.environment import variable
 from modelstage.system.sizes import parse_size
 
@@ -110,6 +111,7 @@ def main() -> None:
     shared: dict[str, Path | None] = {"termination_log": None}
     # The kernel ignores a signal that has no handler when it is sent to a container's first process.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    raise_file_limit()
     try:
         sys.exit(commands.main(prog_name="modelstage", standalone_mode=False, obj=shared))
     except click.exceptions.NoArgsIsHelpError as error:

@@ -8,6 +8,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, TypedDict, Unpack, cast
 
+from modelstage.system.descriptors import file_limit, is_out_of_descriptors
 from modelstage.system.redaction import safe_text
 
 
@@ -116,10 +117,29 @@ class ModelstageError(Exception):
         return ModelstageError, (self.reason, self.problem, self.remedy), {"facts": self.facts}
 
 
+def file_limit_too_low(problem: str) -> ModelstageError:
+    return ModelstageError(
+        Reason.FILE_LIMIT_TOO_LOW,
+        f"{problem} This process may have {file_limit()} files and connections open.",
+        "Raise that limit (ulimit -n, or the container runtime's LimitNOFILE).",
+    )
+
+
+def file_limit_failure(error: BaseException | None) -> ModelstageError | None:
+    """The named failure, if a lack of descriptors is the error or among its causes."""
+    while error is not None:
+        if isinstance(error, OSError) and is_out_of_descriptors(error):
+            return file_limit_too_low(f"{os.strerror(error.errno or 0)}.")
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return None
+
+
 def as_failure(error: BaseException) -> ModelstageError:
-    """The error itself if it is one of ours, else a report of a bug."""
+    """The error itself if it is one of ours, a limit that any call can meet, or else a report of a bug."""
     if isinstance(error, ModelstageError):
         return error
+    if failure := file_limit_failure(error):
+        return failure
     bug = ModelstageError(
         Reason.INTERNAL_ERROR,
         f"Unexpected {type(error).__name__}: {error}.",
@@ -135,6 +155,8 @@ def volume_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if failure := file_limit_failure(error):
+            raise failure from None
         where = error.filename2 or error.filename or folder
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise ModelstageError(
