@@ -3,9 +3,12 @@
 import re
 from typing import Any
 
+import aiohttp
+
 from modelstage.errors import ModelstageError, Reason
 from modelstage.model.listing import Page, StoredObject
 from modelstage.stores.interface import source_changed
+from modelstage.system.sizes import MIB
 
 
 def page_of(answer: dict[str, Any], where: str) -> Page:
@@ -32,12 +35,26 @@ def check_read(answer: dict[str, Any], stored: StoredObject, start: int, end: in
         was = f"it had ETag {stored.etag} and {stored.size} bytes"
         raise source_changed(f"{where} was replaced: {was}, and now has {etag} and {size}.")
     if ((int(sent[1]), int(sent[2]) + 1) if sent else (0, stored.size)) != (start, end):
-        raise ModelstageError(
-            Reason.RANGE_IGNORED,
-            f"Asked for bytes {start}-{end - 1} of {where}, the store sent "
-            f"{sent[0] if sent else 'the whole object'}.",
-            "Streaming needs ranged reads: enable them on the store, or bypass the proxy that drops Range.",
-        )
+        instead = sent[0] if sent else "the whole object"
+        raise _range_ignored(f"Asked for bytes {start}-{end - 1} of {where}, the store sent {instead}.")
+
+
+async def next_chunk(answer: dict[str, Any], owed: int, where: str) -> bytes:
+    """At least one of the bytes that the body still owes, and no others."""
+    chunk: bytes = await answer["Body"].read(MIB)
+    if not chunk:
+        raise aiohttp.ClientPayloadError("the body ended early")
+    if len(chunk) > owed:
+        raise _range_ignored(f"The store sent more than was asked for of {where}.")
+    return chunk
+
+
+def _range_ignored(problem: str) -> ModelstageError:
+    return ModelstageError(
+        Reason.RANGE_IGNORED,
+        problem,
+        "Streaming needs ranged reads: enable them on the store, or bypass the proxy that drops Range.",
+    )
 
 
 def not_s3(problem: str) -> ModelstageError:

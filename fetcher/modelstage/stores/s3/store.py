@@ -91,24 +91,23 @@ class S3Store(Store):
     async def copy(
         self, stored: StoredObject, sink: Callable[[bytes], object], start: int = 0, end: int | None = None
     ) -> None:
-        """A broken body is resumed where it broke."""
+        """A broken body is resumed where it broke. What befalls it after its last byte does not matter."""
         at, stop = start, stored.size if end is None else end
 
         async def attempt(client: Any, deadline: RequestDeadline) -> None:
             nonlocal at
             answer = await self._get(client, stored, at, stop)
             deadline.answered()
+            alive_at = at
             async with answer["Body"]:
-                alive_at = at
-                while chunk := await answer["Body"].read(MIB):
+                while at < stop:
+                    chunk = await responses.next_chunk(answer, stop - at, self.describe(stored.key))
                     sink(chunk)
                     at += len(chunk)
                     self._progress.fetched(len(chunk))
                     if at - alive_at >= _MIN_BYTES_PER_WINDOW:
                         alive_at = at
                         deadline.progressed()
-            if at != stop:
-                raise aiohttp.ClientPayloadError("the body ended early")
 
         if at < stop:
             await self._request("read", stored.key, attempt)
@@ -118,9 +117,10 @@ class S3Store(Store):
 
         async def attempt(client: Any, _: RequestDeadline) -> Probe:
             began = time.monotonic()
-            answer = await self._get(client, stored, 0, 1)
+            answer = await self._get(client, stored, 0, min(1, stored.size))
             async with answer["Body"]:
-                await answer["Body"].read()
+                if stored.size:
+                    await responses.next_chunk(answer, 1, self.describe(stored.key))
             seconds = time.monotonic() - began
             return Probe(str(answer.get("LastModified")), seconds, answer.get("ContentEncoding") or "")
 

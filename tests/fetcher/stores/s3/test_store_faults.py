@@ -177,3 +177,32 @@ def test_a_body_that_is_shorter_than_its_range_is_resumed(uri, files, relay, des
     stage(uri, dest)
     assert on_disk(dest) == staged_form(files)
     assert list(filter(faults.reads(BIG), relay.requests))[-1].headers["Range"] == f"bytes=100-{size - 1}"
+
+
+def send_in_chunks(relay, when, *, extra=b"", ending=faults.cut):
+    """As a proxy does that streams. The mark that ends the body never comes."""
+
+    def fault(exchange):
+        def chunk(body):
+            framed = b"%x\r\n%b\r\n" % (len(body + extra), body + extra)
+            ending(len(framed))(exchange)
+            return framed + b"0\r\n\r\n"
+
+        exchange.edit_body = chunk
+        exchange.response_headers |= {"Content-Length": None, "Transfer-Encoding": "chunked"}
+
+    return relay.inject(fault, when=when)
+
+
+@pytest.mark.parametrize("ending", [faults.cut, faults.reset, faults.stall])
+def test_a_body_that_breaks_after_its_last_byte_is_whole(uri, files, relay, dest, ending):
+    send_in_chunks(relay, faults.reads(), ending=ending)
+    stage(uri, dest, timeout=8)
+    assert on_disk(dest) == staged_form(files)
+    stage(uri, dest, timeout=8)  # This one only probes.
+    assert all(request.range[0] <= request.range[1] for request in relay.requests if request.range)
+
+
+def test_a_body_that_is_longer_than_its_range_is_refused(uri, relay, refused):
+    send_in_chunks(relay, faults.reads("00002-of"), extra=b"more", ending=faults.stall)
+    assert "more than" in refused("range_ignored", uri, timeout=2)
