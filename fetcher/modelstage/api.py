@@ -1,8 +1,9 @@
 """Staging from Python."""
 
 import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.options import Options, StageOptions, StrPath
@@ -30,7 +31,7 @@ async def stage_async(
     from modelstage.staging.stage import stage_model
     from modelstage.status.progress import Progress
 
-    settings = Options.read(options)
+    settings = read_keywords(options, StageOptions.__optional_keys__)
     if dest is not None and is_uri(dest):
         raise ModelstageError(
             Reason.BAD_SETTING, "The destination is a URI.", "Give the path of a directory."
@@ -38,3 +39,17 @@ async def stage_async(
     request = StageRequest.for_model(parse_source(src), settings)
     folder = default_destination(request, settings) if dest is None else Path(os.path.abspath(dest))
     return await stage_model(request, folder, Progress())
+
+
+def read_keywords(given: Mapping[str, Any], used: Iterable[str]) -> Options:
+    """The options of a Python function, with a warning for those that it does not use."""
+    from modelstage.status.logs import log
+
+    options = Options.read(given)
+    if ignored := sorted(name for name in given.keys() - set(used) if given[name] is not None):
+        log.warning(
+            "options_ignored",
+            options=ignored,
+            message=f"This function has no use for {', '.join(ignored)}. The modelstage command has.",
+        )
+    return options

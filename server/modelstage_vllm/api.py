@@ -7,7 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Unpack
 
 from modelstage import StagedModel, stage
-from modelstage.options import OPTION_NAMES, Options, StageOptions, StrPath
+from modelstage.api import read_keywords
+from modelstage.manifest import check_revision
+from modelstage.options import OPTION_NAMES, Options, StageOptions, StreamOptions, StrPath
 from modelstage.staged import is_staged
 from modelstage.stores.sources import parse_location
 from modelstage.system.tasks import run_blocking
@@ -51,21 +53,31 @@ def engine_args(
     """
     ours = {name: value for name, value in locals().items() if name in OPTION_NAMES}
     ours |= {name: overrides.pop(name) for name in OPTION_NAMES & overrides.keys()}
+    options = read_keywords(ours, {*StreamOptions.__optional_keys__, "boot"})
     check_load_format(overrides.get("load_format"))
     prepare_environment()
-    arguments = run_blocking(_engine_args(os.fspath(model), ours, overrides))
-    _shorten_boot(Options.read(ours).boot)
+    arguments = run_blocking(_engine_args(os.fspath(model), ours, options, overrides))
+    _shorten_boot(options.boot)
     return arguments
 
 
-def lora_request(name: str, adapter: StrPath, lora_id: int = 1, **options: Unpack[StageOptions]) -> Any:
-    """A vLLM `LoRARequest` for a URI, a folder or a staged directory. Each needs its own `lora_id`."""
+def lora_request(
+    name: str, adapter: StrPath, lora_id: int | None = None, **options: Unpack[StageOptions]
+) -> Any:
+    """A vLLM `LoRARequest` for a URI, a folder or a staged directory. Without `lora_id`, it gets its own."""
     from vllm.lora.request import LoRARequest
 
-    folder = parse_location(adapter).path
-    staged = StagedModel.open(folder) if folder and is_staged(folder) else stage(adapter, **options)
+    from modelstage_vllm.engine.adapter_ids import identify
+
+    if (folder := parse_location(adapter).path) and is_staged(folder):
+        expected = read_keywords(options, StageOptions.__optional_keys__).expect_revision
+        staged = StagedModel.open(folder)
+        if options.get("expect_revision"):  # The variable pins the base model.
+            check_revision(staged.revision, expected, staged.path)
+    else:
+        staged = stage(adapter, **options)
     check_kind(staged, "adapter")
-    return LoRARequest(name, lora_id, str(staged.path))
+    return LoRARequest(name, *identify(name, staged, lora_id))
 
 
 def _shorten_boot(boot: str) -> None:
@@ -81,13 +93,15 @@ def _shorten_boot(boot: str) -> None:
             inspect_models_in_a_fork()
 
 
-async def _engine_args(model: str, ours: Mapping[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
+async def _engine_args(
+    model: str, ours: Mapping[str, Any], options: Options, arguments: dict[str, Any]
+) -> dict[str, Any]:
     # Late, because every vLLM process imports this package.
     from modelstage.status.progress import Progress
     from modelstage_vllm.engine.companions import stage_companions
     from modelstage_vllm.engine.prepare import prepare_companion, prepare_model
 
-    options, progress = Options.read(ours), Progress()
+    progress = Progress()
     staged = await prepare_model(model, options, progress)
     stages, ranks = arguments.get("pipeline_parallel_size", 1), arguments.get("tensor_parallel_size", 1)
     check_ranks(staged, stages=stages, ranks=ranks)

@@ -1,10 +1,12 @@
 """The examples of docs/python.md, changed only in their bucket."""
 
+import json
 import sys
 
 import pytest
 
 from testbed import models
+from testbed.checkpoints import to_json
 from testbed.engine import START_TIMEOUT
 from testbed.process import run
 from tests.end_to_end import variants
@@ -42,8 +44,11 @@ def test_staging_prints_the_path_or_the_reason(bucket, run_example, home):
     assert run_example("staging.py").startswith(f"{home}/.cache/modelstage/models/SmolLM2-135M-Instruct-")
 
 
-def test_an_adapter_changes_the_answer(bucket, run_example):
+def test_each_adapter_gives_its_own_answer(bucket, run_example):
     bucket.upload(models.llama(), "llama")
-    bucket.upload(variants.adapter(), "adapters/sql")
+    files = variants.adapter()
+    bucket.upload(files, "adapters/sql")
+    opposite = json.loads(files["adapter_config.json"]) | {"lora_alpha": -32}
+    bucket.upload(files | {"adapter_config.json": to_json(opposite)}, "adapters/chat")
     answers = [line for line in run_example("adapter.py").splitlines() if line.startswith("Answer: ")]
-    assert len(set(answers)) == 2
+    assert len(set(answers)) == 3

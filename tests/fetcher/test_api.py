@@ -10,7 +10,7 @@ import pytest
 
 from modelstage import ModelstageError, Reason, StagedModel, stage, stage_async
 from testbed import faults
-from testbed.process import run
+from testbed.process import Result, run
 from tests.fetcher.confinement import needs_root
 from tests.fetcher.outcomes import on_disk, staged_form
 
@@ -79,3 +79,11 @@ def test_a_temporary_folder_that_another_user_made_is_not_used(uri, tmp_path, mo
     os.chown(tmp_path / "modelstage-0", 54321, 0)
     with pytest.raises(ModelstageError, match=r"^volume_unwritable: .* belongs to another user"):
         stage(uri)
+
+
+def test_options_that_staging_has_no_use_for_are_named_in_a_warning(uri, tmp_path, capfd):
+    stage(uri, timeout=30, cache_dir=tmp_path, listen=None)
+    stage(uri, head_start="1Gi", state_dir=tmp_path)
+    asyncio.run(stage_async(uri, boot="fork"))
+    warnings = Result(0, *capfd.readouterr()).named("options_ignored")
+    assert [warning["options"] for warning in warnings] == [["head_start", "state_dir"], ["boot"]]

@@ -13,7 +13,7 @@ from modelstage import ModelstageError, Reason, StagedModel, stage
 from modelstage.options import OPTION_NAMES, StreamOptions
 from modelstage_vllm import compat, engine_args
 from testbed.checkpoints import checkpoint, shard, write_files
-from testbed.process import ROOT
+from testbed.process import ROOT, Result
 
 
 @pytest.fixture
@@ -99,8 +99,13 @@ def test_every_option_of_the_python_api_is_a_typed_keyword():
     }
 
 
-def test_an_option_of_the_commands_is_still_accepted_and_kept_from_vllm(uri):
-    assert engine_args(uri, grace_period=5, head_start="0") == engine_args(uri)
+def test_an_option_of_the_commands_is_named_in_a_warning_and_kept_from_vllm(uri, setenv, capfd):
+    setenv({"MODELSTAGE_LISTEN": ":9400"})  # A variable may be meant for another process.
+    plain = engine_args(uri, sidecar=None, boot="auto")
+    assert "options_ignored" not in capfd.readouterr().err
+    assert engine_args(uri, warm_cache="/warm", grace_period=5, head_start=0) == plain
+    (warning,) = Result(0, *capfd.readouterr()).named("options_ignored")
+    assert warning["options"] == ["grace_period", "head_start", "warm_cache"]
 
 
 def test_a_staged_companion_is_checked_where_it_is(uri, bucket, tmp_path):

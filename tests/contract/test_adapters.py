@@ -1,0 +1,78 @@
+"""`lora_request` against the ways in which vLLM tells one adapter from another."""
+
+import sys
+import types
+
+import numpy
+import pytest
+
+from modelstage import ModelstageError, stage
+from modelstage_vllm import lora_request
+from testbed.checkpoints import shard
+from testbed.process import run
+
+pytestmark = [pytest.mark.contract, pytest.mark.engine]
+
+
+@pytest.fixture
+def upload(bucket, setenv):
+    """upload(folder, tensor) gives the URI of an adapter."""
+    setenv(bucket.store.env)
+    return lambda folder, tensor="a": bucket.upload(
+        {"adapter_config.json": b"{}", "adapter_model.safetensors": shard([tensor])}, folder
+    )
+
+
+def prefix_cache_key(request):
+    from vllm.v1.core.kv_cache_utils import _gen_lora_extra_hash_keys
+
+    return tuple(_gen_lora_extra_hash_keys(types.SimpleNamespace(lora_request=request)))
+
+
+def identity(request):
+    return request.lora_int_id, prefix_cache_key(request)
+
+
+def test_no_two_adapters_share_an_id_or_cached_prefixes(upload):
+    sql, chat = upload("sql"), upload("chat")
+    requests = [lora_request("sql", sql), lora_request("chat", chat), lora_request("sql", chat)]
+    requests += [lora_request("sql", upload("sql", revision)) for revision in ("b", "c")]
+    ids, keys = zip(*map(identity, requests), strict=True)
+    assert len(set(ids)) == len(set(keys)) == len(requests)
+    assert [request.lora_name for request in requests] == ["sql", "chat", "sql", "sql", "sql"]
+    # vLLM counts its own adapters from 1, and keeps ids in 32 bits.
+    assert 10**6 < min(ids) < max(ids) <= numpy.iinfo(numpy.int32).max
+
+
+def test_an_adapter_keeps_its_id_when_asked_for_again_and_in_another_process(upload, bucket):
+    uri = upload("sql")
+    first = lora_request("sql", uri)
+    lora_request("chat", upload("chat"))
+    assert identity(lora_request("sql", uri)) == identity(first)
+    assert identity(lora_request("sql", first.lora_path)) == identity(first)
+    script = f"from modelstage_vllm import lora_request; print(lora_request('sql', {uri!r}).lora_int_id)"
+    result = run([sys.executable, "-c", script], env=bucket.store.env, timeout=300)
+    assert result.stdout.split()[-1:] == [str(first.lora_int_id)], result
+
+
+def test_a_given_id_is_kept_and_a_second_use_of_it_is_named(upload, capfd):
+    assert lora_request("sql", upload("sql"), 41).lora_int_id == 41
+    assert "lora_id_reused" not in capfd.readouterr().err
+    assert lora_request("chat", upload("chat"), lora_id=41).lora_int_id == 41
+    assert "lora_id_reused" in capfd.readouterr().err
+
+
+def test_an_id_that_was_given_away_is_not_chosen(upload):
+    sql = upload("sql")
+    taken = lora_request("sql", sql).lora_int_id
+    lora_request("chat", upload("chat"), taken)
+    assert lora_request("sql", sql).lora_int_id != taken
+
+
+def test_a_staged_adapter_meets_the_options_too(upload, tmp_path, capfd):
+    staged = stage(upload("sql"), tmp_path / "sql")
+    for adapter in (staged.path, staged.manifest.source):
+        lora_request("sql", adapter, warm_cache="/warm")
+        assert capfd.readouterr().err.count('"options": ["warm_cache"]') == 1
+    with pytest.raises(ModelstageError, match=r"^revision_mismatch"):
+        lora_request("sql", staged.path, expect_revision="0" * 8)
