@@ -3,16 +3,17 @@
 import contextlib
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
-from modelstage.errors import ModelstageError
+from modelstage.errors import ModelstageError, Reason
+from modelstage.status import clock
 from modelstage.status.logs import log
-from modelstage.status.records import Failure, Load, Record, read_records, record_path
+from modelstage.status.records import MAX_COUNT, Failure, Load, Record, read_records, record_path
+from modelstage.status.summary import PHASES
 from modelstage.system.files import make_folder, write_whole
 
 _WRITE_INTERVAL = 0.2
@@ -27,30 +28,32 @@ class Progress:
     def __init__(self, state_dir: Path | None = None, name: str = "", *, background: bool = True) -> None:
         self.state_dir = state_dir
         self.name = name
-        self._record = Record()
+        self._record = Record(clock=(clock.NAME, clock.OFFSET))
         self._load_began = 0.0
         self._lock = threading.Lock()
         self._written = b""
         self._warned = False
-        self._closed = threading.Event()
+        self._closed = False
         if state_dir and background:
             threading.Thread(target=self._keep_current, name="modelstage-progress", daemon=True).start()
 
     def inherit(self, earlier: Record, *, phases: bool = False) -> None:
         """Carry on the counters of a process that came before, so that a crash loop shows in them."""
-        self._record.retries = dict(Counter(self._record.retries) + Counter(earlier.retries))
-        self._record.errors = dict(Counter(self._record.errors) + Counter(earlier.errors))
-        self._record.fetch_bytes += earlier.fetch_bytes
-        self._record.boot_fallbacks += earlier.boot_fallbacks
+        record = self._record
+        for ours, theirs in ((record.retries, earlier.retries), (record.errors, earlier.errors)):
+            for slug in (reason.slug for reason in Reason if reason.slug in theirs):
+                ours[slug] = _carry(ours.get(slug, 0), theirs[slug])
+        record.fetch_bytes = _carry(record.fetch_bytes, earlier.fetch_bytes)
+        record.boot_fallbacks = _carry(record.boot_fallbacks, earlier.boot_fallbacks)
         if phases:
-            self._record.phases = earlier.phases
+            record.phases = {phase: began for phase, began in earlier.phases.items() if phase in PHASES}
 
     def enter(self, phase: str) -> None:
-        self._record.phases.setdefault(phase, time.time())
+        self._record.phases.setdefault(phase, clock.now())
         self.flush()
 
     def begin_boot_step(self, step: str) -> None:
-        self._record.boot_steps.setdefault(step, time.time())
+        self._record.boot_steps.setdefault(step, clock.now())
         self.flush()
 
     def booted_by(self, method: str) -> None:
@@ -87,7 +90,7 @@ class Progress:
         self.enter("loading")
         try:
             yield
-            self._record.phases["warming"] = time.time()
+            self._record.phases["warming"] = clock.now()
         finally:
             load.seconds, load.active = time.monotonic() - self._load_began, False
             self.flush()
@@ -135,13 +138,13 @@ class Progress:
                 self._warned = True
 
     def close(self) -> None:
-        self._closed.set()
+        self._closed = True
         self.flush()
 
     def _encode(self) -> bytes:
         if (load := self._record.load) and load.active:
             load.seconds = time.monotonic() - self._load_began
-            self._record.updated = time.time()  # The heartbeat that the watchdog listens for.
+            self._record.updated = clock.now()  # The heartbeat that the watchdog listens for.
         return msgspec.json.encode(self._record)
 
     def _count(self, counter: dict[str, int], error: ModelstageError, *, final: bool) -> None:
@@ -151,5 +154,13 @@ class Progress:
             self._record.failure = Failure.of(error, final=final)
 
     def _keep_current(self) -> None:
-        while not self._closed.wait(_WRITE_INTERVAL):
+        while True:
+            time.sleep(_WRITE_INTERVAL)  # In some builds of Python, Event.wait goes by the wall clock.
+            if self._closed:
+                return
             self.flush()
+
+
+def _carry(ours: int, theirs: int) -> int:
+    """Their sum, unless that would leave no room to count on."""
+    return ours + theirs if ours + theirs < MAX_COUNT // 2 else ours

@@ -1,33 +1,43 @@
 """The state directory: one small JSON record for each process of the pod, each written only by its owner."""
 
 import contextlib
-import time
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
 from modelstage.errors import ErrorFacts, ModelstageError, Reason
+from modelstage.status import clock
 
 FETCHER = "fetcher"
 SERVER = "server"
 API = "api"
 _SUFFIX = ".progress.json"
 _MAX_RECORD_BYTES = 1 << 20
+_MAX_SECONDS = 1e11
+MAX_COUNT = 1 << 60
+
+# A record with a value outside these is damaged. Within them, no sum or quotient of ours overflows.
+Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=_MAX_SECONDS)]
+Offset = Annotated[float, msgspec.Meta(ge=-_MAX_SECONDS, le=_MAX_SECONDS)]
+Name = Annotated[str, msgspec.Meta(pattern=r"\A[\w.-]{1,64}\Z")]
+Text = Annotated[str, msgspec.Meta(max_length=16_384)]
 
 
 class Failure(msgspec.Struct):
     """A ModelstageError on its way to another process. Unless it is `final`, it was retried."""
 
-    reason: str
-    problem: str
-    remedy: str
-    at: float
+    reason: Name
+    problem: Text
+    remedy: Text
+    at: Seconds
     final: bool
     facts: ErrorFacts = {}
 
     @classmethod
     def of(cls, error: ModelstageError, *, final: bool = True) -> "Failure":
-        return cls(error.reason.slug, error.problem, error.remedy, time.time(), final, error.facts)
+        return cls(error.reason.slug, error.problem, error.remedy, clock.now(), final, error.facts)
 
     @property
     def error(self) -> ModelstageError:
@@ -38,41 +48,43 @@ class Failure(msgspec.Struct):
 class Load(msgspec.Struct):
     """One rank's weights. A draft model or a reload adds to the same counts."""
 
-    rank: str
-    local_ranks: int
-    expected_bytes: int = 0
-    loaded_bytes: int = 0
-    head_start_bytes: int = 0
-    seconds: float = 0.0
+    rank: Annotated[str, msgspec.Meta(max_length=64)]
+    local_ranks: Count
+    expected_bytes: Count = 0
+    loaded_bytes: Count = 0
+    head_start_bytes: Count = 0
+    seconds: Seconds = 0.0
     active: bool = False
-    position: tuple[str, int] | None = None
+    position: tuple[Text, Count] | None = None
     """The key and offset up to which this rank needs nothing more."""
 
 
 class Record(msgspec.Struct):
     """What one process has done. Only its `Progress` writes it, and other releases may read it."""
 
-    updated: float = 0.0
-    phases: dict[str, float] = {}
+    updated: Seconds = 0.0
+    phases: dict[Name, Seconds] = {}
     """When each phase began."""
-    models: dict[str, str] = {}
+    models: dict[Text, Text] = {}
     """Revisions by source."""
     staged: bool = False
-    fetch_bytes: int = 0
-    head_start_bytes: int = 0
+    fetch_bytes: Count = 0
+    head_start_bytes: Count = 0
     wants_head_start: bool = True
-    warm_cache: str | None = None
-    retries: dict[str, int] = {}
-    errors: dict[str, int] = {}
+    warm_cache: Name | None = None
+    retries: dict[Name, Count] = {}
+    errors: dict[Name, Count] = {}
     failure: Failure | None = None
     load: Load | None = None
-    boot_steps: dict[str, float] = {}
+    boot_steps: dict[Name, Seconds] = {}
     """When each step of the `booting` phase began."""
-    boot_method: str | None = None
+    boot_method: Name | None = None
     """For an engine or a worker: fork or spawn."""
-    boot_blame: str | None = None
+    boot_blame: Name | None = None
     """What this process knows to be the cause of a failed boot: fork or settings."""
-    boot_fallbacks: int = 0
+    boot_fallbacks: Count = 0
+    clock: tuple[Text, Offset] | None = None
+    """The monotonic clock behind its times, and what was added to it. Without it, they are wall-clock."""
 
 
 def record_path(state_dir: Path, name: str) -> Path:
@@ -80,11 +92,33 @@ def record_path(state_dir: Path, name: str) -> Path:
 
 
 def read_records(state_dir: Path | None) -> dict[str, Record]:
-    """Whatever can be read. Progress must never be the reason that a start fails."""
+    """Whatever can be read, with its times on our clock. Progress must never make a start fail."""
     records = {}
     with contextlib.suppress(OSError):
         for path in sorted(state_dir.glob(f"*{_SUFFIX}")) if state_dir else ():
-            with contextlib.suppress(OSError, ValueError, RecursionError), path.open("rb") as file:
-                record = msgspec.json.decode(file.read(_MAX_RECORD_BYTES), type=Record)
-                records[path.name.removesuffix(_SUFFIX)] = record
+            with contextlib.suppress(OSError, ValueError, RecursionError):
+                records[path.name.removesuffix(_SUFFIX)] = _on_our_clock(_read(path))
     return records
+
+
+def _read(path: Path) -> Record:
+    if not path.is_file():  # Opening a pipe would wait for its writer.
+        raise ValueError(f"{path} is not a file")
+    with path.open("rb") as file:
+        return msgspec.json.decode(file.read(_MAX_RECORD_BYTES), type=Record)
+
+
+def _on_our_clock(record: Record) -> Record:
+    name, offset = record.clock or (None, 0.0)
+
+    def ours(moment: float) -> float:
+        moved = moment + (clock.OFFSET - offset) if name == clock.NAME else clock.from_wall_clock(moment)
+        return min(max(moved, 0.0), _MAX_SECONDS)  # It may be inherited, and written again.
+
+    record.updated = record.updated and ours(record.updated)
+    record.phases = {phase: ours(moment) for phase, moment in record.phases.items()}
+    record.boot_steps = {step: ours(moment) for step, moment in record.boot_steps.items()}
+    if record.failure:
+        record.failure.at = ours(record.failure.at)
+    record.clock = clock.NAME, clock.OFFSET
+    return record

@@ -1,10 +1,10 @@
 """One view of the whole start, merged from the records of the pod's processes."""
 
-import time
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from modelstage.status import clock
 from modelstage.status.control import first_final_failure, loads_of
 from modelstage.status.records import FETCHER, Load, Record
 
@@ -22,6 +22,7 @@ PHASES = (
 FAILED = "failed"
 BOOT_STEPS = ("import", "wait", "plugins", "configure", "engine", "workers", "model")
 BOOT_METHODS = ("fork", "mixed", "spawn")
+_SHORTEST_LOAD = 1e-9  # Dividing by less could give infinity, which JSON lacks.
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def summarise(records: Mapping[str, Record]) -> Status:
     final = first_final_failure(records)
     last = final or max((r.failure for r in ordered if r.failure), key=lambda f: f.at, default=None)
     began = _phase_starts(ordered, loads)
-    now = final.at if final else time.time()
+    now = final.at if final else clock.now()
     models = {source: revision for record in ordered for source, revision in record.models.items()}
     return Status(
         phase=FAILED if final else next(reversed(began), PHASES[0]),
@@ -89,7 +90,7 @@ def summarise(records: Mapping[str, Record]) -> Status:
         head_start_bytes=sum(record.head_start_bytes for record in ordered),
         loaded_bytes=loaded,
         expected_bytes=expected,
-        progress=loaded / expected if expected else 0.0,
+        progress=min(1.0, loaded / expected) if expected else 0.0,
         eta_seconds=_eta(list(ranks.values())),
         ranks=ranks,
         retries=dict(sum((Counter(record.retries) for record in ordered), Counter[str]())),
@@ -135,7 +136,7 @@ def _boot_status(records: list[Record], end: float) -> BootStatus:
 
 
 def _rank_status(load: Load) -> RankStatus:
-    rate = load.loaded_bytes / load.seconds if load.seconds else 0.0
+    rate = load.loaded_bytes / load.seconds if load.seconds > _SHORTEST_LOAD else 0.0
     return RankStatus(load.loaded_bytes, load.expected_bytes, load.head_start_bytes, load.seconds, rate)
 
 
@@ -143,7 +144,8 @@ def _eta(ranks: list[RankStatus]) -> float | None:
     """For the slowest rank. Head-start bytes come at the speed of memory, and say nothing about the rest."""
     estimates = []
     for rank in ranks:
-        left, streamed = rank.expected_bytes - rank.loaded_bytes, rank.loaded_bytes - rank.head_start_bytes
+        left = max(0, rank.expected_bytes - rank.loaded_bytes)
+        streamed = max(0, rank.loaded_bytes - rank.head_start_bytes)
         if left and not streamed:
             return None
         estimates.append(round(left and left * rank.seconds / streamed, 1))

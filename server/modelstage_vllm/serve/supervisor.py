@@ -18,6 +18,7 @@ _TICK = 0.1
 _SERVING_TICK = 1.0
 _FAILED_LOAD_GRACE = 5.0
 _MIN_SILENCE = 10.0
+_LONGEST_TICK = 1.0  # After a longer one, we were paused ourselves, and the ranks most likely with us.
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ async def supervise(
 ) -> VllmExit:
     """Return when vLLM has ended. If this is cancelled, vLLM is stopped first."""
     served, error, grace = False, None, options.grace_period
+    watchdog = _Watchdog(options.timeout, progress)
     try:
         while error is None and child.code is None:
             await asyncio.sleep(_SERVING_TICK if served else _TICK)
@@ -43,7 +45,7 @@ async def supervise(
                 error = _recorded_failure({SERVER: progress.snapshot()})
                 continue
             records = _of_this_run(progress)
-            error = _recorded_failure(records) or _frozen_rank(records, options.timeout, progress)
+            error = _recorded_failure(records) or watchdog.frozen_rank(records)
             if (status := summarise(progress.all_records())).phase == "serving":
                 served = True
                 log.info("serving", phase_seconds=status.phase_seconds, boot=asdict(status.boot))
@@ -63,16 +65,30 @@ def _recorded_failure(records: Mapping[str, Record]) -> ModelstageError | None:
     return failure.error if failure else None
 
 
-def _frozen_rank(records: Mapping[str, Record], timeout: float, progress: Progress) -> ModelstageError | None:
-    """A loader ends its own stalls. This is for one that cannot even say that it is waiting."""
-    for record in records.values():
-        silence = time.time() - record.updated
-        if record.load and record.load.active and silence > max(timeout, _MIN_SILENCE):
-            error = ModelstageError(
-                Reason.STORE_STALLED,
-                f"Rank {record.load.rank} has been frozen in its load for {silence:.0f} s.",
-                "Check the node's memory pressure and the GPU driver's log, or raise --timeout.",
-            )
-            progress.failed(error)
-            return error
-    return None
+class _Watchdog:
+    """A loader ends its own stalls. This is for one that cannot even say that it is waiting.
+
+    It times how long a heartbeat has stayed the same, so no other process's clock matters.
+    """
+
+    def __init__(self, timeout: float, progress: Progress) -> None:
+        self._limit = max(timeout, _MIN_SILENCE)
+        self._progress = progress
+        self._looked_at = time.monotonic()
+        self._silences: dict[tuple[str, float], float] = {}
+
+    def frozen_rank(self, records: Mapping[str, Record]) -> ModelstageError | None:
+        before, self._looked_at = self._looked_at, time.monotonic()
+        tick = min(self._looked_at - before, _LONGEST_TICK)
+        beats = [(r.load.rank, r.updated) for r in records.values() if r.load and r.load.active]
+        self._silences = {beat: self._silences.get(beat, 0.0) + tick for beat in beats}
+        for (rank, _), silence in self._silences.items():
+            if silence > self._limit:
+                error = ModelstageError(
+                    Reason.STORE_STALLED,
+                    f"Rank {rank} has been frozen in its load for {silence:.0f} s.",
+                    "Check the node's memory pressure and the GPU driver's log, or raise --timeout.",
+                )
+                self._progress.failed(error)
+                return error
+        return None
