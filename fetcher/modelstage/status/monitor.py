@@ -7,8 +7,10 @@ import sys
 from collections.abc import AsyncIterator
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
-from modelstage.errors import ModelstageError, Reason
+from modelstage.errors import ModelstageError, Reason, as_failure
+from modelstage.status.listener import listening
 from modelstage.status.logs import log
 from modelstage.status.metrics import StatusCollector
 from modelstage.status.progress import Progress
@@ -23,12 +25,9 @@ TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 async def monitored(progress: Progress, listen: tuple[str, int] | None) -> AsyncIterator[None]:
     async with contextlib.AsyncExitStack() as cleanup:
         if listen:
-            runner = web.AppRunner(_routes(progress), access_log=None, shutdown_timeout=0.1)
-            await runner.setup()
-            cleanup.push_async_callback(runner.cleanup)
             host, port = listen
             try:
-                await web.TCPSite(runner, host or None, port).start()
+                await cleanup.enter_async_context(listening(_routes(progress), host, port))
             except OSError as error:
                 raise ModelstageError(
                     Reason.BAD_SETTING,
@@ -57,6 +56,17 @@ def _routes(progress: Progress) -> web.Application:
     async def metrics(_: web.Request) -> web.Response:
         return web.Response(body=collector.exposition(), headers={"Content-Type": TEXT_FORMAT})
 
-    app = web.Application()
+    app = web.Application(middlewares=[_logging_bugs])
     app.add_routes(web.get(f"/{route.__name__}", route) for route in (healthz, readyz, status, metrics))
     return app
+
+
+@web.middleware
+async def _logging_bugs(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """The listener logs nothing. The routes read no part of a request, so their errors can quote none."""
+    try:
+        return await handler(request)
+    except Exception as error:
+        if not isinstance(error, web.HTTPException):
+            log.error("route_failed", message=as_failure(error).message)
+        raise

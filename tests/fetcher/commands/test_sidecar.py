@@ -1,16 +1,28 @@
 """`modelstage fetch --sidecar`: its routes, its end, and its restart."""
 
 import json
+import os
 import socket
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from modelstage import StagedModel, stage
+from modelstage.status.records import record_path
 from testbed import faults
 from testbed.checkpoints import checkpoint
-from testbed.process import free_port, http, modelstage, start_modelstage, wait_for_http, wait_until
+from testbed.process import (
+    MODELSTAGE,
+    Process,
+    free_port,
+    http,
+    modelstage,
+    start_modelstage,
+    wait_for_http,
+    wait_until,
+)
 from tests.fetcher.outcomes import on_disk, staged_form
+from tests.support import clients
 
 
 @pytest.fixture
@@ -106,3 +118,28 @@ def test_a_port_in_use_is_named(dest):
         result = modelstage("fetch", "s3://bucket/model", dest, "--sidecar", "--listen", address)
     assert (result.code, result.reason) == (2, "bad_setting")
     assert address in result.named("failed")[0]["message"]
+
+
+@pytest.mark.parametrize("file_limit", [64, 1024])
+def test_no_client_can_silence_the_routes_or_write_to_the_log(file_limit, uri, relay, dest):
+    port = free_port()
+    command = [MODELSTAGE, "fetch", uri, dest, "--sidecar", "--listen", f"127.0.0.1:{port}"]
+    with Process(clients.with_file_limit(file_limit, command), env=relay.env) as process:
+        wait_for_http(f"http://127.0.0.1:{port}/readyz", process=process)
+        clients.send_malformed_requests(port)
+        with clients.half_sent_requests(port, 1100):
+            for route in ("healthz", "readyz", "status", "metrics"):
+                assert http(f"http://127.0.0.1:{port}/{route}", timeout=20)[0] == 200
+            result = process.stop()
+    assert (result.code, len(result.events)) == (0, len(result.stderr.splitlines())), result
+    assert clients.TOKEN not in result.stderr
+
+
+def test_it_starts_and_answers_beside_damaged_records(sidecar, url, tmp_path):
+    (state := tmp_path / "state").mkdir()
+    os.mkfifo(record_path(state, "fetcher"))
+    load = {"rank": "0", "local_ranks": 1, "loaded_bytes": 10**400, "seconds": 1}
+    record_path(state, "rank-0").write_text(json.dumps({"load": load}))
+    with sidecar("--state-dir", state) as process:
+        wait_for_http(f"{url}/readyz", process=process)
+        assert (status(url)["ranks"], metrics(url)["modelstage_staged",]) == ({}, 1)
