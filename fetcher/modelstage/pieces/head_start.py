@@ -15,7 +15,7 @@ from modelstage.errors import as_failure, volume_errors
 from modelstage.model.listing import StoredObject
 from modelstage.options import Options
 from modelstage.pieces.budget import LOW_MEMORY, buffer_size
-from modelstage.pieces.naming import PIECE, piece_name, pieces_in
+from modelstage.pieces.naming import PIECE, piece_name, pieces_in, remove_pieces
 from modelstage.staged import StagedModel
 from modelstage.status.control import head_start_declined, loads_of
 from modelstage.status.logs import log
@@ -24,7 +24,7 @@ from modelstage.status.records import Load, Record
 from modelstage.status.summary import summarise
 from modelstage.stores.factory import open_store
 from modelstage.stores.interface import Store
-from modelstage.system.files import TEMPORARY_SUFFIX, make_folder, replacing, try_lock
+from modelstage.system.files import make_folder, replacing, try_lock
 from modelstage.system.resources import is_memory_backed, memory_headroom, usable_cores
 from modelstage.system.tasks import cancel, gather_or_cancel
 
@@ -51,6 +51,10 @@ async def run_head_start(
     """
     folder = options.buffer_dir
     if options.head_start == 0 or staged.manifest.kind != "model" or staged.manifest.location.path:
+        if folder:
+            with contextlib.suppress(OSError), try_lock(folder) as abandoned:
+                if abandoned:  # A killed prefetcher's pieces, which nobody else would free.
+                    remove_pieces(folder, keep=set())
         return
     if not (folder and progress.state_dir and is_memory_backed(folder)):
         report = log.info if options.head_start is None else log.warning
@@ -112,9 +116,7 @@ class _Prefetcher:
         found = pieces_in(self._folder)
         self._held = {piece for piece in self._pieces() if piece.path.name in found} if found else set()
         self._progress.head_start_changed(self._held_bytes)
-        foreign = [self._folder / name for name in found - {piece.path.name for piece in self._held}]
-        for path in [*foreign, *self._folder.glob(f".*{TEMPORARY_SUFFIX}")]:
-            path.unlink(missing_ok=True)
+        remove_pieces(self._folder, keep={piece.path.name for piece in self._held})
 
     async def _fill(self, budget: int) -> None:
         log.info("head_start", budget_bytes=budget, folder=self._folder)

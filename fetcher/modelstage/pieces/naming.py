@@ -9,6 +9,7 @@ import os
 from pathlib import Path
 
 from modelstage.model.listing import StoredObject
+from modelstage.system.files import TEMPORARY_FILES
 from modelstage.system.sizes import MIB
 
 PIECE = 4 * MIB
@@ -26,6 +27,15 @@ def pieces_in(folder: Path | None) -> set[str]:
         return {name for name in os.listdir(folder) if name.endswith(SUFFIX)} if folder else set()
     except OSError:
         return set()
+
+
+def remove_pieces(folder: Path, *, keep: set[str]) -> None:
+    """Half-written ones too, so the caller must hold the folder's lock."""
+    for path in [
+        *(folder / name for name in pieces_in(folder) - keep),
+        *folder.glob(TEMPORARY_FILES),
+    ]:
+        path.unlink(missing_ok=True)
 
 
 def buffered_bytes(pieces: set[str], stored: StoredObject, offset: int, size: int) -> int:

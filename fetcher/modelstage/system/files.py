@@ -6,6 +6,8 @@ import fcntl
 import hashlib
 import os
 import secrets
+import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -15,6 +17,8 @@ from typing import BinaryIO
 FILE_MODE = 0o664
 FOLDER_MODE = 0o775
 TEMPORARY_SUFFIX = ".tmp"
+TEMPORARY_FILES = f".{'[0-9a-f]' * 16}{TEMPORARY_SUFFIX}"
+"""A glob for what `replacing` leaves if it is killed."""
 
 
 def make_folder(path: Path) -> None:
@@ -89,3 +93,24 @@ def try_lock(folder: Path, *, shared: bool = False) -> Iterator[bool]:
         yield held
     finally:
         os.close(descriptor)
+
+
+@contextlib.contextmanager
+def temporary_folder(parent: Path | None, prefix: str) -> Iterator[Path]:
+    """A new folder that is locked before anything is put in it, so that `remove_abandoned` spares it."""
+    folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+    with try_lock(folder):
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def remove_abandoned(parent: Path, prefix: str) -> None:
+    """Remove the temporary folders of killed processes. An empty one may be so new that it has no lock."""
+    for folder in parent.glob(f"{prefix}*"):
+        with contextlib.suppress(OSError):
+            if folder.lstat().st_uid == os.getuid() and any(folder.iterdir()):
+                with try_lock(folder) as abandoned:
+                    if abandoned:
+                        shutil.rmtree(folder, ignore_errors=True)

@@ -2,23 +2,21 @@
 
 import contextlib
 import os
-import shutil
-import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.status.records import FETCHER, read_records, record_path
-from modelstage.system.files import make_folder, try_lock
+from modelstage.system.files import make_folder, remove_abandoned, temporary_folder
 
 _PREFIX = "modelstage-serve-"
-_NEW_FOR_SECONDS = 5.0  # Its maker may not have locked it yet.
+_MEMORY = Path("/dev/shm")
 
 
 @contextlib.contextmanager
 def state_directory(wanted: Path | None) -> Iterator[Path | None]:
+    remove_abandoned(_MEMORY, _PREFIX)  # A supervisor that was killed leaves its head start there.
     if wanted:
         with contextlib.suppress(OSError):
             make_folder(wanted)
@@ -26,18 +24,15 @@ def state_directory(wanted: Path | None) -> Iterator[Path | None]:
             yield wanted
             return
         log.warning("state_dir_unwritable", state_dir=wanted)
-    for parent in ("/dev/shm", None):  # Memory first, so that head start can use it.
-        try:
-            folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
-        except OSError:
-            continue
-        try:
-            with try_lock(folder):
-                _remove_abandoned(folder.parent)
-                yield folder
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
-        return
+    for parent in (_MEMORY, None):  # Memory first, so that head start can use it.
+        with contextlib.ExitStack() as cleanup:
+            try:
+                folder = cleanup.enter_context(temporary_folder(parent, _PREFIX))
+            except OSError:
+                continue
+            remove_abandoned(folder.parent, _PREFIX)
+            yield folder
+            return
     yield None
 
 
@@ -48,16 +43,3 @@ def forget_earlier_run(progress: Progress, keep: str = "") -> None:
             progress.inherit(record)
             with contextlib.suppress(OSError):
                 record_path(progress.state_dir, name).unlink()
-
-
-def _remove_abandoned(parent: Path) -> None:
-    """A supervisor that was killed leaves its head start behind, in memory."""
-    for folder in parent.glob(f"{_PREFIX}*"):
-        with contextlib.suppress(OSError), try_lock(folder) as abandoned:
-            details = folder.lstat()
-            if (
-                abandoned
-                and details.st_uid == os.getuid()
-                and time.time() - details.st_mtime > _NEW_FOR_SECONDS
-            ):
-                shutil.rmtree(folder)

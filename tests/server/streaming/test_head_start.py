@@ -117,6 +117,16 @@ def test_a_killed_prefetcher_is_not_waited_for_and_the_next_one_cleans_up(model,
         wait_until(lambda: not list((state / "head-start").iterdir()))
 
 
+def test_a_killed_prefetchers_buffer_is_freed_by_a_start_that_wants_none(model, state):
+    with start(model, state) as first:
+        with start(model, state, "--head-start", "0", until="adopted") as second:
+            wait_until(lambda: second.result().stdout, process=second)
+        assert buffered(state) >= model.size
+        first.stop(signal.SIGKILL)
+    with start(model, state, "--head-start", "0", until="adopted") as process:
+        wait_until(lambda: not buffered(state), 10, process=process, what="the buffer to be freed")
+
+
 def test_pieces_that_vanish_in_the_load_are_streamed(model, state):
     with start(model, state) as process:
         tensors = stream(model, state)
