@@ -48,6 +48,15 @@ async def in_thread(function: Callable[[], T]) -> T:
     return await asyncio.wrap_future(in_background(function))
 
 
+async def in_stoppable_thread(function: Callable[[threading.Event], T]) -> T:
+    """A thread cannot be cancelled. This one is given an event that is set once nobody waits for it."""
+    stop = threading.Event()
+    try:
+        return await in_thread(lambda: function(stop))
+    finally:
+        stop.set()
+
+
 class BackgroundLoop:
     """An event loop in a thread of its own, for code that is not async. It keeps `resource` open."""
 

@@ -6,6 +6,7 @@ import io
 import json
 import shutil
 import tarfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from modelstage_vllm.warm_cache.archive import unpack
 from modelstage_vllm.warm_cache.cache import WarmCache
 from testbed import faults
 from testbed.checkpoints import checkpoint, read_files, small_files, write_files
+from testbed.process import wait_until
 
 CACHES = {"vllm/modelinfos/llama.json": b"{}", "inductor/ab/kernel.so": b"\x7fELF" * 1000}
 
@@ -166,8 +168,100 @@ def test_a_cache_that_vllm_failed_with_is_dropped_and_replaced(replica, place):
     assert read_files(replica(place).folder) == CACHES
 
 
+@pytest.mark.parametrize("restored_before", [False, True])
+@pytest.mark.parametrize("left", [None, b"\x7fE"])
+def test_only_a_whole_restore_is_a_hit(left, restored_before, staged, replica, tmp_path):
+    place = str(tmp_path / "shared")
+    (first := replica(place)).serve()
+    folder = (replica(place) if restored_before else first).folder
+    kernel = folder / "inductor/ab/kernel.so"
+    kernel.unlink()
+    if left:
+        kernel.write_bytes(left)
+    again = Replica(staged, place, tmp_path / "disk")
+    assert (again.result, again.folder, read_files(folder)) == ("hit", folder, CACHES)
+
+
+def test_a_restart_downloads_only_an_archive_that_it_has_not_restored(
+    staged, replica, bucket, relay, tmp_path
+):
+    place = bucket.uri("warm")
+    replica(place).serve()
+    replica(place)
+    relay.requests.clear()
+    assert Replica(staged, place, tmp_path / "disk").result == "hit"
+    assert not relay.bytes_sent(faults.reads(".tar.gz"))
+
+    elsewhere = Replica(staged, place, tmp_path / "elsewhere")
+    elsewhere.cache.discard()
+    elsewhere.serve({"vllm/better": b"better"})
+    assert read_files(Replica(staged, place, tmp_path / "disk").folder)["vllm/better"] == b"better"
+
+
+def test_a_restore_deletes_nothing_of_a_server_that_takes_no_lock(staged, replica, place, tmp_path):
+    """As 0.1.0 takes none."""
+    replica(place).serve()
+    folder = replica(str(tmp_path / "empty")).folder
+    write_files({"inductor/theirs": b"in use"}, folder)
+    assert Replica(staged, place, tmp_path / "disk").result == "hit"
+    assert read_files(folder) == CACHES | {"inductor/theirs": b"in use"}
+
+
+def test_a_server_that_fails_leaves_the_folder_to_one_that_uses_it(staged, replica, place, tmp_path):
+    replica(place).serve()
+    running, failing = replica(place), Replica(staged, place, tmp_path / "disk")
+    assert failing.cache.discard()
+    assert read_files(running.folder) == CACHES
+    own = Path(failing.cache.environment["VLLM_CACHE_ROOT"]).parent
+    assert list(own.iterdir()) == []
+
+    write_files({"vllm/for-another-path": b"x"}, own)
+    asyncio.run(failing.cache.publish())
+    assert read_files(Replica(staged, place, tmp_path / "elsewhere").folder) == CACHES
+
+    assert running.cache.discard()  # It is the last to use the folder.
+    assert read_files(running.folder) == {}
+    assert Replica(staged, place, tmp_path / "disk").result == "hit"
+    assert read_files(own) == {"vllm/for-another-path": b"x"}
+
+
+def test_unpacking_stops_and_cleans_up_when_the_restore_is_called_off(staged, replica, tmp_path):
+    shared, disk = tmp_path / "shared", tmp_path / "other"
+    replica(str(shared)).serve()
+    # gzip reads a file name byte by byte, so this one would take minutes.
+    data = b"\x1f\x8b\x08\x08" + bytes(6) + b"x" * (200 << 20)
+    (entry,), digest = shared.glob("*.json"), hashlib.sha256(data).hexdigest()
+    entry.write_text(json.dumps(json.loads(entry.read_text()) | {"sha256": digest}))
+    write_files({f"{digest}.tar.gz": data}, shared)
+    options = Options.read({"warm_cache": str(shared), "cache_dir": disk})
+
+    async def main():
+        restoring = asyncio.create_task(WarmCache(staged, Flags([]), options, Progress()).restore())
+        while not (restoring.done() or list(disk.glob("warm/.*/unpacked"))):
+            await asyncio.sleep(0.01)
+        assert restoring.cancel()
+
+    before = set(threading.enumerate())
+    asyncio.run(main())
+    wait_until(lambda: set(threading.enumerate()) <= before, 5, what="the unpacking to stop")
+    assert list(disk.glob("warm/.*")) == []
+
+
+def test_a_cache_volume_that_hangs_costs_only_the_cache(tmp_path, monkeypatch, capsys):
+    staged = stage(str(write_files(checkpoint(), tmp_path / "source")), tmp_path / "model")
+    back = threading.Event()
+    monkeypatch.setattr("modelstage_vllm.warm_cache.cache.refuse_inside", lambda *_: back.wait(10))
+    options = Options.read({"warm_cache": str(tmp_path / "shared"), "cache_dir": tmp_path, "timeout": 1})
+    cache = WarmCache(staged, Flags([]), options, Progress())
+    asyncio.run(cache.restore())
+    back.set()
+    asyncio.run(cache.publish())
+    assert events(capsys, "warm_cache_broken")[0]["message"].startswith("store_stalled")
+    assert not (tmp_path / "shared").exists()
+
+
 def test_format_1_is_still_read(replica, tmp_path, capsys):
-    """Written by hand from docs/warm-cache.md, not by the code under test."""
+    """Written by hand from docs/cold-start.md, not by the code under test."""
     shared = tmp_path / "shared"
     replica(str(shared)).serve()
     (entry,) = shared.glob("*.json")
