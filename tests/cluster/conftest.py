@@ -23,6 +23,8 @@ CRDS = [
     "ray.io_rayjobs",
     "ray.io_rayservices",
     "serving.kserve.io_clusterstoragecontainers",
+    "serving.kserve.io_inferenceservices",
+    "serving.kserve.io_servingruntimes",
 ]
 
 

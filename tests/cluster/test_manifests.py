@@ -11,6 +11,7 @@ pytestmark = pytest.mark.cluster
 
 LEAST = {"model": {"uri": "s3://models/llm"}, "s3": {"credentialsSecret": "s3"}}
 OPENSHIFT = ("--values", CHART / "values-openshift.yaml")
+KSERVE = ("storage-container", "serving-runtime", "inference-service")
 EVERYTHING = {
     "model": {"servedName": "a: b", "expectRevision": "0123"},
     "s3": {
@@ -75,9 +76,15 @@ def test_a_folder_as_the_manual_gives_it_is_mounted_in_both_containers(namespace
 
 def test_the_examples_are_accepted(namespace):
     namespace.apply({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "s3-reader"}})
-    namespace.dry_run(example("deployment.yaml"), example("kserve/storage-container.yaml"))
+    namespace.dry_run(example("deployment.yaml"), *(example(f"kserve/{name}.yaml") for name in KSERVE))
     namespace.dry_run(platforms.kserve_pod())
     namespace.dry_run(platforms.production_stack_pod())
+
+
+def test_kserves_schemas_catch_a_misspelt_field(namespace):
+    for name in KSERVE:
+        with pytest.raises(CommandError, match="unknown field"):
+            namespace.dry_run(merged(example(f"kserve/{name}.yaml"), {"spec": {"contianers": []}}))
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ spec:
     enableServiceLinks: false  # A Service named vllm would set VLLM_PORT, which breaks vLLM.
     model:
       modelFormat: {name: modelstage}
-      storageUri: s3://models/SmolLM2-135M-Instruct
+      storageUri: s3a://models/SmolLM2-135M-Instruct
       # KServe gives credentials to the initializer alone, but the server reads the weights.
       envFrom:
         - secretRef: {name: s3-credentials}

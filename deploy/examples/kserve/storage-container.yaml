@@ -2,12 +2,12 @@
 apiVersion: serving.kserve.io/v1alpha1
 kind: ClusterStorageContainer
 metadata:
-  # A predictor that names no container gets the first match by name. Keep this one after "default":
-  # other runtimes need whole weights.
   name: modelstage
 spec:
   supportedUriFormats:
-    - prefix: s3://
+    # Never s3://, which KServe's default container claims. A predictor that names no container gets any one
+    # that matches, and other runtimes need whole weights.
+    - prefix: s3a://
   supportsMultiModelDownload: true
   # Never localModelDownloadJob, which expects whole weights.
   workloadType: initContainer
