@@ -111,8 +111,8 @@ monitoring:
       grafana_dashboard: "1"
 
 replicas: 1
-# Pods for each replica. More than 1 needs LeaderWorkerSet, and makes each pod a pipeline stage whose
-# server.gpus are tensor parallel. Head start is then off.
+# Pods for each replica. More than 1 needs LeaderWorkerSet 0.9 or newer (for older ones, see docs/multi-node.md),
+# and makes each pod a pipeline stage whose server.gpus are tensor parallel. Head start is then off.
 nodes: 1
 # A Deployment's strategy: the default rolling update needs a spare GPU; without one, use {type: Recreate}.
 # With several nodes, the LeaderWorkerSet's rolloutStrategy.

@@ -39,6 +39,22 @@ def test_the_group_and_its_pods_are_accepted(namespace, mode):
     namespace.dry_run(*manifests, as_pod(manifests, 0, "leader"), as_pod(manifests, 1, "leader"))
 
 
+@pytest.mark.parametrize(
+    ("groups", "policy", "annotated"),
+    [
+        pytest.param([], "RecreateGroupAfterStart", False, id="unknown"),
+        pytest.param(["leaderworkerset"], "RecreateGroupOnPodRestart", True, id="before-0.9"),
+        pytest.param(["leaderworkerset", "disaggregatedset"], "RecreateGroupAfterStart", False, id="0.9"),
+    ],
+)
+def test_the_restart_policy_is_one_that_the_cluster_knows(namespace, groups, policy, annotated):
+    flags = [f"--api-versions={group}.x-k8s.io/v1" for group in groups]
+    group = only("LeaderWorkerSet", render(GROUP, *flags, namespace=namespace.name))
+    assert group["spec"]["leaderWorkerTemplate"]["restartPolicy"] == policy
+    assert ("annotations" in group["metadata"]) == annotated
+    namespace.dry_run(group)
+
+
 def test_only_the_leader_is_asked_and_the_alerts_watch_all():
     manifests = render(GROUP)
     pods = [as_pod(manifests, index, "leader") for index in (0, 2)]

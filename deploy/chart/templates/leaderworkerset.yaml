@@ -1,4 +1,7 @@
 {{- if include "modelstage.grouped" . }}
+{{- /* Before 0.9, which also brought DisaggregatedSet, our restart policy is refused and exists as an annotation. */}}
+{{- $apis := .Capabilities.APIVersions }}
+{{- $old := and ($apis.Has "leaderworkerset.x-k8s.io/v1") (not ($apis.Has "disaggregatedset.x-k8s.io/v1")) }}
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:
@@ -6,6 +9,10 @@ metadata:
   name: {{ include "modelstage.name" . }}-group
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "modelstage.labels" . | nindent 4 }}
+  {{- if $old }}
+  annotations:
+    leaderworkerset.sigs.k8s.io/experimental-recreate-group-after-start: "true"
+  {{- end }}
 spec:
   replicas: {{ .Values.replicas | int }}
   {{- with .Values.strategy }}
@@ -14,7 +21,7 @@ spec:
   leaderWorkerTemplate:
     size: {{ .Values.nodes | int }}
     # vLLM's nodes cannot rejoin. A group that is still staging is kept, so that a fetcher's reason stays visible.
-    restartPolicy: RecreateGroupAfterStart
+    restartPolicy: {{ ternary "RecreateGroupOnPodRestart" "RecreateGroupAfterStart" $old }}
     leaderTemplate: {{- include "modelstage.pod" (merge (dict "role" "leader") .) | nindent 6 }}
     workerTemplate: {{- include "modelstage.pod" (merge (dict "role" "worker") .) | nindent 6 }}
 {{- end }}
