@@ -4,6 +4,7 @@ import importlib.metadata
 import importlib.util
 import re
 import sys
+from collections.abc import Mapping
 
 from modelstage.errors import ModelstageError, Reason
 
@@ -13,6 +14,8 @@ SUPPORTED = {
     "runai-model-streamer": ((0, 18), (0, 19)),
     "runai-model-streamer-s3": ((0, 18), (0, 19)),
 }
+# The same for `modelstage_vllm.ray`, and the ray extra.
+WITH_RAY = {"ray": ((2, 60), (2, 61)), "vllm": ((0, 32), (0, 33))}
 STREAMER = ("runai-model-streamer", "runai-model-streamer-s3")
 
 
@@ -36,10 +39,10 @@ def require(*distributions: str) -> None:
         )
 
 
-def untested() -> list[str]:
+def untested(ranges: Mapping[str, tuple[tuple[int, int], tuple[int, int]]] = SUPPORTED) -> list[str]:
     """A sentence for each dependency that is missing or outside the tested range."""
     problems = []
-    for name, (first, beyond) in SUPPORTED.items():
+    for name, (first, beyond) in ranges.items():
         version = version_of(name)
         if not first <= tuple(map(int, re.findall(r"\d+", version or "")[:2])) < beyond:
             span = f">={first[0]}.{first[1]},<{beyond[0]}.{beyond[1]}"

@@ -9,6 +9,7 @@ from modelstage.errors import ModelstageError, Reason
 from modelstage_vllm.ray.nodes import stage_on_nodes
 from modelstage_vllm.ray.pins import PinnedModel
 from modelstage_vllm.ray.plan import make_plan
+from modelstage_vllm.ray.versions import warn_if_untested
 
 _TOKENIZING_STAGES = ("ChatTemplateStage", "TokenizeStage", "DetokenizeStage")
 
@@ -19,6 +20,7 @@ def build_processor(config: Any, *args: Any, **kwargs: Any) -> Any:
     `model_source` is an s3:// URI, or a folder or staged directory that every node has. `engine_kwargs`
     takes what `engine_args` takes. Raises ModelstageError.
     """
+    warn_if_untested()
     from ray.data import llm
 
     if not isinstance(config, llm.vLLMEngineProcessorConfig):

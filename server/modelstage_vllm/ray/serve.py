@@ -4,12 +4,14 @@ from typing import Any
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage_vllm.ray.plan import make_plan, refuse_secrets
+from modelstage_vllm.ray.versions import warn_if_untested
 
 _CALLBACK = "modelstage_vllm.ray.callback:StageOnNodes"
 
 
 def build_openai_app(llm_serving_args: Any) -> Any:
     """`ray.serve.llm.build_openai_app`, with every model passed through `llm_config`."""
+    warn_if_untested()
     from ray.serve import llm
 
     arguments = dict(llm.LLMServingArgs.model_validate(llm_serving_args))
@@ -23,6 +25,7 @@ def llm_config(config: Any) -> Any:
     `model_source` is an s3:// URI, or a folder or staged directory that every node has. `engine_kwargs`
     takes what `engine_args` takes. Raises ModelstageError.
     """
+    warn_if_untested()
     from ray.serve.llm import LLMConfig
 
     given = LLMConfig(**dict(config))
