@@ -11,6 +11,7 @@ import pytest
 
 from testbed.checkpoints import checkpoint, header_of, read_files, shard_names
 from testbed.process import ROOT, run
+from testbed.stores import program
 
 pytestmark = pytest.mark.packaging
 
@@ -66,10 +67,12 @@ def test_the_wheel_holds_both_packages_and_the_licence_and_nothing_else(source, 
     assert any(name.endswith(".dist-info/licenses/LICENSE") for name in names)
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git_url"])
-def test_fetch_stages_a_model_with_neither_torch_nor_vllm(request, bucket, tmp_path, origin):
+@pytest.mark.parametrize(
+    ("origin", "newest"), [("wheel", True), ("git_url", False)], ids=["wheel-3.14", "git"]
+)
+def test_fetch_stages_a_model_with_neither_torch_nor_vllm(request, bucket, tmp_path, origin, newest):
     python, command = (tmp_path / "venv" / "bin" / name for name in ("python", "modelstage"))
-    uv("venv", "--python", sys.executable, "venv", cwd=tmp_path)
+    uv("venv", "--python", program("python3.14") if newest else sys.executable, "venv", cwd=tmp_path)
     uv("pip", "install", "--python", python, request.getfixturevalue(origin), cwd=tmp_path)
     locate = (
         "import importlib.util, json, sys;"
