@@ -78,7 +78,7 @@ def _prepare_forks(arguments: list[str]) -> None:
     else:
         method.choose("fork", "nothing speaks against it" if method.asked == "auto" else method.asked_by)
     inspection.inspect_models_in_a_fork()
-    forks.watch_forks(flags.value("uds") or flags.value("port") or "8000")
+    forks.watch_forks(flags.value("uds") or str(flags.port))
 
 
 if __name__ == "__main__":

@@ -92,6 +92,6 @@ def discourages_fork(flags: Flags) -> str | None:
 def _binds_by_default(flags: Flags) -> bool:
     """vLLM 0.35 does so unasked where it can, and silently does not after a fork."""
     undecided = ParallelConfig.numa_bind is None and not flags.has("no-numa-bind")
-    if not undecided or flags.values("numa-bind") == ["False"] or not shutil.which("numactl"):
+    if not undecided or not shutil.which("numactl"):
         return False
     return bool(numa_utils._is_auto_numa_available(verbose=False, require_unbound_process=True))

@@ -1,72 +1,86 @@
 """vLLM's flags, read as far as we need them, without the ten seconds that importing its parser takes."""
 
 import contextlib
-import itertools
 import json
 import re
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage_vllm.engine.names import EXTRA_CONFIG_FLAG
+from modelstage_vllm.engine.config_file import config_arguments
+from modelstage_vllm.engine.flag_names import NAMES
 from modelstage_vllm.engine.setup import expected_local_ranks
 
-_SHORT = {
-    "-tp": "tensor-parallel-size",
-    "-pp": "pipeline-parallel-size",
-    "-dp": "data-parallel-size",
-    "-dpl": "data-parallel-size-local",
-    "-n": "nnodes",
-    "-r": "node-rank",
-    "-dpa": "data-parallel-address",
-    "-dpb": "data-parallel-backend",
-    "-dpm": "data-parallel-multi-port-external-lb",
-    "-sc": "speculative-config",
-    "-cc": "compilation-config",
-}
-_FLAG = re.compile(r"--?[A-Za-z]")
+# A negative number is a value, and so is text with a space in it.
+_FLAG = re.compile(r"--?[A-Za-z][^ =]*(=|$)")
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgt])", re.IGNORECASE)
+_UNSET = ("", "None")
+
+
+@dataclass(frozen=True)
+class _Flag:
+    """One flag with its values. In `-sc.model X`, the spelling is -sc and the keys are "model"."""
+
+    typed: list[str]
+    spelling: str
+    keys: str
+    values: list[str]
+
+    @classmethod
+    def parse(cls, typed: list[str]) -> "_Flag":
+        flag, equals, value = typed[0].partition("=")
+        if joined := re.fullmatch(r"(-[nr])(\d+)", flag):
+            flag, equals, value = joined[1], "=", joined[2]
+        spelling, _, keys = flag.partition(".")
+        return cls(typed, spelling.replace("_", "-"), keys, [value, *typed[1:]] if equals else typed[1:])
+
+    @property
+    def name(self) -> str:
+        return NAMES.get(self.spelling) or self.spelling.lstrip("-")
+
+    def spelt(self, spelling: str) -> "_Flag":
+        return self.parse([spelling + self.typed[0][len(self.spelling) :], *self.typed[1:]])
 
 
 class Flags:
     """What is not replaced reaches vLLM exactly as it was typed."""
 
     def __init__(self, arguments: list[str]) -> None:
-        self._groups: list[list[str]] = []
-        for argument in arguments:
-            if _FLAG.match(argument) or not self._groups:
-                self._groups.append([])
-            self._groups[-1].append(argument)
-        self._config: dict[str, list[str]] = {}
-        if path := self.value("config"):
-            self._config = _read_config(Path(path))
+        self._typed = _split(arguments)
+        self._config = _split(config_arguments(arguments))
 
     @property
     def arguments(self) -> list[str]:
-        return list(itertools.chain(*self._groups))
+        return [argument for flag in self._typed for argument in flag.typed]
 
     def settings(self) -> dict[str, list[str]]:
         """The values by flag. The last wins, and the command line wins over --config, as in vLLM."""
-        return self._config | dict(map(_parse, self._groups))
+        result: dict[str, list[str]] = {}
+        for flag in self._config + self._typed:
+            result.pop(flag.name.removeprefix("no-"), None)
+            result.pop(f"no-{flag.name}", None)
+            result[f"{flag.name}.{flag.keys}" if flag.keys else flag.name] = flag.values
+        return result
 
     def values(self, name: str) -> list[str] | None:
         return self.settings().get(name)
 
     def value(self, name: str) -> str | None:
-        return next(iter(self.values(name) or ()), None)
+        return next((text for text in (self.values(name) or [])[:1] if text not in _UNSET), None)
 
     def has(self, name: str) -> bool:
-        """Whether the flag is set, whole or by one of its keys, and not to false in --config."""
-        found = (values for flag, values in self.settings().items() if flag.partition(".")[0] == name)
-        return any(values != ["False"] for values in found)
+        """Whether the flag is set, whole or by one of its keys."""
+        return self.values(name) == [] or bool(self.value(name) or self._dotted(name))
 
     def count(self, name: str, default: int = 1) -> int:
-        """vLLM reports a value that is no number."""
-        text = self.value(name) or ""
-        return int(text) if text.isdecimal() else default
+        try:
+            return int(self.value(name) or default)
+        except ValueError:
+            return default  # vLLM reports it.
 
     @property
     def headless(self) -> bool:
-        return self.has("headless")
+        return self.has("headless") or self.count("api-server-count") < 1
 
     @property
     def one_of_several_nodes(self) -> bool:
@@ -76,61 +90,62 @@ class Flags:
     def local_ranks(self) -> int:
         return expected_local_ranks(lambda name: self.count(name.replace("_", "-"), 0))
 
+    @property
+    def port(self) -> int:
+        return self.count("port", 8000)
+
     def members(self, name: str) -> dict[str, Any]:
         """The keys of a JSON flag. As in vLLM, any that are written --name.key VALUE replace the whole."""
         if dotted := self._dotted(name):
-            return {
-                key: {"true": True, "false": False}.get(text.lower(), text) for key, text in dotted.items()
-            }
-        if (text := self.value(name) or "None") in ("None", "null"):
+            return {flag.keys: _member(flag.values[0]) for flag in dotted}
+        if (text := self.value(name) or "null") == "null":
             return {}
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError, RecursionError):
             if isinstance(value := json.loads(text), dict):
                 return value
         raise ModelstageError(Reason.BAD_SETTING, f"--{name} is not a JSON object.", "Correct its value.")
 
     def replace(self, name: str, values: list[str]) -> None:
-        self._groups = [[f"--{name}", *values], *(g for g in self._groups if _parse(g)[0] != name)]
+        self._put(name, [_Flag.parse([f"--{name}", *values])])
 
     def replace_member(self, name: str, key: str, value: Any) -> None:
-        if self._dotted(name):
-            self.replace(f"{name}.{key}", [value if isinstance(value, str) else json.dumps(value)])
-        else:
+        if not (dotted := self._dotted(name)):
             self.replace(name, [json.dumps(self.members(name) | {key: value})])
+            return
+        # All the keys need one spelling, and those in the file keep theirs.
+        in_file = any(flag.name == name and flag.keys for flag in self._config)
+        spelling = dotted[0].spelling if in_file else f"--{name}"
+        new = _Flag.parse([f"{spelling}.{key}", value if isinstance(value, str) else json.dumps(value)])
+        kept = [flag.spelt(spelling) for flag in self._typed if flag in dotted and flag.keys != key]
+        self._put(name, [new, *kept])
 
-    def _dotted(self, name: str) -> dict[str, str]:
-        found = ((flag.partition("."), values) for flag, values in self.settings().items())
-        return {key: values[0] for (head, _, key), values in found if head == name and key and values}
+    def _put(self, name: str, flags: list[_Flag]) -> None:
+        self._typed = flags + [flag for flag in self._typed if flag.name != name]
+
+    def _dotted(self, name: str) -> list[_Flag]:
+        """vLLM joins the keys of each spelling, and the spelling that began last wins."""
+        by_spelling: dict[str, list[_Flag]] = {}
+        for flag in self._config + self._typed:
+            if flag.name == name and flag.keys and flag.values:
+                by_spelling.setdefault(flag.spelling, []).append(flag)
+        return next(reversed(by_spelling.values()), [])
 
 
-def _parse(group: list[str]) -> tuple[str, list[str]]:
-    flag, equals, value = group[0].partition("=")
-    head, dot, keys = flag.partition(".")
-    name = _SHORT.get(head) or head.lstrip("-").replace("_", "-")
-    if name.startswith(
-        "model-l"
-    ):  # vLLM takes abbreviations, and this is the one flag that we always add to.
-        name = EXTRA_CONFIG_FLAG
-    return name + dot + keys, [value, *group[1:]] if equals else group[1:]
+def _split(arguments: list[str]) -> list[_Flag]:
+    groups: list[list[str]] = []
+    for argument in arguments:
+        if _FLAG.match(argument) or not groups:
+            groups.append([])
+        groups[-1].append(argument)
+    return list(map(_Flag.parse, groups))
 
 
-def _read_config(path: Path) -> dict[str, list[str]]:
-    import yaml  # vLLM depends on it.
-
-    try:
-        items = (yaml.safe_load(path.read_text()) or {}).items()
-    except (OSError, ValueError, AttributeError, yaml.YAMLError) as error:
-        # A parser's message quotes the file, which may hold an API key.
-        cause = error.strerror if isinstance(error, OSError) else "it is not a YAML mapping"
-        if mark := getattr(error, "problem_mark", None):
-            cause = f"it is not valid YAML at line {mark.line + 1}"
-        raise ModelstageError(
-            Reason.BAD_SETTING, f"Cannot read {path}: {cause}.", "Correct --config."
-        ) from None
-    return {
-        str(key).replace("_", "-"): [
-            json.dumps(item) if isinstance(item, dict) else str(item)
-            for item in (value if isinstance(value, list) else [value])
-        ]
-        for key, value in items
-    }
+def _member(text: str) -> Any:
+    """JSON, a size or else text. In a size, a small letter counts in 1000s and a capital in 1024s."""
+    if size := _SIZE.fullmatch(text):
+        return int(
+            float(size[1]) * (1000 if size[2].islower() else 1024) ** ("kmgt".index(size[2].lower()) + 1)
+        )
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return text

@@ -10,7 +10,13 @@ from modelstage_vllm.engine.flags import Flags
 
 @pytest.mark.parametrize(
     "arguments",
-    [["-tp", "4"], ["-tp=4"], ["--tensor_parallel_size", "4"], ["-tp", "2", "--tensor-parallel-size=4"]],
+    [
+        ["-tp", "4"],
+        ["-tp=4"],
+        ["--tensor_parallel_size", "4"],
+        ["--tensor-parallel", "4"],
+        ["-tp", "2", "--tensor-parallel-size=4"],
+    ],
 )
 def test_each_spelling_of_a_flag_is_read_and_passed_on_as_typed(arguments):
     flags = Flags([*arguments, "--seed", "-1", "-O3"])
@@ -34,6 +40,18 @@ def test_a_broken_config_file_is_refused_with_its_line_but_not_its_text(tmp_path
     assert "hunter2" not in str(caught.value)
 
 
+def test_a_date_in_the_config_file_is_text_or_is_refused_where_vllm_cannot_take_it(tmp_path):
+    (tmp_path / "c.yaml").write_text("served-model-name: 2025-01-31")
+    assert Flags(["--config", str(tmp_path / "c.yaml")]).value("served-model-name") == "2025-01-31"
+    (tmp_path / "c.yaml").write_text("hf-overrides: {day: 2025-01-31}")
+    with pytest.raises(ModelstageError, match=r"^bad_setting.*hf-overrides"):
+        Flags(["--config", str(tmp_path / "c.yaml")])
+
+
+def test_a_server_without_api_servers_is_headless():
+    assert [Flags(["--api-server-count", count]).headless for count in "01"] == [True, False]
+
+
 def rewritten(*arguments):
     async def prepare(name, kind):
         return name.replace("s3://", f"/{kind}/")
@@ -51,6 +69,11 @@ def test_adapters_are_replaced_in_both_of_vllms_forms():
     assert json.loads(first) == {"name": "a", "path": "/adapter/x"}
     assert json.loads(second) == {"name": "b", "path": "/adapter/y", "base_model_name": "m"}
     assert third == "c=org/hub"
+
+
+def test_an_abbreviated_companion_is_replaced_and_not_left_to_win():
+    flags = rewritten("--lora-module", "a=s3://x")
+    assert flags.arguments == ["--lora-modules", json.dumps({"name": "a", "path": "/adapter/x"})]
 
 
 def test_a_draft_is_replaced_in_each_of_vllms_forms(tmp_path):

@@ -1,0 +1,58 @@
+"""vLLM's --config: a YAML file that stands for flags."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from modelstage.errors import ModelstageError, Reason
+
+
+def config_arguments(arguments: list[str]) -> list[str]:
+    """What vLLM puts before the command line. It reads no file for --config=FILE or an abbreviation."""
+    if "--config" not in arguments:
+        return []
+    if arguments.count("--config") > 1 or arguments[-1] == "--config":
+        raise ModelstageError(Reason.BAD_SETTING, "vLLM takes one file with --config.", "Give exactly one.")
+    path = arguments[arguments.index("--config") + 1]
+    result = []
+    for key, value in _read(path).items():
+        try:
+            # vLLM drops false too: the parser that reads the file knows none of serve's --no- flags.
+            if value is not False and value != []:
+                result += ["--" + key, *_values(value)]
+        except (TypeError, ValueError, RecursionError):
+            cause = f"YAML takes something in {key} for a date or another type that vLLM cannot pass on"
+            raise _unreadable(path, cause, "Put it in quotes.") from None
+    return result
+
+
+def _values(value: object) -> list[str]:
+    if isinstance(value, list):
+        return list(map(str, value))
+    if isinstance(value, dict):
+        return [json.dumps(value)]
+    return [] if value is True else [str(value)]
+
+
+def _read(path: str) -> dict[Any, Any]:
+    import yaml  # vLLM depends on it.
+
+    if not path.endswith((".yaml", ".yml")):
+        raise _unreadable(path, "vLLM needs a name that ends in .yaml or .yml")
+    try:
+        config = yaml.safe_load(Path(path).read_text())
+    except OSError as error:
+        raise _unreadable(path, error.strerror) from None
+    except Exception as error:  # A bad date or tag raises whatever its constructor does.
+        # A parser's message quotes the file, which may hold an API key.
+        mark = getattr(error, "problem_mark", None)
+        raise _unreadable(
+            path, "it is not valid YAML" + (f" at line {mark.line + 1}" if mark else "")
+        ) from None
+    if not isinstance(config, dict):
+        raise _unreadable(path, "it is not a YAML mapping")
+    return config
+
+
+def _unreadable(path: str, cause: str | None, remedy: str = "Correct --config.") -> ModelstageError:
+    return ModelstageError(Reason.BAD_SETTING, f"Cannot read {path}: {cause}.", remedy)
