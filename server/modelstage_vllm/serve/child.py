@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 from typing import Self
 
 from modelstage.options import Options, variable_of
@@ -14,6 +15,8 @@ from modelstage.status.logs import log
 from modelstage_vllm.boot import handover
 
 _TICK = 0.05
+_TRACKER = b"multiprocessing.resource_tracker"
+_TRACKER_SECONDS = 5.0
 
 
 class VllmProcess:
@@ -73,6 +76,27 @@ class VllmProcess:
     def _kill(self) -> None:
         if not self._killed:  # Afterwards, the group's number may become another's.
             self._killed = True
+            _kill_all_but_trackers(self._process.pid)
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
+
+
+def _kill_all_but_trackers(group: int) -> None:
+    """Python's resource trackers remove vLLM's segments from /dev/shm once the rest have gone, and end."""
+    deadline = time.monotonic() + _TRACKER_SECONDS
+    while (members := _commands_in(group)) and time.monotonic() < deadline:
+        for pid, command in members.items():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT if _TRACKER in command else signal.SIGKILL)
+        time.sleep(_TICK)
+
+
+def _commands_in(group: int) -> dict[int, bytes]:
+    """The command lines of the group's processes. One that has ended has none."""
+    found = {}
+    for path in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if os.getpgid(pid := int(path.name)) == group and (command := (path / "cmdline").read_bytes()):
+                found[pid] = command
+    return found
