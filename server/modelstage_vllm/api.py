@@ -21,6 +21,7 @@ from modelstage_vllm.engine.setup import (
     prepare_environment,
     uses_our_loader,
 )
+from modelstage_vllm.engine.timeouts import lengthen_timeouts
 
 
 def engine_args(
@@ -118,6 +119,7 @@ async def _engine_args(
         **defaults,
         **({"enable_lora": True} if adapters else {}),
         **{name: value for name, value in arguments.items() if value is not None or name not in defaults},
+        **lengthen_timeouts(arguments.get),
         "model": str(staged.path),
         "model_loader_extra_config": extra,
     }

@@ -1,6 +1,7 @@
 """What `serve` and `engine_args` assume about vLLM's arguments."""
 
 import dataclasses
+import datetime
 
 import pytest
 
@@ -8,8 +9,10 @@ from modelstage.cli import serve
 from modelstage.options import OPTION_NAMES
 from modelstage_vllm import engine_args
 from modelstage_vllm.boot.handover import USAGE_ERROR
-from modelstage_vllm.engine.flags import _SHORT, Flags
+from modelstage_vllm.engine.flag_names import NAMES
+from modelstage_vllm.engine.flags import Flags
 from modelstage_vllm.engine.setup import expected_local_ranks
+from modelstage_vllm.engine.timeouts import lengthen_timeouts
 from testbed import models
 
 pytestmark = [pytest.mark.contract, pytest.mark.engine]
@@ -30,20 +33,11 @@ def test_no_flag_of_ours_is_one_of_vllms(parser):
     assert not ours & parser._option_string_actions.keys()
 
 
-def test_the_flags_that_we_read_exist_under_both_names(parser):
-    actions = parser._option_string_actions
-    for short, name in _SHORT.items():
-        assert actions[short] is actions[f"--{name}"]
-    read = "config headless load-format lora-modules master-addr model-loader-extra-config port tokenizer"
-    read += " spec-model default-mm-loras"
-    assert {f"--{name}" for name in read.split()} <= actions.keys()
-
-
 def test_the_flags_that_decide_the_boot_exist(parser):
     from modelstage_vllm.boot.hazards import FORKING_VALUES, SPAWNING_FLAGS
 
     names = [*SPAWNING_FLAGS, *FORKING_VALUES, "no-numa-bind", "uds"]
-    assert {f"--{name}" for name in names} <= parser._option_string_actions.keys()
+    assert {f"--{name}" for name in names} <= parser._option_string_actions.keys() & NAMES.keys()
     defaults = vars(parser.parse_args(["model"]))
     assert all(defaults[name.replace("-", "_")] in (None, *values) for name, values in FORKING_VALUES.items())
 
@@ -114,3 +108,18 @@ def test_we_expect_as_many_local_ranks_as_vllm_starts(sizes):
 
     parallel = ParallelConfig(distributed_executor_backend="mp", **sizes)
     assert expected_local_ranks(lambda name: getattr(parallel, name)) == parallel.local_world_size == 2
+
+
+def test_the_timeouts_that_we_lengthen_are_the_ones_that_vllm_and_the_streamer_read(parser):
+    import zmq
+    from runai_model_streamer.distributed_streamer.distributed_streamer import _distributedStreamerParams
+    from vllm import AsyncEngineArgs, envs
+
+    added = lengthen_timeouts({"data_parallel_size": 2, "spec_model": "draft"}.get)
+    line = [f"--{name}={seconds}" for name, seconds in added.items()]
+    parsed = AsyncEngineArgs.from_cli_args(parser.parse_args(["model", *line]))
+    seconds = envs.environment_variables["VLLM_ENGINE_READY_TIMEOUT_S"]()
+    assert seconds == parsed.distributed_timeout_seconds == parsed.cpu_distributed_timeout_seconds > 86_400
+    assert _distributedStreamerParams().get_broadcast_timeout() == datetime.timedelta(seconds=seconds)
+    with zmq.Context() as context, context.socket(zmq.PUB) as socket:
+        assert socket.poll(seconds * 1000, zmq.POLLOUT)

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +16,7 @@ from testbed.process import (
     BIN,
     MODELSTAGE,
     Process,
+    descendants,
     free_port,
     http,
     modelstage,
@@ -23,9 +25,11 @@ from testbed.process import (
     wait_until,
 )
 from tests.end_to_end import variants
-from tests.support.pod import memory_volume, scrape, with_read_only
+from tests.support.pod import memory_volume, scrape, with_own_folders, with_read_only
 
 pytestmark = pytest.mark.engine
+
+SHM = Path("/dev/shm")
 
 
 @pytest.fixture
@@ -163,15 +167,37 @@ def test_a_warm_cache_is_published_restored_and_dropped_if_vllm_fails_with_it(bu
         assert (complete(port, "Once"), scrape(port)["warm_cache/broken"]) == (answer, 1)
 
 
-def test_the_watchdog_ends_a_worker_that_is_frozen(bucket, relay, env):
+def test_the_watchdog_ends_a_worker_that_is_frozen_and_frees_its_shared_memory(bucket, relay, env):
     rule = relay.inject(faults.stall(), when=faults.from_streamer)
-    flags = ["--timeout", "12", "--head-start", "0", *engine_flags(free_port())]
-    with start_modelstage("serve", bucket.upload(models.llama()), *flags, env=relay.env | env) as server:
+    flags = ["--timeout", "12", "--head-start", "0", "--distributed-executor-backend", "mp"]
+    command = [MODELSTAGE, "serve", bucket.upload(models.llama()), *flags, *engine_flags(free_port())]
+    with Process(with_own_folders([SHM], command), env=relay.env | env) as server:
         wait_until(lambda: rule.hits, START_TIMEOUT, process=server)
+        shm = os.open(f"/proc/{server.pid}/root{SHM}", os.O_RDONLY)  # It keeps the mount alive.
+        during = os.listdir(shm)
         os.killpg(server.wait_for_event("vllm_started")["pid"], signal.SIGSTOP)
         result = server.wait()
+    after = os.listdir(shm)
+    os.close(shm)
     assert (result.code, result.reason) == (5, "store_stalled"), result
     assert "frozen" in result.named("failed")[0]["message"]
+    assert ("psm_" in str(during), "psm_" in str(after)) == (True, False)
+
+
+@pytest.mark.slow
+def test_a_dead_engine_is_a_failure_even_if_no_record_fits_in_dev_shm(bucket, env):
+    port = free_port()
+    # vLLM needs a little of /dev/shm to start at all, so the state has a full volume to itself.
+    script = 'mkdir "$0" && mount -t tmpfs -o size=4k none "$0" && echo > "$0/full" && exec "$@"'
+    command = [MODELSTAGE, "serve", bucket.upload(models.llama()), "--state-dir", SHM / "state"]
+    command = with_own_folders([SHM], ["sh", "-c", script, SHM / "state", *command, *engine_flags(port)])
+    with Process(command, env=bucket.store.env | env) as server:
+        serving(server, port)
+        titles = {pid: Path(f"/proc/{pid}/cmdline").read_text() for pid in descendants(server.pid)}
+        os.kill(next(pid for pid, title in titles.items() if "EngineCore" in title), signal.SIGKILL)
+        result = server.wait()
+    assert result.named("state_dir_unwritable")
+    assert (result.code, result.reason) == (1, "vllm_failed"), result
 
 
 @pytest.mark.slow

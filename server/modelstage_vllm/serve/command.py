@@ -15,7 +15,9 @@ from modelstage_vllm.boot.method import VARIABLE
 from modelstage_vllm.engine.flags import Flags
 from modelstage_vllm.engine.names import EXTRA_CONFIG_FLAG
 from modelstage_vllm.engine.setup import check_load_format, prepare_environment
+from modelstage_vllm.engine.timeouts import lengthen_timeouts
 from modelstage_vllm.serve.child import VllmProcess
+from modelstage_vllm.serve.front_end import uses_rust
 from modelstage_vllm.serve.state_dir import forget_earlier_run, state_directory
 
 
@@ -27,6 +29,8 @@ def serve(arguments: list[str], options: Options) -> NoReturn:
             "For example: modelstage serve s3://bucket/model --port 8000",
         )
     flags = Flags(arguments[1:])
+    if flags.has("config") and "--config" not in arguments:
+        log.warning("config_ignored", message="vLLM reads the file only if it is written --config FILE.")
     check_load_format(flags.value("load-format"))
     if variable(VARIABLE) not in (None, "fork", "spawn"):
         raise ModelstageError(
@@ -39,6 +43,7 @@ def serve(arguments: list[str], options: Options) -> NoReturn:
     for problem in compat.untested():
         log.warning("untested_version", message=problem)
     prepare_environment()
+    _lengthen_timeouts(flags)
     with state_directory(options.state_dir) as state_dir:
         options = dataclasses.replace(options, state_dir=state_dir)
         progress = Progress(state_dir, SERVER)
@@ -53,6 +58,16 @@ def serve(arguments: list[str], options: Options) -> NoReturn:
             work = start_server(arguments[0], flags, child, options, progress)
             code = run_command(until_signalled(work, clean_exit=True), options, progress)
     exit_now(code)
+
+
+def _lengthen_timeouts(flags: Flags) -> None:
+    def setting(name: str) -> int | None:
+        flag = name.replace("_", "-")
+        return flags.count(flag) if flags.has(flag) else None
+
+    separate = uses_rust() or flags.count("api-server-count") > 1
+    for name, seconds in lengthen_timeouts(setting, separate_front_end=separate).items():
+        flags.replace(name.replace("_", "-"), [str(seconds)])
 
 
 def _suits_head_start(flags: Flags) -> bool:

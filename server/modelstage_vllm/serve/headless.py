@@ -6,6 +6,7 @@ from modelstage.errors import ModelstageError, Reason
 from modelstage.status.progress import Progress
 from modelstage.status.summary import summarise
 from modelstage_vllm.engine.flags import Flags
+from modelstage_vllm.serve.front_end import connection_error
 
 _TICK = 1.0
 _REFUSALS = 5
@@ -14,8 +15,8 @@ _REFUSALS = 5
 async def follow_leader(flags: Flags, progress: Progress) -> None:
     """Enter `serving` once our ranks have loaded and the leader's port is open. Fail once it has closed."""
     host = flags.value("master-addr") or flags.value("data-parallel-address") or "127.0.0.1"
-    port = flags.value("port") or "8000"
-    while summarise(progress.all_records()).phase != "warming" or await _connection_error(host, port):
+    port = flags.port
+    while summarise(progress.all_records()).phase != "warming" or await connection_error((host, port)):
         await asyncio.sleep(_TICK)
     progress.enter("serving")
 
@@ -25,7 +26,7 @@ async def follow_leader(flags: Flags, progress: Progress) -> None:
     while refusals < _REFUSALS:
         await asyncio.sleep(_TICK)
         refusals = (
-            refusals + 1 if isinstance(await _connection_error(host, port), ConnectionRefusedError) else 0
+            refusals + 1 if isinstance(await connection_error((host, port)), ConnectionRefusedError) else 0
         )
     progress.failed(
         ModelstageError(
@@ -34,13 +35,3 @@ async def follow_leader(flags: Flags, progress: Progress) -> None:
             "Its log has the cause. Start the whole group again.",
         )
     )
-
-
-async def _connection_error(host: str, port: str) -> OSError | None:
-    """Why the port cannot be reached, if it cannot."""
-    try:
-        _, writer = await asyncio.wait_for(asyncio.open_connection(host, port), _TICK)
-    except OSError as error:
-        return error
-    writer.close()
-    return None

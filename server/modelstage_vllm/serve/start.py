@@ -27,6 +27,7 @@ from modelstage_vllm.engine.prepare import prepare_companion, prepare_model, was
 from modelstage_vllm.engine.setup import loader_options, uses_our_loader
 from modelstage_vllm.serve.child import VllmProcess
 from modelstage_vllm.serve.fallback import fast_boot_to_blame, may_try_again
+from modelstage_vllm.serve.front_end import takes_middleware, watch_port
 from modelstage_vllm.serve.headless import follow_leader
 from modelstage_vllm.serve.restage import restage_if_changed
 from modelstage_vllm.serve.state_dir import forget_earlier_run
@@ -68,6 +69,8 @@ async def start_server(
         await gather_or_cancel([_check_memory(staged, flags, options), download()])
         if flags.headless:
             start(follow_leader(flags, progress))
+        elif not takes_middleware(flags):
+            start(watch_port(flags, progress))
 
         ending = await run(child)
         if may_try_again(ending, headless=flags.headless):
@@ -80,7 +83,7 @@ async def start_server(
                 progress.booted_by("spawn")
                 with VllmProcess(PLAIN, options) as plain:
                     ending = await run(plain)
-        return _exit_code(ending, options, progress, headless=flags.headless)
+        return _exit_code(ending, options, progress, only_help=flags.has("help"))
 
 
 async def _prepare(model: str, flags: Flags, options: Options, progress: Progress) -> StagedModel:
@@ -115,14 +118,15 @@ def _arguments(staged: StagedModel, flags: Flags, options: Options) -> list[str]
         )
     ours = {"load-format": LOAD_FORMAT, "served-model-name": staged.manifest.name}
     defaults = [f"--{name}={value}" for name, value in ours.items() if flags.values(name) is None]
-    return [str(staged.path), *defaults, f"--middleware={MIDDLEWARE}", *flags.arguments]
+    middleware = [f"--middleware={MIDDLEWARE}"] if takes_middleware(flags) else []
+    return [str(staged.path), *defaults, *middleware, *flags.arguments]
 
 
-def _exit_code(ending: VllmExit, options: Options, progress: Progress, *, headless: bool) -> int:
+def _exit_code(ending: VllmExit, options: Options, progress: Progress, *, only_help: bool) -> int:
     if ending.error:  # Whoever found it has counted it.
         return report_failure(ending.error, options.termination_log)
     # When an engine or a worker dies, vLLM shuts down in good order, with 0. Nobody asked it to.
-    code = ending.code or int(ending.served or headless)
+    code = ending.code or int(not only_help)
     if code:
         hint = " Something killed it, most often for lack of memory." if ending.code == 137 else ""
         error = ModelstageError(

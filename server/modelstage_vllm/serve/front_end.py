@@ -1,0 +1,46 @@
+"""vLLM's Rust and gRPC front ends, which run no middleware of ours. Their port shows when they serve."""
+
+import asyncio
+
+from modelstage.status.progress import Progress
+from modelstage.status.summary import summarise
+from modelstage.system.environment import variable
+from modelstage_vllm.engine.flags import Flags
+
+_TICK = 0.2
+_CONNECT_SECONDS = 1.0
+
+
+def uses_rust() -> bool:
+    return bool((variable("VLLM_USE_RUST_FRONTEND") or "").strip("0"))
+
+
+def takes_middleware(flags: Flags) -> bool:
+    return not (uses_rust() or flags.has("grpc"))
+
+
+async def watch_port(flags: Flags, progress: Progress) -> None:
+    """Enter `serving` when the port opens. Both listen only once their engines are ready."""
+    host = flags.value("host") or "0.0.0.0"
+    path = None if flags.has("grpc") else flags.value("uds")
+    address = path or ({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host).strip("[]"), flags.port)
+    while not await connection_error(address):  # vLLM has hardly begun, so that is another server.
+        await asyncio.sleep(_TICK)
+    while await connection_error(address) or summarise(progress.all_records()).phase == "loading":
+        await asyncio.sleep(_TICK)
+    progress.enter("serving")
+
+
+async def connection_error(address: str | tuple[str, int]) -> OSError | None:
+    """Why a socket file, or a host's port, cannot be reached, if it cannot."""
+    opening = (
+        asyncio.open_unix_connection(address)
+        if isinstance(address, str)
+        else asyncio.open_connection(*address)
+    )
+    try:
+        _, writer = await asyncio.wait_for(opening, _CONNECT_SECONDS)
+    except OSError as error:
+        return error
+    writer.close()
+    return None
