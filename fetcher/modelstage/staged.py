@@ -8,7 +8,7 @@ from pathlib import Path
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.manifest import RESTAGE, Manifest, Shard, StagedFile, read_manifest
-from modelstage.model.headers import Tensor, parse_header
+from modelstage.model.headers import LENGTH_BYTES, Tensor, parse_header
 from modelstage.model.paths import MANIFEST_NAME
 from modelstage.system.files import sha256_of, try_lock
 
@@ -94,11 +94,20 @@ def is_intact(path: Path, expected: StagedFile) -> bool:
 
 
 def read_intact(path: Path, expected: StagedFile) -> bytes | None:
+    """The content, if the file is as it was staged. Of weights that were staged whole, only the header."""
     try:
-        data = path.read_bytes() if path.is_file() and path.stat().st_size == expected.size else None
+        if not path.is_file() or path.stat().st_size != expected.size:
+            return None
+        with path.open("rb") as file:
+            length = expected.size
+            if path.suffix == ".safetensors":
+                length = min(length, LENGTH_BYTES + int.from_bytes(file.read(LENGTH_BYTES), "little"))
+                file.seek(0)
+            data = file.read(length)
+            digest = hashlib.file_digest(file, lambda: hashlib.sha256(data))
     except OSError:
         return None
-    return data if data is not None and hashlib.sha256(data).hexdigest() == expected.sha256 else None
+    return data if digest.hexdigest() == expected.sha256 else None
 
 
 def _damaged(path: Path) -> ModelstageError:

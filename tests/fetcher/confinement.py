@@ -4,7 +4,10 @@ import os
 
 import pytest
 
-from testbed.process import MODELSTAGE, run
+from modelstage.system.sizes import MIB
+from testbed.process import MODELSTAGE, Process, run
+
+CHART_MEMORY = 512 * MIB
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="changing UID and mounting need root")
 
@@ -30,6 +33,11 @@ def with_hosts(names, folder, *arguments, env):
     return with_mounts(mounts + 'exec "$@"', *arguments, env=env)
 
 
+def start_with_memory(limit, *arguments, env):
+    """Start modelstage where an allocation that takes its private memory past `limit` bytes fails."""
+    return Process(["prlimit", f"--data={limit}", MODELSTAGE, *arguments], env=env)
+
+
 def with_memory(limit, *arguments, env):
-    """Run modelstage where an allocation that takes its private memory past `limit` bytes fails."""
-    return run(["prlimit", f"--data={limit}", MODELSTAGE, *arguments], env=env, timeout=300)
+    with start_with_memory(limit, *arguments, env=env) as process:
+        return process.wait(300)

@@ -1,19 +1,23 @@
-"""Checks on what is in the small files: that they are real, and that vLLM can read their JSON."""
+"""Checks on the bytes of a small file: that it is the file itself, and that it is text where text is due."""
 
 import codecs
-import json
 import re
-from typing import Any
-
-import msgspec
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.model import limits
+from modelstage.system.sizes import MIB
 
 _LFS = re.compile(rb"(\xef\xbb\xbf)?version https://(git-lfs|hawser)\.github\.com/spec/")
 _LINK = re.compile(rb"(\.\./)+blobs/[0-9a-f]{39,64}\s*")  # A shard's first read lacks its last byte.
-# vLLM takes an empty value in these for an absent file.
-_MAY_BE_EMPTY = re.compile(r"modules\.json|sentence_.*|hf_quant_config\.json")
+_COMPRESSIONS = {
+    "gzip": rb"\x1f\x8b",
+    "zlib": rb"\x78[\x01\x9c\xda]",
+    "zstd": rb"\x28\xb5\x2f\xfd",
+    "xz": rb"\xfd7zXZ",
+    "bzip2": rb"BZh\d1AY&SY",
+    "lz4": rb"\x04\x22\x4d\x18",
+    "zip": rb"PK\x03\x04",
+}
+_SHOWN_CHARACTERS = 300
 
 
 def check_not_placeholder(start: bytes, path: str) -> None:
@@ -33,43 +37,47 @@ def check_not_placeholder(start: bytes, path: str) -> None:
         )
 
 
-def check_json(data: bytes, path: str) -> None:
-    """Refuse what vLLM could not read. Well-formed JSON is checked without being built in memory."""
-    try:
-        data.decode()
-        msgspec.json.decode(data, type=msgspec.Raw)
-    except (ValueError, RecursionError) as error:
-        load_json(data, path)  # It decides, and names the cause.
-        if path == "tokenizer.json":
-            raise invalid_json(path, f"the tokenizers library takes no NaN or Infinity ({error})") from None
-    opening, name = (rb"\[", "list") if path == "modules.json" else (rb"\{", "object")
-    if not re.match(rb"\s*" + opening, data) and (not _MAY_BE_EMPTY.fullmatch(path) or load_json(data, path)):
-        raise invalid_json(path, f"it holds no {name}")
+def compression_fault(start: bytes) -> str | None:
+    method = next((name for name, magic in _COMPRESSIONS.items() if re.match(magic, start)), None)
+    return method and f"it is compressed with {method}"
 
 
-def load_json(data: bytes, path: str) -> Any:
-    """Read as vLLM and transformers do: UTF-8 text into Python's parser, so NaN passes and a BOM does not."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data[:4]:
-        raise invalid_json(path, "it is UTF-16 or binary, not UTF-8")
-    if data.startswith(codecs.BOM_UTF8):
-        raise invalid_json(path, "it begins with a byte order mark")
-    if not data.strip():
-        raise invalid_json(path, "it is empty")
-    limits.check_json(data, path)
-    try:
-        return json.loads(data.decode())
-    except UnicodeDecodeError as error:
-        raise invalid_json(path, f"byte {error.start} is not UTF-8") from None
-    except ValueError as error:
-        raise invalid_json(path, str(error)) from None
-    except RecursionError:
-        raise limits.too_deep(path) from None
+def signature_fault(start: bytes) -> str | None:
+    """What a file's first bytes hold against it, be it text or a binary vocabulary."""
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "it is UTF-16, not UTF-8"
+    if start.startswith(codecs.BOM_UTF8):
+        return "it begins with a byte order mark"
+    return compression_fault(start)
 
 
-def invalid_json(path: str, cause: str) -> ModelstageError:
+def text_fault(data: bytes, *, whole: bool = True) -> str | None:
+    """Why a reader of plain UTF-8 would fail on these bytes, or misread them."""
+    if fault := signature_fault(data):
+        return fault
+    if b"\0" in data[:4]:
+        return "it is UTF-16 or binary, not UTF-8"
+    at = 0
+    while at < len(data):  # In pieces, since one emoji makes a whole string four times as large.
+        last = at + MIB >= len(data)
+        try:
+            at += codecs.utf_8_decode(data[at : at + MIB], "strict", whole and last)[1]
+        except UnicodeDecodeError as error:
+            return f"byte {at + error.start} is not UTF-8"
+        if last:
+            break
+    return None
+
+
+def unreadable_text(path: str, cause: str) -> ModelstageError:
     return ModelstageError(
-        Reason.JSON_INVALID,
-        f"{path} does not parse as vLLM would read it: {cause}.",
-        "Save it as valid JSON in UTF-8 without a byte order mark, and upload it again.",
+        Reason.TEXT_UNREADABLE,
+        f"{path} cannot be read as vLLM would read it: {cause}.",
+        "Upload it uncompressed, with any text in UTF-8 without a byte order mark.",
         path=path,
     )
+
+
+def shorten(text: str) -> str:
+    """For a message. A name in a file can be as long as the file."""
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."

@@ -1,14 +1,17 @@
 """Safetensors headers, checked as strictly as the safetensors library checks them and no more."""
 
+import itertools
+import sys
 from typing import Annotated, NamedTuple
 
 import msgspec
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.model import limits
-from modelstage.model.contents import check_not_placeholder
+from modelstage.model.contents import check_not_placeholder, shorten
 
 LENGTH_BYTES = 8
+_METADATA = "__metadata__"
 _MAX_COUNT = 2**64 - 1
 _BITS = {
     "F4": 4,
@@ -61,15 +64,15 @@ def parse_header(header: bytes, file_size: int, path: str) -> list[Tensor]:
     """The tensors in file order. `header` includes the length prefix."""
     limits.check_json(header[LENGTH_BYTES:], path)
     tensors = []
-    where = "its header"
+    name = None
     try:
         for name, raw in _members.decode(memoryview(header)[LENGTH_BYTES:]).items():
-            where = f"the header's entry {name!r}"
-            if name == "__metadata__":
+            if name == _METADATA:
                 _metadata.decode(raw)
             else:
                 tensors.append(_tensor(name, _entry.decode(raw), len(header), path))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        where = "its header" if name is None else f"the header's entry {shorten(name)!r}"
         raise _corrupt(path, f"{where} is not valid ({error})") from None
     except RecursionError:
         raise limits.too_deep(path) from None
@@ -80,7 +83,7 @@ def parse_header(header: bytes, file_size: int, path: str) -> list[Tensor]:
         if tensor.offset != end:
             fault = "overlaps the one before" if tensor.offset < end else "follows a gap"
             raise _corrupt(
-                path, f"tensor {tensor.name!r} {fault}: it starts at byte {tensor.offset}, not {end}"
+                path, f"tensor {shorten(tensor.name)!r} {fault}: it starts at byte {tensor.offset}, not {end}"
             )
         end += tensor.size
     if end != file_size:
@@ -89,20 +92,25 @@ def parse_header(header: bytes, file_size: int, path: str) -> list[Tensor]:
     return tensors
 
 
+def tensor_names(header: bytes) -> list[str]:
+    """Of a header that `parse_header` has accepted."""
+    return [name for name in _members.decode(memoryview(header)[LENGTH_BYTES:]) if name != _METADATA]
+
+
 def _tensor(name: str, entry: _Entry, data_start: int, path: str) -> Tensor:
     if entry.dtype not in _BITS:
-        raise _corrupt(path, f"tensor {name!r} has the unknown dtype {entry.dtype!r}")
+        raise _corrupt(path, f"tensor {shorten(name)!r} has the unknown dtype {shorten(entry.dtype)!r}")
     bits = 1
-    for factor in (*entry.shape, _BITS[entry.dtype]):
+    for factor in itertools.chain(entry.shape, [_BITS[entry.dtype]]):
         bits *= factor
         if max(bits, factor) > _MAX_COUNT:
-            raise _corrupt(path, f"the shape of tensor {name!r} overflows")
+            raise _corrupt(path, f"the shape of tensor {shorten(name)!r} overflows")
     start, end = entry.data_offsets
     if bits != 8 * (end - start):
         raise _corrupt(
-            path, f"tensor {name!r} needs {bits / 8:.15g} bytes, but its offsets span {end - start}"
+            path, f"tensor {shorten(name)!r} needs {bits / 8:.15g} bytes, but its offsets span {end - start}"
         )
-    return Tensor(name, entry.dtype, entry.shape, data_start + start, end - start)
+    return Tensor(name, sys.intern(entry.dtype), entry.shape, data_start + start, end - start)
 
 
 def _corrupt(path: str, fault: str) -> ModelstageError:

@@ -14,6 +14,9 @@ MAX_TENSORS = 1_000_000
 # Parsed JSON takes memory by its items rather than its bytes, so they are counted first.
 MAX_JSON_MEMBERS = 2_000_000
 MAX_JSON_ITEMS = 4_000_000
+MAX_MODULES_BYTES = MIB
+MAX_SHARD_NAME = 4096  # No path is longer.
+MAX_MEMORY = 400 * MIB  # For all of the above together. With the interpreter, that fits the chart's 512Mi.
 
 
 def check(amount: int, limit: int, what: str) -> None:

@@ -1,10 +1,11 @@
-"""Which JSON files vLLM reads, and when. A broken one that it never opens does not stop a local copy."""
+"""Which files vLLM reads, and when. A broken one that it never opens does not stop a local copy."""
 
 import posixpath
 import re
 from collections.abc import Callable, Collection
 from typing import Any
 
+from modelstage.model import text_files
 from modelstage.model.plan import Plan
 
 _KNOWN = re.compile(
@@ -15,6 +16,14 @@ _KNOWN = re.compile(
 _PROCESSOR = ("preprocessor_config", "video_preprocessor_config", "processor_config", "chat_template")
 _MULTIMODAL = {"vision_config", "audio_config", "thinker_config", "num_mel_bins"}
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+CONFIG_MEMBERS = {"auto_map", "tokenizer_class", "added_tokens_decoder", "quantization_config", *_MULTIMODAL}
+"""All that is asked of any config."""
+CONFIGS_WITH_CODE = (
+    "config.json",
+    "tokenizer_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+)
 
 
 def may_be_read(path: str) -> bool:
@@ -28,12 +37,16 @@ def files_read(plan: Plan, load: Callable[[str], Any]) -> set[str]:
     mistral = any(path.startswith("consolidated") for path in plan.shards)
     if mistral and any(path == "tekken.json" or path.startswith("tokenizer.model.v") for path in plan.files):
         names = ["tekken"]
+        texts = {path for path in plan.files if path.startswith("tokenizer.model.v")}
     else:
         names = ["tokenizer_config", "tokenizer" if "tokenizer.json" in plan.files else "vocab"]
         if "added_tokens_decoder" not in _object(load("tokenizer_config.json")):
             names += ["special_tokens_map", "added_tokens"]
+        texts = set(filter(text_files.is_template, plan.files))
+        if "tokenizer.json" not in plan.files:
+            texts.update(filter(text_files.is_vocabulary_part, plan.files))
     if plan.kind == "tokenizer":
-        return {f"{name}.json" for name in names}
+        return texts | {f"{name}.json" for name in names}
 
     main = "params" if mistral and "params.json" in plan.files else "config"
     config = _object(load(f"{main}.json"))
@@ -43,20 +56,21 @@ def files_read(plan: Plan, load: Callable[[str], Any]) -> set[str]:
     if config.keys() & _MULTIMODAL:
         names += _PROCESSOR
     return {
+        *texts,
         *(f"{name}.json" for name in names),
         *(path for path in plan.files if path.startswith("sentence_")),
         *(_inside(folder, "config.json") for _, folder in _modules(load("modules.json"))),
     }
 
 
-def missing_code(config: Any, paths: Collection[str]) -> list[str]:
-    """The modules that the config's `auto_map` names but the model lacks. Nothing is imported."""
+def code_named(config: Any, classes: str = "") -> set[str]:
+    """The modules that the config's `auto_map` names, for the classes that match. Nothing is imported."""
     auto_map = _object(config).get("auto_map")
-    targets = list(auto_map.values()) if isinstance(auto_map, dict) else [auto_map]
+    by_class = auto_map if isinstance(auto_map, dict) else {"AutoTokenizer": auto_map}
+    targets = [target for name, target in by_class.items() if re.match(classes, name)]
     flat = [item for target in targets for item in (target if isinstance(target, list) else [target])]
     # "org/repo--module.Class" lives in another repository.
-    modules = {item.rpartition(".")[0] + ".py" for item in flat if isinstance(item, str) and "--" not in item}
-    return sorted(module for module in modules if module not in paths)
+    return {item.rpartition(".")[0] + ".py" for item in flat if isinstance(item, str) and "--" not in item}
 
 
 def missing_modules(modules: Any, paths: Collection[str]) -> list[str]:

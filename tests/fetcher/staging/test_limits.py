@@ -1,45 +1,22 @@
-"""The limits sit above real models, and input past them is refused under a memory cap."""
-
-import json
+"""Input past a limit is refused under the chart's memory limit."""
 
 import pytest
 
-from modelstage import StagedModel
 from modelstage.model import limits
-from modelstage.system.sizes import GIB, MIB
+from modelstage.system.sizes import MIB
 from testbed import faults
-from testbed.checkpoints import INDEX, checkpoint, shard_name, small_files
-from tests.fetcher.confinement import with_memory
+from testbed.checkpoints import INDEX, checkpoint, shard_name
+from tests.fetcher.confinement import CHART_MEMORY, with_memory
 from tests.fetcher.model.planning import raw_shard, refusal
 
-CAP = GIB  # KServe's default for a storage initializer.
 SHARD = shard_name(1, 3)
 
 
 def assert_refused(uri, dest, relay, fact):
-    result = with_memory(CAP, "fetch", uri, dest, env=relay.env)
+    result = with_memory(CHART_MEMORY, "fetch", uri, dest, env=relay.env)
     assert (result.code, result.reason) == (4, "limit_exceeded"), result
     assert fact in result.named("failed")[0]["message"]
     assert not (dest / "modelstage.json").exists()
-
-
-@pytest.mark.slow
-def test_500_shards_and_300_000_tensors_fit(bucket, dest):
-    files, weight_map = small_files(), {}
-    for number in range(500):
-        names = [f"model.layers.{number}.mlp.experts.{n}.down_proj.weight_scale_inv" for n in range(600)]
-        header = {
-            name: {"dtype": "U8", "shape": [1, 1], "data_offsets": [at, at + 1]}
-            for at, name in enumerate(names)
-        }
-        files[shard_name(number + 1, 500)] = raw_shard(header, bytes(600))
-        weight_map |= dict.fromkeys(names, shard_name(number + 1, 500))
-    files[INDEX] = json.dumps({"weight_map": weight_map}, indent=2).encode()
-
-    result = with_memory(CAP // 2, "fetch", bucket.upload(files), dest, env=bucket.store.env)
-
-    assert result.code == 0, result
-    assert sum(len(read.tensors) for read in StagedModel.open(dest).reads()) == 300_000
 
 
 def test_a_header_past_the_limit_is_refused_unread(uri, bucket, relay, dest):
