@@ -1,6 +1,8 @@
 """How to reach a store: what the fetcher found to work, and the streamer then uses."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+from msgspec import UNSET, UnsetType
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,10 +17,14 @@ class Connection:
     anonymous: bool
     ca: str = field(default="", repr=False)
     """PEM certificates to trust besides the public ones."""
+    fips: bool | UnsetType = UNSET
+    dual_stack: bool | UnsetType = UNSET
+    """Which of AWS's own hosts to ask. These two are in the manifest only when they are true."""
 
     @property
     def url(self) -> str:
-        return self.endpoint or f"https://s3.{self.region}.amazonaws.com"
+        service = "s3" + "-fips" * (self.fips is True) + ".dualstack" * (self.dual_stack is True)
+        return self.endpoint or f"https://{service}.{self.region}.amazonaws.com"
 
     @property
     def tls(self) -> bool:
@@ -26,4 +32,4 @@ class Connection:
 
     def has_settings_of(self, other: "Connection") -> bool:
         """The same but for the region and the addressing, which the store may have corrected."""
-        return (self.endpoint, self.anonymous, self.ca) == (other.endpoint, other.anonymous, other.ca)
+        return replace(self, region=other.region, addressing=other.addressing) == other

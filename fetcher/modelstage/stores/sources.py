@@ -22,6 +22,10 @@ _ADVICE = {
     r"hf://.*|https?://(huggingface|hf)\.co/.*": _FROM_THE_HUB,
     r"gs://.*": "Mount the bucket and name the folder, or use its S3 API: s3://BUCKET/FOLDER, with HMAC keys "
     "and --endpoint-url https://storage.googleapis.com.",
+    r"(s3[an]?:/+)?arn:aws.*:accesspoint[/:].*|https://[^/]*(accesspoint|s3-object-lambda|s3-outposts).*": (
+        "The streamer cannot address an access point in this form. Write s3://ALIAS/FOLDER with the alias "
+        "of an access point in one region, or name the bucket itself."
+    ),
     r"(pvc|oci)://.*": "Mount it as a volume, and name the folder.",
     r"file:.*": "Write file:///FULL/PATH, with three slashes.",
     r"\w[\w.-]*(/[\w.@:-]+)?": f"{_FROM_THE_HUB} For a bucket, write s3://BUCKET/FOLDER.",

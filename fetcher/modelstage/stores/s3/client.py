@@ -12,19 +12,20 @@ import botocore
 from aiobotocore.config import AioConfig
 from aiobotocore.httpsession import AIOHTTPSession
 from botocore.exceptions import BotoCoreError
-from botocore.loaders import create_loader
 from botocore.parsers import ResponseParserError
+from botocore.utils import is_s3express_bucket
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.stores.connection import Connection
 from modelstage.stores.s3.credentials import Credentials, resolve_credentials
 from modelstage.stores.s3.diagnosis import ErrorResponse
+from modelstage.stores.s3.hosts import DESCRIPTIONS, host_switches
+from modelstage.stores.s3.proxy import client_proxies
+from modelstage.stores.s3.slots import MAX_CONNECTIONS
 from modelstage.stores.s3.tls import bundle_file
 from modelstage.system.tasks import in_thread
 
-MAX_CONNECTIONS = 64
 _MIN_CREDENTIAL_SECONDS = 10.0  # On a busy node, walking the chain can outlast a short --timeout.
-_DESCRIPTIONS = create_loader()  # Shared, or each client would parse megabytes of JSON again.
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ class Client:
 class Clients:
     """Keeps one client current as the connection is corrected and the credentials are renewed."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, bucket: str, timeout: float) -> None:
+        self._bucket = bucket
         self.credentials: Credentials | None = None
         self._timeout = timeout
         self._client: Client | None = None
@@ -53,7 +55,7 @@ class Clients:
             wanted = connection, self.credentials
             if self._client is None or (self._client.connection, self._client.credentials) != wanted:
                 # The old one stays open for the requests that are still using it.
-                self._client = Client(await _open(*wanted, self._cleanup), *wanted)
+                self._client = Client(await _open(self._bucket, *wanted, self._cleanup), *wanted)
             return self._client
 
     async def renew(self, refused: Client) -> bool:
@@ -88,10 +90,15 @@ class _DirectSession(AIOHTTPSession):  # type: ignore[misc]
 
 
 async def _open(
-    connection: Connection, credentials: Credentials | None, cleanup: contextlib.AsyncExitStack
+    bucket: str, connection: Connection, credentials: Credentials | None, cleanup: contextlib.AsyncExitStack
 ) -> Any:
+    # botocore knows how a directory bucket is signed for. Elsewhere, a profile might choose a signature
+    # that the streamer lacks.
+    signature = None if is_s3express_bucket(bucket) else "s3v4"
     config = AioConfig(
-        signature_version="s3v4" if credentials else botocore.UNSIGNED,
+        signature_version=signature if credentials else botocore.UNSIGNED,
+        proxies=client_proxies(connection, bucket),
+        **host_switches(connection),
         s3={"addressing_style": connection.addressing},
         ignore_configured_endpoint_urls=True,
         http_session_cls=_DirectSession,
@@ -105,7 +112,7 @@ async def _open(
         response_checksum_validation="when_required",
     )
     session = aiobotocore.session.get_session()
-    session.register_component("data_loader", _DESCRIPTIONS)
+    session.register_component("data_loader", DESCRIPTIONS)
     try:
         client = await cleanup.enter_async_context(
             session.create_client(

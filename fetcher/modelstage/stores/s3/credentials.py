@@ -16,7 +16,7 @@ from botocore.exceptions import (
 )
 from botocore.exceptions import ConnectionError as BotoConnectionError
 
-from modelstage.errors import ModelstageError, Reason
+from modelstage.errors import ModelstageError, Reason, file_limit_failure
 from modelstage.stores import kserve
 from modelstage.stores.connection import Connection
 from modelstage.stores.s3.profile import Profile
@@ -95,7 +95,7 @@ def _from_chain(connection: Connection) -> tuple[tuple[str, str, str | None], st
             chain = _Session(connection, cleanup).get_credentials()
             frozen = chain.get_frozen_credentials() if chain else None
     except (BotoCoreError, ClientError, OSError, RuntimeError, *_BAD_ANSWER) as error:
-        raise _explain(error) from None
+        raise file_limit_failure(error) or _explain(error) from None
     if frozen is None:
         raise ModelstageError(Reason.CREDENTIALS_MISSING, "No S3 credentials were found.", _REMEDY)
     return (frozen.access_key, frozen.secret_key, frozen.token), chain.method

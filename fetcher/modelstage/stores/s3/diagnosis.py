@@ -1,21 +1,15 @@
-"""From what a store or the network did, to a named failure with its remedy."""
+"""From what a store answered, to a named failure with its remedy."""
 
 import email.utils
 import html
 import re
-import socket
-import ssl
 import time
-from collections.abc import Iterator
-
-import aiohttp
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.stores.connection import Connection
 from modelstage.stores.interface import SOURCE_CHANGED_REMEDY
 from modelstage.stores.s3.credentials import Credentials
-from modelstage.stores.s3.settings import is_region, verification_is_off
-from modelstage.stores.s3.tls import presented_certificate
+from modelstage.stores.s3.settings import is_region
 from modelstage.system.redaction import safe_text
 
 _BAD_CREDENTIALS = (
@@ -29,14 +23,29 @@ _BAD_CREDENTIALS = (
     "TokenRefreshRequired",
     "Unauthorized",
 )
-_BUSY = ("SlowDown", "RequestTimeout", "Throttling", "ThrottlingException", "RequestLimitExceeded")
+# S3 passes on the codes of other services, such as KMS.ThrottlingException, and not always under a 503.
+_BUSY = re.compile(
+    r"SlowDown|Throttl|TooManyRequests|(Request|Rate)LimitExceeded|Timeout|Internal|Unavailable"
+)
+# Refusals that have no code of their own, by what the code and the text say.
+_OBSTACLES = {
+    r"^InvalidObjectState ": "The object is archived: restore it first.",
+    r"stored using a form of Server Side Encryption|\bSSE-C\b": (
+        "The object is encrypted with a customer's key (SSE-C), which the streamer cannot send: "
+        "copy it with SSE-S3 or SSE-KMS instead."
+    ),
+    r"^KMS|\bkms:[A-Z]|AWS KMS": (
+        "Check that the object's KMS key is enabled, and that its policy grants the reader kms:Decrypt "
+        "(a writer, kms:GenerateDataKey). That takes credentials and TLS."
+    ),
+    r"s3express:CreateSession": "Grant s3express:CreateSession on the directory bucket.",
+}
 _SIGNATURE_V2 = re.compile(
     r"unsupported (authorization|signature)|authorization (mechanism|header).* (not supported|invalid)"
     r"|signature ?version|AWS4-HMAC.* not (supported|implemented)",
     re.IGNORECASE,
 )
 _WANTS_TLS = re.compile(rb"HTTP request (to an|was sent to) HTTPS|plain HTTP to an SSL", re.IGNORECASE)
-_NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE", "UNKNOWN_PROTOCOL", "PACKET_LENGTH_TOO_LONG")
 
 
 class ErrorResponse(Exception):
@@ -85,25 +94,28 @@ def _classify(response: ErrorResponse, code: str, text: str, connection: Connect
             "Check the access key, the secret and the session token, "
             "and that no proxy rewrites the host or the path."
         )
+    if (status >= 500 and status != 501) or status in (408, 429) or _BUSY.search(code):
+        limits = "KMS's request quota" if code.startswith("KMS") else "the store's health and rate limits"
+        return Reason.STORE_UNAVAILABLE, f"Check {limits}, or raise --timeout."
+    for sign, remedy in _OBSTACLES.items():
+        if re.search(sign, f"{code} {text}"):
+            return Reason.ACCESS_DENIED, remedy
     if status in (400, 403, 501) and _SIGNATURE_V2.search(f"{code} {text}"):
         return Reason.SIGNATURE_UNSUPPORTED, "The streamer needs Signature Version 4: enable it on the store."
     if code == "NoSuchBucket":
         return Reason.BUCKET_NOT_FOUND, "Check the bucket's name, and that this is the right endpoint."
-    if code == "InvalidObjectState":
-        return Reason.ACCESS_DENIED, "The object is archived: restore it first."
     if status == 403:
         who = "anonymous readers" if connection.anonymous else "these credentials"
         return Reason.ACCESS_DENIED, (
             f"Grant {who} s3:ListBucket on the folder and s3:GetObject on all below it "
-            "(and kms:Decrypt, if it is encrypted)."
+            "(and kms:Decrypt, if it is encrypted; for a directory bucket, s3express:CreateSession). "
+            "A Requester Pays bucket refuses in the same way, and cannot be streamed: copy the model out."
         )
     if status in (412, 416) or code == "NoSuchKey":
         return (
             Reason.SOURCE_CHANGED,
             f"It was replaced or deleted since it was listed. {SOURCE_CHANGED_REMEDY}",
         )
-    if (status >= 500 and status != 501) or status in (408, 429) or code in _BUSY:
-        return Reason.STORE_UNAVAILABLE, "Check the store's health and rate limits, or raise --timeout."
     return Reason.STORE_REFUSED, (
         "Check that the endpoint is the S3 API (not a web console, and without the bucket's name), "
         "and try --addressing and --region."
@@ -116,60 +128,3 @@ def _skew(response: ErrorResponse) -> str:
     except (KeyError, ValueError):
         return ""
     return f"The clocks differ by {abs(theirs - time.time()):.0f} s. "
-
-
-def explain_transport(error: Exception, action: str, connection: Connection) -> ModelstageError:
-    """Name a failure below HTTP. This may shake hands with the server, so it blocks."""
-    causes = list(_causes(error))
-    url = getattr(error, "kwargs", {}).get("endpoint_url") or connection.url
-    failed = f"Could not {action} at {connection.url}"
-    for cause in causes:
-        if isinstance(cause, ssl.SSLCertVerificationError) and hasattr(cause, "verify_message"):
-            stays_on = "The streamer cannot switch verification off. " if verification_is_off() else ""
-            return ModelstageError(
-                Reason.TLS_UNTRUSTED,
-                f"{failed}: its certificate, {presented_certificate(url) or 'of an unknown issuer'}, "
-                f"failed verification ({cause.verify_message}).",
-                f"{stays_on}Pass the issuer's CA with --ca-bundle, and use a name that the certificate has.",
-            )
-        if isinstance(cause, ssl.SSLError) and getattr(cause, "reason", None) in _NOT_TLS:
-            return ModelstageError(
-                Reason.SCHEME_MISMATCH,
-                f"{failed}: that port does not speak TLS.",
-                "If the store uses plain HTTP, begin the endpoint with http://.",
-            )
-        if isinstance(cause, aiohttp.ClientHttpProxyError) and cause.status in (401, 403, 407):
-            return ModelstageError(
-                Reason.STORE_REFUSED,
-                f"{failed}: the proxy answered {cause.status}.",
-                "Check the user and password in HTTPS_PROXY, or put the store's host in NO_PROXY.",
-            )
-        if isinstance(cause, socket.gaierror):
-            return ModelstageError(
-                Reason.DNS_FAILED,
-                f"{failed}: the host name does not resolve ({cause.strerror}).",
-                "Check the endpoint's spelling, and DNS. Virtual addressing needs BUCKET.HOST to resolve.",
-            )
-    if any(isinstance(cause, TimeoutError) for cause in causes):
-        return ModelstageError(
-            Reason.STORE_STALLED,
-            f"{failed}: no answer came, or it stopped or trickled.",
-            "Check the store's load, firewalls and network policies, or raise --timeout.",
-        )
-    refused = any(isinstance(cause, ConnectionRefusedError) for cause in causes)
-    if not refused and not connection.tls and presented_certificate(url):
-        return ModelstageError(
-            Reason.SCHEME_MISMATCH, f"{failed}: that port speaks TLS.", "Begin the endpoint with https://."
-        )
-    detail = "connection refused" if refused else str(causes[-1]).rstrip(".") or type(causes[-1]).__name__
-    return ModelstageError(
-        Reason.STORE_UNREACHABLE,
-        f"{failed}: {detail}.",
-        "Check the endpoint's host and port, that the store is up, and network policies.",
-    )
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)

@@ -1,15 +1,17 @@
 """Which addressing style a store wants, found out by the first listing."""
 
 import asyncio
-import ipaddress
 import re
 from collections.abc import Awaitable, Callable
 from urllib.parse import urlsplit
+
+from botocore.utils import is_s3express_bucket
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.model.listing import Page
 from modelstage.status.logs import log
 from modelstage.stores.connection import Connection
+from modelstage.stores.s3.hosts import is_address, is_aws
 
 # How a store answers when it looked for the bucket in the wrong part of the URL.
 _MISADDRESSED = (
@@ -31,7 +33,7 @@ async def first_page(
     """List in each likely style, and leave set the one that worked. `listing(True)` does not retry."""
     first, *others = _styles(connection, bucket)
     if connection.addressing not in ("auto", first):
-        log.warning("addressing_overruled", message="This bucket's name or endpoint allows only path style.")
+        log.warning("addressing_overruled", message=f"This bucket or endpoint allows only {first} style.")
     try:
         set_style(first)
         return await listing(False)
@@ -59,18 +61,13 @@ async def first_page(
 def _styles(connection: Connection, bucket: str) -> list[str]:
     host = urlsplit(connection.url).hostname or ""
     # The SDK falls back to paths in these cases by itself, and the streamer must be told the same.
-    if _is_address(host) or not re.fullmatch(r"[a-z0-9][a-z0-9.-]+[a-z0-9]", bucket):
+    if is_address(host) or not re.fullmatch(r"[a-z0-9][a-z0-9.-]+[a-z0-9]", bucket):
         return ["path"]
     if "." in bucket and connection.tls:
         return ["path"]
+    if is_aws(connection) and is_s3express_bucket(bucket):
+        return ["virtual"]
     if connection.addressing != "auto":
         return [connection.addressing]
-    return ["path", "virtual"] if connection.endpoint else ["virtual"]
-
-
-def _is_address(host: str) -> bool:
-    try:
-        ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return True
+    # Several of AWS's hosts, such as those for FIPS, have an address only with a bucket's name in front.
+    return ["virtual"] if is_aws(connection) else ["path", "virtual"]

@@ -26,6 +26,10 @@ class Profile:
     def get(self, name: str) -> Any:
         return self._values.get(name)
 
+    def s3(self, name: str) -> Any:
+        section = self._values.get("s3")
+        return section.get(name) if isinstance(section, dict) else None
+
     def service_endpoint(self, service: str) -> str | None:
         section = self._services.get(service)
         return section.get("endpoint_url") if isinstance(section, dict) else None

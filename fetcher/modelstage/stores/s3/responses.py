@@ -7,8 +7,9 @@ import aiohttp
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.model.listing import Page, StoredObject
-from modelstage.stores.interface import source_changed
 from modelstage.system.sizes import MIB
+
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
 
 
 def page_of(answer: dict[str, Any], where: str) -> Page:
@@ -17,23 +18,26 @@ def page_of(answer: dict[str, Any], where: str) -> Page:
     token = answer.get("NextContinuationToken") if answer.get("IsTruncated") else None
     if answer.get("IsTruncated") and not token:
         raise not_s3(f"The listing of {where} is cut short: the store does not support ListObjectsV2.")
-    objects = [
-        StoredObject(item["Key"], item.get("Size", 0), _bare(item.get("ETag")))
-        for item in answer.get("Contents", ())
-    ]
+    objects = [listed_object(item) for item in answer.get("Contents", ())]
     if unpinned := next((item for item in objects if item.size and not item.etag), None):
         raise not_s3(f"The listing of {where} has no ETag for {unpinned.key}, so no read can be tied to it.")
     return Page(objects, [item["Prefix"] for item in answer.get("CommonPrefixes", ())], token)
 
 
-def check_read(answer: dict[str, Any], stored: StoredObject, start: int, end: int, where: str) -> None:
-    """Refuse anything but the asked range of the listed object. Some stores ignore If-Match or Range."""
-    sent = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+|\*)", answer.get("ContentRange") or "")
+def listed_object(item: dict[str, Any]) -> StoredObject:
+    return StoredObject(item["Key"], item.get("Size", 0), _bare(item.get("ETag")))
+
+
+def version_of(answer: dict[str, Any]) -> tuple[str, int | None]:
+    """The ETag and the size of the whole object that was read, as far as the answer tells them."""
+    sent = _CONTENT_RANGE.fullmatch(answer.get("ContentRange") or "")
     size = (int(sent[3]) if sent[3] != "*" else None) if sent else answer.get("ContentLength")
-    etag = _bare(answer.get("ETag")) or stored.etag
-    if etag != stored.etag or size not in (None, stored.size):
-        was = f"it had ETag {stored.etag} and {stored.size} bytes"
-        raise source_changed(f"{where} was replaced: {was}, and now has {etag} and {size}.")
+    return _bare(answer.get("ETag")), size
+
+
+def check_range(answer: dict[str, Any], stored: StoredObject, start: int, end: int, where: str) -> None:
+    """Some stores ignore Range."""
+    sent = _CONTENT_RANGE.fullmatch(answer.get("ContentRange") or "")
     if ((int(sent[1]), int(sent[2]) + 1) if sent else (0, stored.size)) != (start, end):
         instead = sent[0] if sent else "the whole object"
         raise _range_ignored(f"Asked for bytes {start}-{end - 1} of {where}, the store sent {instead}.")

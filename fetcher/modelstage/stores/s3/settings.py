@@ -2,8 +2,9 @@
 
 import re
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
+
+from msgspec import UNSET
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.options import Options, bool_variable
@@ -45,6 +46,9 @@ def resolve_connection(options: Options) -> Connection:
             "tls_verification_stays_on",
             message="The streamer cannot skip certificate checks. For a private CA, pass --ca-bundle.",
         )
+    fips = _is_on("use_fips_endpoint", profile)
+    if fips and endpoint and "fips" not in endpoint:
+        log.warning("fips_overruled", message=f"FIPS is asked for, but {endpoint} is used as it is given.")
     return Connection(
         endpoint=endpoint,
         region=region,
@@ -53,6 +57,8 @@ def resolve_connection(options: Options) -> Connection:
         or storage.get("anonymous", "").lower() in _TRUE
         or bool(bool_variable("awsAnonymousCredential") or bool_variable("RUNAI_STREAMER_S3_UNSIGNED")),
         ca=private_certificates(_bundles(options, storage, profile)) if tls else "",
+        fips=(fips and not endpoint) or UNSET,
+        dual_stack=(not endpoint and _is_on("use_dualstack_endpoint", profile)) or UNSET,
     )
 
 
@@ -105,9 +111,15 @@ def _addressing(options: Options, profile: Profile) -> str:
     for name in ("S3_USER_VIRTUAL_BUCKET", "RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING"):
         if (virtual := bool_variable(name)) is not None:
             return "virtual" if virtual else "path"
-    section: Any = profile.get("s3")
-    style = section.get("addressing_style") if isinstance(section, dict) else None
+    style = profile.s3("addressing_style")
     return str(style) if style in ("path", "virtual") else "auto"
+
+
+def _is_on(setting: str, profile: Profile) -> bool:
+    """A switch of the AWS SDKs, from its variable, the profile's s3 section or the profile."""
+    if (chosen := bool_variable(f"AWS_{setting.upper()}")) is not None:
+        return chosen
+    return str(profile.s3(setting) or profile.get(setting)).lower() in _TRUE
 
 
 def _bundles(options: Options, storage: dict[str, str], profile: Profile) -> list[Path]:

@@ -13,7 +13,7 @@ import aiohttp
 from botocore.exceptions import BotoCoreError
 from botocore.parsers import ResponseParserError
 
-from modelstage.errors import ModelstageError, Reason
+from modelstage.errors import ModelstageError, Reason, file_limit_failure
 from modelstage.model.listing import Page, StoredObject
 from modelstage.options import Options
 from modelstage.status.logs import log
@@ -23,11 +23,14 @@ from modelstage.stores.interface import Probe, Store, StreamerAccess
 from modelstage.stores.location import Location
 from modelstage.stores.retry import RequestDeadline, RetryBudget, note_retry
 from modelstage.stores.s3 import responses
-from modelstage.stores.s3.client import MAX_CONNECTIONS, Client, Clients
-from modelstage.stores.s3.diagnosis import ErrorResponse, explain_response, explain_transport
+from modelstage.stores.s3.client import Client, Clients
+from modelstage.stores.s3.diagnosis import ErrorResponse, explain_response
 from modelstage.stores.s3.discovery import first_page
+from modelstage.stores.s3.reads import Reads
 from modelstage.stores.s3.settings import resolve_connection
+from modelstage.stores.s3.slots import Slots
 from modelstage.stores.s3.streamer import streamer_access
+from modelstage.stores.s3.transport import explain_transport
 from modelstage.system.sizes import KIB, MIB
 from modelstage.system.tasks import in_thread
 
@@ -48,10 +51,11 @@ class S3Store(Store):
         super().__init__(location, connection, timeout, progress)
         self._connection = connection
         self._bucket = location.bucket
-        self._clients = Clients(timeout)
+        self._clients = Clients(self._bucket, timeout)
         self._has_listed = False
         self._regions_tried = {connection.region}
-        self._slots = asyncio.Semaphore(MAX_CONNECTIONS)
+        self._slots = Slots()
+        self._reads = Reads(self._bucket)
 
     async def __aexit__(self, *_: object) -> None:
         await self._clients.close()
@@ -142,22 +146,13 @@ class S3Store(Store):
         return await self._request("list", prefix, attempt, once=once)
 
     async def _get(self, client: Any, stored: StoredObject, start: int, end: int) -> Any:
-        part = {} if end - start == stored.size else {"Range": f"bytes={start}-{end - 1}"}
-        answer = await client.get_object(
-            Bucket=self._bucket, Key=stored.key, IfMatch=f'"{stored.etag}"', **part
-        )
-        try:
-            responses.check_read(answer, stored, start, end, self.describe(stored.key))
-        except ModelstageError:
-            answer["Body"].close()  # Unread: it may be a whole shard.
-            raise
-        return answer
+        return await self._reads.get(client, stored, start, end, self.describe(stored.key))
 
     async def _request(
         self, verb: str, key: str, attempt: _Attempt[T], *, once: bool = False, extra: float = 0
     ) -> T:
         uri = self.uri(key)
-        async with self._slots:
+        async with self._slots.take() as throttled:
             budget = RetryBudget(self._timeout, self._progress)
             deadline = RequestDeadline(self._timeout, budget, extra)
             refusals = 0
@@ -177,6 +172,8 @@ class S3Store(Store):
                 except _ConnectionCorrected:
                     continue
                 except ModelstageError as error:
+                    if error.reason is Reason.STORE_UNAVAILABLE:
+                        throttled()
                     if once:
                         raise error.replace(uri=uri) from None
                     await asyncio.sleep(budget.pause_after(error.replace(uri=uri)))
@@ -203,7 +200,9 @@ class S3Store(Store):
             ) from None
         except (BotoCoreError, aiohttp.ClientError, TimeoutError, ConnectionError, ssl.SSLError) as error:
             cause = error
-        raise await in_thread(lambda: explain_transport(cause, action, connection))
+        raise file_limit_failure(cause) or await in_thread(
+            lambda: explain_transport(cause, action, connection)
+        )
 
 
 class _ConnectionCorrected(Exception):

@@ -8,6 +8,8 @@ from modelstage.stores.connection import Connection
 from modelstage.stores.interface import StreamerAccess
 from modelstage.stores.retry import stall_window
 from modelstage.stores.s3.credentials import Credentials
+from modelstage.stores.s3.hosts import host_switches
+from modelstage.stores.s3.proxy import streamer_proxy_variables
 from modelstage.stores.s3.tls import bundle_file
 from modelstage.system.environment import variable
 
@@ -36,6 +38,8 @@ def streamer_access(
         "RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING": str(int(connection.addressing == "virtual")),
         "RUNAI_STREAMER_S3_UNSIGNED": str(int(connection.anonymous)),
         "RUNAI_STREAMER_NO_BOTO3_SESSION": "1",
+        **streamer_proxy_variables(connection, bucket),
+        **{f"AWS_{name.upper()}": str(on).lower() for name, on in host_switches(connection).items()},
     }
     if connection.anonymous:  # It signs with whatever it finds, unsigned or not.
         variables |= dict.fromkeys(name for name in os.environ if name.startswith(_CREDENTIAL_VARIABLES))

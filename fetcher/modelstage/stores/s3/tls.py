@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from botocore.httpsession import get_cert_path
 
-from modelstage.errors import ModelstageError, Reason
+from modelstage.errors import ModelstageError, Reason, file_limit_failure
 from modelstage.system.environment import variable
 
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----([A-Za-z0-9+/=\s]+)-----END CERTIFICATE-----")
@@ -33,7 +33,7 @@ def private_certificates(bundles: list[Path]) -> str:
             ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata="".join(certificates))
         except OSError as error:
             cause = "it holds no valid certificate" if isinstance(error, ssl.SSLError) else error.strerror
-            raise ModelstageError(
+            raise file_limit_failure(error) or ModelstageError(
                 Reason.BAD_SETTING,
                 f"Cannot use the CA bundle {bundle}: {cause}.",
                 "Mount a PEM file there, or correct --ca-bundle or AWS_CA_BUNDLE.",

@@ -6,7 +6,9 @@ from urllib.parse import parse_qs
 from modelstage.stores.location import Location
 
 _S3 = re.compile(r"(s3[an]?:/+|arn:aws[a-z-]*:s3:::)(?P<bucket>[^/]*)(?P<path>.*)", re.IGNORECASE | re.DOTALL)
-_VIRTUAL_URL = re.compile(r"https://(?P<bucket>[^/]+)\.s3[.a-z0-9-]*\.amazonaws\.com(?P<path>/[^?]*)?")
+# The hosts of buckets. An access point's looks alike, but what stands before it is no bucket's name.
+_HOST = r"s3(?!-(accesspoint|global|object-lambda|outposts))[.a-z0-9-]*\.amazonaws\.com"
+_VIRTUAL_URL = re.compile(rf"https://(?P<bucket>[^/]+)\.{_HOST}(?P<path>/[^?]*)?")
 _PATH_URL = re.compile(r"https://s3([.-][a-z0-9-]+)?\.amazonaws\.com/(?P<bucket>[^/?]+)(?P<path>/[^?]*)?")
 _CONSOLE_URL = re.compile(r"https://[a-z0-9.-]*console\.aws\.amazon\.com/s3/buckets/([^/?]+)\??([^#]*).*")
 # An argument that is not UTF-8 arrives as surrogates. A presigned URL's query is a secret, not a folder.

@@ -6,8 +6,10 @@ import pytest
 
 from modelstage import ModelstageError
 from modelstage.options import Options
+from modelstage.stores.s3.hosts import is_aws
 from modelstage.stores.s3.settings import resolve_connection
 from testbed.checkpoints import write_files
+from tests.fetcher.outcomes import logged
 
 
 def connection(**options):
@@ -106,3 +108,27 @@ def test_a_bad_setting_is_refused_by_name(setenv, name, value, fact):
     with pytest.raises(ModelstageError, match=f"^bad_setting: .*{fact}") as caught:
         connection()
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "profile",
+    [
+        b"use_fips_endpoint = true\nuse_dualstack_endpoint = True",
+        b"use_fips_endpoint = true\ns3 =\n  use_dualstack_endpoint = true",
+    ],
+)
+def test_fips_and_dual_stack_come_from_the_profile_and_yield_to_an_endpoint(home, setenv, capsys, profile):
+    write_files({".aws/config": b"[default]\n" + profile}, home)
+    assert connection().url == "https://s3-fips.dualstack.us-east-1.amazonaws.com"
+    setenv({"AWS_USE_DUALSTACK_ENDPOINT": "false"})
+    assert connection().url == "https://s3-fips.us-east-1.amazonaws.com"
+    assert connection(endpoint_url="s3.test").fips is not True
+    assert logged(capsys, "fips_overruled")
+
+
+@pytest.mark.parametrize(
+    ("host", "aws"),
+    [("s3-accelerate", True), ("s3.dualstack.eu-west-1", True), ("s3-gateway-1.us-east-1.elb", False)],
+)
+def test_a_load_balancer_in_awss_domain_is_not_taken_for_aws(host, aws):
+    assert is_aws(connection(endpoint_url=f"{host}.amazonaws.com")) == aws
