@@ -74,6 +74,10 @@ def checkpoint(
     return files
 
 
+def inside(folder: str, files: Mapping[str, bytes]) -> Files:
+    return {f"{folder}/{path}": data for path, data in files.items()}
+
+
 def shard_names(files: Mapping[str, bytes]) -> list[str]:
     """The safetensors files at the top level, sorted."""
     return sorted(path for path in files if path.endswith(".safetensors") and "/" not in path)

@@ -63,13 +63,27 @@ class Manifest:
     shards: dict[str, Shard]
     borrowed: tuple[str, ...] = ()
     """Files that somebody else had put there with the right content. They are never deleted."""
+    revision_alias: str = ""
+    """The first release staged more files, so a model can have two revisions. Either satisfies a pin."""
+
+    @property
+    def revisions(self) -> tuple[str, ...]:
+        return (self.revision, self.revision_alias) if self.revision_alias else (self.revision,)
+
+    def satisfies(self, expected: str | None) -> bool:
+        return any(revision.startswith(expected or "") for revision in self.revisions)
+
+    def check_pin(self, expected: str | None, what: object) -> None:
+        if not self.satisfies(expected):
+            check_revision(self.revision, expected, what)
 
     @property
     def location(self) -> Location:
         return parse_location(self.source)
 
     def encode(self) -> bytes:
-        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+        members = {name: value for name, value in vars(self).items() if value or name != "revision_alias"}
+        return msgspec.json.format(msgspec.json.encode(members)) + b"\n"
 
 
 class _Format(msgspec.Struct):

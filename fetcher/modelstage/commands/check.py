@@ -11,12 +11,12 @@ from modelstage.manifest import Manifest
 from modelstage.model import limits
 from modelstage.model.headers import header_length
 from modelstage.model.layout import Layout
-from modelstage.model.plan import Plan
-from modelstage.model.small_files import bytes_to_check, check_small_files
+from modelstage.model.small_files import bytes_to_check
 from modelstage.options import Options
 from modelstage.staged import ShardRead
+from modelstage.staging.causes import explained
 from modelstage.staging.request import StageRequest
-from modelstage.staging.resolve import ResolvedModel, confirm_unchanged, errors_in_folder, resolve_model
+from modelstage.staging.resolve import ResolvedModel, check_files, resolve_model
 from modelstage.status.progress import Progress
 from modelstage.stores.interface import Store
 from modelstage.stores.location import Location
@@ -81,7 +81,7 @@ async def _resolve(report: Report, store: Store, request: StageRequest) -> Resol
                 _pass_network(report, store, until=step)
             report.next_step = step
         raise
-    report.model = _summarise(model.plan)
+    report.model = _summarise(model)
     report.warnings = list(model.plan.warnings)
     report.passed("headers", f"{len(model.plan.shards)} shards, {report.model.tensors} tensors")
     return model
@@ -114,10 +114,9 @@ async def _check_files(report: Report, store: Store, model: ResolvedModel) -> No
             limits.check(header_bytes, limits.MAX_TOTAL_HEADER_BYTES, "header bytes in auxiliary weights")
             starts[path] += await store.read(stored, len(starts[path]), length)
 
-    with errors_in_folder(store, model.folder):
+    async with explained(store, model.folder, model.listing, model.request.selection):
         await gather_or_cancel(map(read_start, plan.files))
-        await confirm_unchanged(store, model)
-        report.warnings += check_small_files(plan, lambda path, count: starts[path][:count])
+    report.warnings += await check_files(store, model, lambda path, count: starts[path][:count])
     report.passed("files", f"{len(plan.files)} to stage")
 
 
@@ -147,13 +146,14 @@ async def _check_reads(
         )
 
 
-def _summarise(plan: Plan) -> ModelSummary:
+def _summarise(model: ResolvedModel) -> ModelSummary:
+    plan = model.plan
     headers = [shard.header for shard in plan.shards.values() if not shard.side]
     dtypes = sum((header.bytes_by_dtype for header in headers), Counter[str]())
     largest = max((h.largest for h in headers if h.largest), key=lambda tensor: tensor.size, default=None)
     return ModelSummary(
         kind=plan.kind,
-        revision=plan.revision,
+        revision=model.revisions[0],
         weight_bytes=dtypes.total(),
         tensors=sum(len(header.names) for header in headers),
         bytes_by_dtype=dict(dtypes.most_common()),

@@ -1,20 +1,23 @@
 """The first decision, from names alone: what kind of thing is here, and which files may be its weights."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.model.listing import Listing, StoredObject
-from modelstage.model.paths import check_paths
+from modelstage.model.litter import UNFINISHED, UNPACK, download_of, is_archive, tool_folder
+from modelstage.model.paths import check_paths, folders_of
 from modelstage.model.skip_rules import (
     EXCLUDED,
+    TOOL_DATA,
     TRAINING_STATE,
     Selection,
     filter_listing,
     is_pickle,
 )
+from modelstage.model.variants import VARIANT, variants_by_name
 
 Kind = Literal["model", "presharded", "adapter", "tokenizer"]
 
@@ -38,6 +41,28 @@ class Layout:
     """Top-level safetensors of the chosen set."""
     index: str | None
     skipped: dict[str, str]
+    selection: Selection = field(default_factory=Selection)
+    spare: dict[str, StoredObject] = field(default_factory=dict)
+    """Skipped unless the index names them. The first release staged these, so its revisions count them."""
+
+    def without(self, reasons: Mapping[str, str]) -> "Layout":
+        """With these files and folders made spare, but for what the user includes."""
+        spare, skipped = {}, {}
+        for path, stored in self.files.items():
+            entry = next((name for name in (*folders_of(path), path) if name in reasons), None)
+            if entry and not self.selection.includes(path):
+                spare[path], skipped[entry] = stored, reasons[entry]
+        files = {path: stored for path, stored in self.files.items() if path not in spare}
+        return replace(self, files=files, skipped=self.skipped | skipped, spare=self.spare | spare)
+
+    def with_folders_of(self, paths: Collection[str]) -> "Layout":
+        """With each spare folder that holds one of these paths put back."""
+        needed = {folder for path in self.spare.keys() & paths for folder in folders_of(path)} | {*paths}
+        needed &= self.skipped.keys()
+        back = {path: s for path, s in self.spare.items() if needed & {path, *folders_of(path)}}
+        check_paths(self.files.keys() | back.keys() if back else set())
+        skipped = {path: why for path, why in self.skipped.items() if path not in needed}
+        return replace(self, files=self.files | back, skipped=skipped)
 
 
 def rank_of(path: str) -> tuple[int, int] | None:
@@ -83,10 +108,14 @@ def choose_layout(listing: Listing, selection: Selection, *, tokenizer: bool = F
         return None
 
     files = {path: listing.objects[path] for path in kept if path not in weights and path not in dropped}
-    check_paths(files.keys() | weights)
-    return Layout(
-        kind, files, {path: listing.objects[path] for path in sorted(weights)}, index, skipped | dropped
+    candidates = {path: listing.objects[path] for path in sorted(weights)}
+    layout = Layout(kind, files, candidates, index, skipped | dropped, selection).without(
+        dict.fromkeys(variants_by_name(files), VARIANT)
+        | dict.fromkeys(filter(download_of, files), UNFINISHED)
+        | dict.fromkeys(filter(None, map(tool_folder, files)), TOOL_DATA)
     )
+    check_paths(layout.files.keys() | weights)
+    return layout
 
 
 def _choose_set(
@@ -137,8 +166,9 @@ def _refuse_weightless(listing: Listing, top: set[str], skipped: dict[str, str])
             "Shards are streamed, never downloaded, so leave them out of --exclude and KServe's patterns.",
         )
     has_config = bool(top & {"config.json", "params.json"})
-    deeper = any(path.endswith("/config.json") for path in listing.objects) and any(
-        path.endswith(".safetensors") for path in listing.objects
+    visible = [path for path in listing.objects if not tool_folder(path)]
+    deeper = any(path.endswith("/config.json") for path in visible) and any(
+        path.endswith(".safetensors") for path in visible
     )
     # Beside a config, these are the model's weights and what is deeper is only a part, such as 2_Dense.
     if (others := [path for path in names if _UNSTREAMABLE.fullmatch(path)]) and (has_config or not deeper):
@@ -148,11 +178,10 @@ def _refuse_weightless(listing: Listing, top: set[str], skipped: dict[str, str])
             "Convert the model (transformers' save_pretrained does) and upload the .safetensors files.",
         )
     if has_config and not deeper:
-        raise ModelstageError(
-            Reason.SHARD_MISSING,
-            "There is a config, but no .safetensors file beside it.",
-            "Upload the weights.",
-        )
+        problem, remedy = "There is a config, but no .safetensors file beside it.", "Upload the weights."
+        if archives := list(filter(is_archive, names)):
+            remedy = f"The weights may be in {abbreviate(archives)}. {UNPACK}"
+        raise ModelstageError(Reason.SHARD_MISSING, problem, remedy)
 
 
 def _missing(path: str, skipped: dict[str, str]) -> ModelstageError:

@@ -22,6 +22,11 @@ def is_ours(path: str) -> bool:
     return path.split("/")[0] in (MANIFEST_NAME, WORK_FOLDER)
 
 
+def folders_of(path: str) -> list[str]:
+    """The folders that the path lies in, outermost first, each with its slash."""
+    return [path[: slash.end()] for slash in re.finditer("/", path)]
+
+
 def check_paths(paths: set[str]) -> None:
     for path in sorted(paths):
         if not is_safe(path):

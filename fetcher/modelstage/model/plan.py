@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -13,8 +13,11 @@ from modelstage.model.layout import Kind, Layout, rank_of
 from modelstage.model.listing import StoredObject
 from modelstage.model.skip_rules import SMALL_WEIGHTS
 from modelstage.model.tensor_index import STALE_REMEDY, Header, assign_tensors
+from modelstage.model.variants import VARIANT, variants_by_tensors
 
-_USUAL_SHARD = re.compile(r"model(\.safetensors)?(-\d+-of-(?P<count>\d+))?\.safetensors")
+LEFTOVER = "leftover shard"
+_USUAL_SHARD = re.compile(r"model(\.safetensors)?(-\d+-of-\d+)?\.safetensors")
+_NUMBERED = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class Plan:
     shards: dict[str, PlannedShard]
     skipped: dict[str, str]
     warnings: list[str]
+    spare: dict[str, StoredObject] = field(default_factory=dict)
+    """More of what `Layout.spare` holds, which only the headers could tell."""
 
     @property
     def objects(self) -> dict[str, StoredObject]:
@@ -43,13 +48,17 @@ class Plan:
 
     @property
     def revision(self) -> str:
-        chosen = sorted((path, stored.size, stored.etag) for path, stored in self.objects.items())
-        return hashlib.sha256(msgspec.json.encode(chosen)).hexdigest()
+        return revision_of(self.objects)
 
     @property
     def staged_bytes(self) -> int:
         headers = sum(len(shard.header.raw) for shard in self.shards.values())
         return headers + sum(stored.size for stored in self.files.values())
+
+
+def revision_of(objects: Mapping[str, StoredObject]) -> str:
+    chosen = sorted((path, stored.size, stored.etag) for path, stored in objects.items())
+    return hashlib.sha256(msgspec.json.encode(chosen)).hexdigest()
 
 
 def main_shards(layout: Layout, weight_map: Mapping[str, str] | None) -> dict[str, StoredObject]:
@@ -59,7 +68,7 @@ def main_shards(layout: Layout, weight_map: Mapping[str, str] | None) -> dict[st
                 Reason.SHARD_MISSING, "There is an index, but no shard.", "Upload the shards."
             )
         return layout.candidates
-    present = layout.files | layout.candidates
+    present = layout.spare | layout.files | layout.candidates
     named = sorted(set(weight_map.values()))
     if missing := [path for path in named if path not in present]:
         shown = [f"{path} ({layout.skipped[path]})" if path in layout.skipped else path for path in missing]
@@ -79,6 +88,9 @@ def make_plan(
 ) -> Plan:
     """`headers` covers the candidates and the main shards. A broken one matters only if it is needed."""
     main = main_shards(layout, weight_map)
+    layout = layout.with_folders_of(main)
+    variants = variants_by_tensors(headers, main if weight_map else (), layout.files)
+    main = {path: stored for path, stored in main.items() if path not in variants}
     sound: dict[str, Header] = {}
     for path in main:
         if isinstance(header := headers[path], ModelstageError):
@@ -97,35 +109,77 @@ def make_plan(
 
     files = {path: stored for path, stored in layout.files.items() if path not in main}
     shards = {path: PlannedShard(main[path], sound[path], tuple(skips.get(path, ()))) for path in main}
-    skipped, warnings = dict(layout.skipped), [] if weight_map else _count_warnings(list(main))
+    plan = Plan(layout.kind, files, shards, dict(layout.skipped), [])
+    for path in sorted(variants & files.keys()):
+        if not layout.selection.includes(path):
+            plan.skipped[path], plan.spare[path] = VARIANT, files.pop(path)
+    sets = {set_of(path) for path in main} - {None}
     for path, stored in layout.candidates.items():
         if path in main:
             continue
         header = headers[path]
-        usual = _USUAL_SHARD.fullmatch(path)
-        if isinstance(header, ModelstageError) and header.reason is Reason.PLACEHOLDER_FILE and not usual:
-            raise header  # It is part of the repository, so the model may need it.
-        # A side file may repeat some indexed tensors, such as the embeddings that a draft head shares.
-        if isinstance(header, ModelstageError) or usual or homes.keys() >= {*header.names}:
-            why = header.problem if isinstance(header, ModelstageError) else "It is left from another upload."
-            skipped[path] = "leftover shard"
-            warnings.append(f"Ignoring {path}, which the index does not name. {why}")
-            continue
-        # It has tensors of its own, so some model may ask for it by name.
-        warnings.append(f"{path} is not in the index. It is loaded only by a model that asks for it.")
-        if stored.size <= SMALL_WEIGHTS:
-            files[path] = stored
+        if path in variants and not layout.selection.includes(path):
+            plan.skipped[path] = VARIANT
+            if isinstance(header, Header) and not all(name in homes for name in header.names):
+                plan.spare[path] = stored
+        elif weight_map:
+            _place_unindexed(plan, path, stored, header, homes, in_set=set_of(path) in sets)
         else:
-            shards[path] = PlannedShard(stored, header, side=True)
-    return Plan(layout.kind, files, shards, skipped, warnings)
+            files[path] = stored
+    plan.warnings.extend(_count_warnings(main, layout))
+    return plan
 
 
-def _count_warnings(paths: list[str]) -> list[str]:
+def _place_unindexed(
+    plan: Plan,
+    path: str,
+    stored: StoredObject,
+    header: Header | ModelstageError,
+    homes: Mapping[str, str],
+    *,
+    in_set: bool,
+) -> None:
+    usual = _USUAL_SHARD.fullmatch(path)
+    if isinstance(header, ModelstageError):
+        if header.reason is Reason.PLACEHOLDER_FILE and not usual:
+            raise header  # It is part of the repository, so the model may need it.
+        plan.skipped[path] = LEFTOVER
+        plan.warnings.append(f"Ignoring {path}, which the index does not name. {header.problem}")
+        return
+    # A side file may repeat some indexed tensors, such as the embeddings that a draft head shares.
+    own_tensors = not all(name in homes for name in header.names)
+    if usual or not own_tensors:
+        plan.skipped[path] = LEFTOVER
+        warning = f"Ignoring {path}, which the index does not name. It is left from another upload."
+    else:
+        warning = f"{path} is not in the index. It is loaded only by a model that asks for it."
+        if stored.size <= SMALL_WEIGHTS:
+            plan.files[path] = stored
+        else:
+            plan.shards[path] = PlannedShard(stored, header, side=True)
+    if in_set and own_tensors:
+        warning = (
+            f"The index is incomplete: it leaves out {path}, which is numbered as one of its shards and has "
+            "tensors that no other has. To load them, upload a whole index or pass --ignore-index."
+        )
+    plan.warnings.append(warning)
+
+
+def set_of(path: str) -> tuple[str, int] | None:
+    """The name and the count that the shards of one save have in common."""
+    match = _NUMBERED.fullmatch(path)
+    return (match[1], int(match[2])) if match else None
+
+
+def _count_warnings(main: Mapping[str, StoredObject], layout: Layout) -> list[str]:
     """Only a warning, since the numbers in real checkpoints' names are often wrong."""
-    count = max((int(m["count"] or 0) for path in paths if (m := _USUAL_SHARD.fullmatch(path))), default=0)
-    if len(paths) >= count:
+    sets = set(filter(None, map(set_of, main)))
+    count = max((count for _, count in sets), default=0)
+    present = len(main.keys() | {path for path in layout.candidates if set_of(path) in sets})
+    if present >= count:
         return []
-    return [f"No index is in use, and only {len(paths)} of {count} shards are there. Is the upload finished?"]
+    start = "The index may be incomplete:" if layout.index else "No index is in use, and"
+    return [f"{start} only {present} of {count} shards are there. Is the upload finished?"]
 
 
 def _check_ranks(headers: Mapping[str, Header]) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from modelstage.model.listing import Listing
+from modelstage.model.litter import tool_folder
 from modelstage.model.paths import is_ours
 from modelstage.system.sizes import MIB
 
@@ -13,19 +14,21 @@ SMALL_WEIGHTS = 256 * MIB
 """Beside the main shards, a weight file up to this size is taken for a head or a projector."""
 
 EXCLUDED = "excluded"
+TOOL_DATA = "tool data"
 TRAINING_STATE = "training state"
 FOREIGN_WEIGHTS = "weights for another framework"
 PICKLED_WEIGHTS = "pickled weights, which cannot be streamed"
 
+# Changing these tables changes revisions that people have pinned. A new rule goes through `Layout.spare`.
 _FOLDERS = {
     r"original|metal|onnx|openvino|coreml|.*\.mlpackage|tflite|gguf|mlx": FOREIGN_WEIGHTS,
-    r"\.git|\.github|\.cache|\.huggingface|\.ipynb_checkpoints|__pycache__|__MACOSX|\.Trash.*": "tool data",
+    r"\.git|\.github|\.cache|\.huggingface|\.ipynb_checkpoints|__pycache__|__MACOSX|\.Trash.*": TOOL_DATA,
     r"checkpoint-\d+|global_step\d+|runs|wandb|\.eval_results": TRAINING_STATE,
 }
 _FILES = {
     r".*_\$folder\$|\.keep|\.gitkeep|\.s3keep|\.bzEmpty|\.emptyFolderPlaceholder": "folder marker",
     r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini|.*~|.*:Zone\.Identifier": "desktop litter",
-    r"\.git(attributes|ignore)": "tool data",
+    r"\.git(attributes|ignore)": TOOL_DATA,
     r"README(\.\w+)?\.md|.*\.(pdf|ipynb)": "documentation",
     r".*\.(png|jpe?g|gif|svg|webp|bmp|ico|mp4|mov|webm)": "picture",
     r".*\.(gguf|ggml|onnx|onnx[_.]data|h5|msgpack|ot|tflite|mlmodel|keras|nemo|llamafile)"
@@ -48,18 +51,24 @@ class Selection:
     weights: str = "auto"
     ignore_index: bool = False
 
-    def skips_folder(self, folder: str) -> str | None:
-        """Why the folder need not be listed, if it need not."""
+    def excludes(self, path: str) -> bool:
+        return _matches(self.exclude, path)
+
+    def includes(self, path: str) -> bool:
+        return _matches(self.include, path) and not is_ours(path)
+
+    def skips_folder(self, folder: str, *, hidden: bool = True) -> str | None:
+        """Why the folder need not be listed, if it need not. Without `hidden`, being hidden is no reason."""
         if any(_covers(pattern, folder) for pattern in self.exclude):
             return EXCLUDED
         if any(_may_reach(pattern, folder) for pattern in self.include) and not is_ours(folder):
             return None
-        return _unneeded_folder(folder)
+        return _unneeded_folder(folder) or (TOOL_DATA if hidden and tool_folder(folder) else None)
 
     def skips_file(self, path: str, size: int, beside_safetensors: bool) -> str | None:
-        if _matches(self.exclude, path) or (self.only and not _matches(self.only, path)):
+        if self.excludes(path) or (self.only and not _matches(self.only, path)):
             return EXCLUDED
-        if _matches(self.include, path) and not is_ours(path):
+        if self.includes(path):
             return None
         name = posixpath.basename(path)
         if why := _unneeded_folder(path) or _first_match(_FILES, name):
@@ -78,7 +87,10 @@ def filter_listing(listing: Listing, selection: Selection) -> tuple[list[str], d
     for path, stored in listing.objects.items():
         if not path or path.endswith("/") or (not stored.size and f"{path}/" in listing.folders):
             continue  # A folder marker.
-        if why := selection.skips_file(path, stored.size, posixpath.dirname(path) in with_safetensors):
+        why = selection.skips_file(path, stored.size, posixpath.dirname(path) in with_safetensors)
+        if not why and not (stored.size or stored.etag):  # A broken link, which may stand for a folder.
+            why = selection.skips_folder(f"{path}/")
+        if why:
             skipped[path] = why
         else:
             kept.append(path)

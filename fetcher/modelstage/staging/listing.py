@@ -1,13 +1,14 @@
 """Finding the model's folder in a store, and listing what may belong to it."""
 
 import contextlib
+import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.model import limits
 from modelstage.model.listing import Listing, Page, StoredObject
-from modelstage.model.skip_rules import marks_a_model
+from modelstage.model.skip_rules import Selection, marks_a_model
 from modelstage.staging.request import StageRequest
 from modelstage.stores.interface import Store
 from modelstage.stores.location import Location
@@ -20,18 +21,24 @@ async def list_model(store: Store, request: StageRequest) -> tuple[Location, Lis
     page = await store.list_page(folder.prefix)
     for other in others:
         with contextlib.suppress(ModelstageError):  # Some stores refuse to list an odd prefix.
-            if not (page.objects or page.folders or page.token) and await store.peek(other.prefix):
+            if not (page.folders or _holds_files(page)) and await store.peek(other.prefix):
                 folder, page = other, await store.list_page(other.prefix)
     if f"{folder.prefix}snapshots/" in page.folders and not any(marks_a_model(o.key) for o in page.objects):
         folder = await _snapshot(store, folder)
         page = await store.list_page(folder.prefix)
-    return folder, await list_tree(store, folder.prefix, request.selection.skips_folder, page)
+    listing = await list_tree(store, folder.prefix, request.selection.skips_folder, page)
+    return folder, await _with_hidden_folders(store, folder.prefix, request.selection, listing)
 
 
 async def list_tree(
-    store: Store, prefix: str, skips_folder: Callable[[str], str | None], first: Page | None = None
+    store: Store,
+    prefix: str,
+    skips_folder: Callable[[str], str | None],
+    first: Page | None = None,
+    *,
+    roots: Sequence[str] = ("",),
 ) -> Listing:
-    """Every object below the prefix, without entering the folders that are skipped."""
+    """Every object below the prefix, or below `roots` in it. Folders that are skipped are not entered."""
     objects: dict[str, StoredObject] = {}
     skipped: dict[str, str] = {}
     folders: set[str] = set()
@@ -66,12 +73,30 @@ async def list_tree(
             )
         await gather_or_cancel(walk(name, None) for name in entered)
 
-    await walk("", first)
+    await gather_or_cancel(walk(root, first) for root in roots)
     return Listing(dict(sorted(objects.items())), frozenset(folders), skipped)
 
 
+async def _with_hidden_folders(store: Store, prefix: str, selection: Selection, listing: Listing) -> Listing:
+    """An index may point into one, and the first release's revisions count them. They fail no model."""
+    skips_folder = functools.partial(selection.skips_folder, hidden=False)
+    roots = [folder for folder in listing.skipped_folders if not skips_folder(folder)]
+    with contextlib.suppress(ModelstageError):
+        more = await list_tree(store, prefix, skips_folder, roots=roots)
+        return Listing(
+            listing.objects | more.objects, listing.folders | more.folders, listing.skipped_folders
+        )
+    return listing
+
+
+def _holds_files(page: Page) -> bool:
+    """Consoles and sync tools leave a marker behind, so a folder that is listed may hold nothing."""
+    names = (item.key.rpartition("/")[2] for item in page.objects)
+    return bool(page.token) or any(name and not Selection().skips_file(name, 0, False) for name in names)
+
+
 async def _snapshot(store: Store, cache: Location) -> Location:
-    """In a Hugging Face cache, the snapshot that `main` points to."""
+    """In a Hugging Face cache, the snapshot that `main` points to. With none at all, the folder itself."""
     prefix = cache.prefix
     refs, page = await gather_or_cancel(
         [store.list_page(f"{prefix}refs/"), store.list_page(f"{prefix}snapshots/")]
@@ -81,11 +106,13 @@ async def _snapshot(store: Store, cache: Location) -> Location:
         commit = (await store.read(main, 0, min(main.size, 256))).decode("utf-8-sig", "replace").strip()
         if re.fullmatch(r"\w+", commit):
             return cache.at(f"{prefix}snapshots/{commit}/")
-    if len(page.folders) == 1:
-        return cache.at(page.folders[0])
+    pages = await gather_or_cancel(map(store.list_page, page.folders))
+    filled = [folder for folder, inside in zip(page.folders, pages, strict=True) if _holds_files(inside)]
+    if len(filled := filled or page.folders) <= 1:
+        return cache.at(filled[0]) if filled else cache
     raise ModelstageError(
         Reason.MODEL_AMBIGUOUS,
         f"{cache} is a Hugging Face cache with no usable refs/main.",
-        f"Name one snapshot: {abbreviate([cache.uri(folder) for folder in page.folders])}.",
+        f"Name one snapshot: {abbreviate([cache.uri(folder) for folder in filled])}.",
         uri=str(cache),
     )

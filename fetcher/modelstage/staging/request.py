@@ -25,6 +25,8 @@ class StageRequest:
     selection: Selection = dataclasses.field(default_factory=Selection)
     expect_revision: str | None = None
     tokenizer: bool = False
+    shard_key: str | None = None
+    """Of one shard of the pinned model. One revision can be in several snapshots, and an old one may go."""
 
     @classmethod
     def for_source(
@@ -61,6 +63,7 @@ class StageRequest:
             max_staged_size=options.max_staged_size + sum(file.size for file in manifest.files.values()),
             expect_revision=manifest.revision if pinned else None,
             tokenizer=manifest.kind == "tokenizer",
+            shard_key=next((shard.key for shard in manifest.shards.values() if pinned), None),
         )
 
     def open_store(self, progress: Progress) -> Store:

@@ -1,6 +1,5 @@
 """From a request to exactly what the model consists of. Every command judges a model here."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -8,22 +7,25 @@ from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.manifest import BUCKET_FORMAT, FOLDER_FORMAT, Manifest, Shard, StagedFile, check_revision
 from modelstage.model import limits
 from modelstage.model.layout import Layout, choose_layout
-from modelstage.model.listing import Listing, StoredObject
-from modelstage.model.paths import MANIFEST_NAME
-from modelstage.model.plan import Plan
+from modelstage.model.listing import Listing
+from modelstage.model.paths import folders_of
+from modelstage.model.plan import Plan, revision_of
 from modelstage.model.skip_rules import filter_listing
-from modelstage.model.small_files import bytes_to_check
-from modelstage.staged import ShardRead, StagedModel, read_intact, shard_read
+from modelstage.model.small_files import Read, bytes_to_check, check_small_files
+from modelstage.model.unfinished import check_finished, unfinished_files
+from modelstage.staged import ShardRead, StagedModel, shard_read
+from modelstage.staging.causes import encoding_warnings, explained
 from modelstage.staging.headers import read_plan
 from modelstage.staging.listing import list_model, list_tree
 from modelstage.staging.request import StageRequest
-from modelstage.staging.reuse import find_staged_file
+from modelstage.staging.reuse import reader_of
+from modelstage.staging.sub_models import skip_other_models
 from modelstage.staging.suggestions import no_model
 from modelstage.stores.connection import Connection
 from modelstage.stores.interface import Store, source_changed
 from modelstage.stores.location import Location
 from modelstage.system.sizes import format_size
-from modelstage.system.tasks import gather_or_cancel
+from modelstage.system.tasks import in_thread
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class ResolvedModel:
     listing: Listing
     plan: Plan
     index: dict[str, bytes]
+    revisions: tuple[str, ...]
+    """The one to print, and any alias: see `Manifest.revision_alias`."""
 
     def manifest(self, files: dict[str, StagedFile]) -> Manifest:
         return Manifest(
@@ -43,7 +47,8 @@ class ResolvedModel:
             source=str(self.request.source),
             name=self.folder.name,
             kind=self.plan.kind,
-            revision=self.plan.revision,
+            revision=self.revisions[0],
+            revision_alias="".join(self.revisions[1:]),
             bucket=self.folder.bucket,
             connection=self.connection,
             selection=self.request.selection,
@@ -72,74 +77,68 @@ async def resolve_model(
     """What `earlier` holds of the same objects is not read again. The callbacks mark the steps."""
     folder, listing = await list_model(store, request)
     on_listed()
-    layout = await _layout(store, request, folder, listing)
+    layout = await find_layout(store, request, folder, listing, earlier)
     on_layout(layout, folder)
-
-    def on_disk(path: str, stored: StoredObject) -> bytes | None:
-        staged = find_staged_file(request, earlier, path, stored)
-        return read_intact(earlier.path / path, staged) if staged and earlier else None
-
-    with errors_in_folder(store, folder):
-        try:
-            plan, index = await read_plan(store, layout, on_disk)
-        except ModelstageError as error:
-            if error.reason is Reason.SHARD_CORRUPT and MANIFEST_NAME in listing.objects:
-                raise error.replace(
-                    remedy="This is a staged directory, with only headers. Name its source."
-                ) from None
-            raise
-        _check_size(plan, request.max_staged_size)
-    check_revision(plan.revision, request.expect_revision, folder)
-    return ResolvedModel(request, store.connection, folder, listing, plan, index)
+    return await resolve_layout(store, request, folder, listing, layout, earlier)
 
 
-async def confirm_unchanged(store: Store, model: ResolvedModel) -> None:
-    """List again. Each read is tied to its object, but only this notices an upload in progress."""
-    selection = model.request.selection
-    again = await list_tree(store, model.folder.prefix, selection.skips_folder)
-    before, after = (
-        {(p, each.objects[p]) for p in filter_listing(each, selection)[0]} for each in (model.listing, again)
-    )
-    if changed := sorted({path for path, _ in before ^ after}):
-        problem = f"{model.folder} changed while it was being read: {abbreviate(changed)}."
-        raise source_changed(problem, str(model.folder))
-
-
-async def current_revision(store: Store, request: StageRequest, staged: StagedModel) -> str:
-    """What the store holds now, found without parsing a header where nothing has changed."""
-    try:
-        folder, listing = await list_model(store, request)
-    except ModelstageError as error:
-        if error.reason is not Reason.ACCESS_DENIED:  # Streaming needs no listing, so a role may lack it.
-            raise
-    else:
-        layout = await _layout(store, request, folder, listing)
-        objects = layout.files | layout.candidates
-        same = all(find_staged_file(request, staged, *item) for item in objects.items())
-        if not same or objects.keys() != staged.manifest.files.keys():
-            return (await resolve_model(store, request, staged)).plan.revision
-    await gather_or_cancel(store.probe(shard.stored) for shard in staged.manifest.shards.values())
-    return staged.revision
-
-
-@contextlib.contextmanager
-def errors_in_folder(store: Store, folder: Location) -> Iterator[None]:
-    """The planner knows only relative paths. Say where they are."""
-    try:
-        yield
-    except ModelstageError as error:
-        if "uri" in error.facts:
-            raise
-        where = store.describe(folder.prefix.removesuffix("/"))
-        raise error.replace(f"In {where}: {error.problem}", uri=str(folder)) from None
-
-
-async def _layout(store: Store, request: StageRequest, folder: Location, listing: Listing) -> Layout:
-    with errors_in_folder(store, folder):
+async def find_layout(
+    store: Store, request: StageRequest, folder: Location, listing: Listing, earlier: StagedModel | None
+) -> Layout:
+    async with explained(store, folder, listing, request.selection):
         layout = choose_layout(listing, request.selection, tokenizer=request.tokenizer)
     if layout is None:
         raise await no_model(store, folder)
-    return layout
+    return await skip_other_models(store, listing, layout, reader_of(request, earlier))
+
+
+async def resolve_layout(
+    store: Store,
+    request: StageRequest,
+    folder: Location,
+    listing: Listing,
+    layout: Layout,
+    earlier: StagedModel | None,
+) -> ResolvedModel:
+    async with explained(store, folder, listing, request.selection):
+        plan, index = await read_plan(store, layout, reader_of(request, earlier))
+        unfinished = unfinished_files(listing, request.selection)
+        plan.warnings.extend(check_finished(plan, unfinished, indexed=bool(layout.index)))
+        _check_size(plan, request.max_staged_size)
+    revisions = dict.fromkeys([plan.revision, revision_of(layout.spare | plan.spare | plan.objects)])
+    # The pinned one comes first, since a server of the first release knows no alias.
+    ordered = sorted(revisions, key=lambda revision: not revision.startswith(request.expect_revision or ""))
+    check_revision(ordered[0], request.expect_revision, folder)
+    return ResolvedModel(request, store.connection, folder, listing, plan, index, tuple(ordered))
+
+
+async def check_files(store: Store, model: ResolvedModel, read: Read) -> list[str]:
+    """The last step, once the small files have been read. Returns the warnings about them."""
+    await _confirm_unchanged(store, model)
+    async with explained(store, model.folder, model.listing, model.request.selection):
+        warnings = await in_thread(lambda: check_small_files(model.plan, read))
+    return warnings + await encoding_warnings(store, model.listing, model.plan, read)
+
+
+async def _confirm_unchanged(store: Store, model: ResolvedModel) -> None:
+    """List again. Each read is tied to its object, but only this notices an upload in progress."""
+    selection, skipped = model.request.selection, model.plan.skipped
+    planned = model.plan.objects
+    used = {folder for path in planned for folder in folders_of(path)}
+
+    def skips_folder(folder: str) -> str | None:
+        return None if folder in used else skipped.get(folder) or selection.skips_folder(folder)
+
+    def matters(path: str) -> bool:
+        return path in planned or not any(map(skips_folder, folders_of(path)))
+
+    again = await list_tree(store, model.folder.prefix, skips_folder)
+    before, after = (
+        {(p, each.objects[p]) for p in filter_listing(each, selection)[0]} for each in (model.listing, again)
+    )
+    if changed := sorted({path for path, _ in before ^ after if matters(path)}):
+        problem = f"{model.folder} changed while it was being read: {abbreviate(changed)}."
+        raise source_changed(problem, str(model.folder))
 
 
 def _check_size(plan: Plan, limit: int) -> None:

@@ -1,12 +1,16 @@
 """What counts as staged already: a whole model, or one object of it."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from modelstage.errors import ModelstageError
 from modelstage.manifest import StagedFile
 from modelstage.model.listing import StoredObject
-from modelstage.staged import StagedModel
+from modelstage.staged import StagedModel, read_intact
 from modelstage.staging.request import StageRequest
+
+OnDisk = Callable[[str, StoredObject], bytes | None]
+"""Gives what an earlier run staged of an object, if that is intact."""
 
 
 def find_staged_model(request: StageRequest, dest: Path) -> StagedModel | None:
@@ -18,7 +22,16 @@ def find_staged_model(request: StageRequest, dest: Path) -> StagedModel | None:
     manifest, ours, theirs = staged.manifest, request.connection, staged.manifest.connection
     same = (manifest.source, manifest.selection) == (str(request.source), request.selection)
     same = same and (not ours or not theirs or ours.has_settings_of(theirs))
-    return staged if same and staged.revision.startswith(request.expect_revision or "") else None
+    same = same and request.shard_key in (None, *(shard.key for shard in manifest.shards.values()))
+    return staged if same and manifest.satisfies(request.expect_revision) else None
+
+
+def reader_of(request: StageRequest, earlier: StagedModel | None) -> OnDisk:
+    def on_disk(path: str, stored: StoredObject) -> bytes | None:
+        staged = find_staged_file(request, earlier, path, stored)
+        return read_intact(earlier.path / path, staged) if staged and earlier else None
+
+    return on_disk
 
 
 def find_staged_file(

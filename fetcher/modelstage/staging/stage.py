@@ -10,11 +10,10 @@ from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.manifest import StagedFile
 from modelstage.model.listing import StoredObject
 from modelstage.model.plan import Plan
-from modelstage.model.small_files import check_small_files
 from modelstage.staged import StagedModel, is_intact
 from modelstage.staging.destination import Destination, locked_destination, refuse_inside
 from modelstage.staging.request import StageRequest
-from modelstage.staging.resolve import ResolvedModel, confirm_unchanged, errors_in_folder, resolve_model
+from modelstage.staging.resolve import ResolvedModel, check_files, resolve_model
 from modelstage.staging.reuse import find_staged_file
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
@@ -57,7 +56,8 @@ async def _stage(
 
     plan = model.plan
     if folder := request.source.path:  # It may lie within the destination.
-        refuse_inside(folder, *{(destination.path / path).parent for path in plan.objects})
+        written = {(destination.path / path).parent for path in plan.objects}
+        await call_with_deadline(lambda: refuse_inside(folder, *written), request.source, request.timeout)
     files = await in_thread(lambda: _reusable(model, destination))
     in_hand = model.index | {path: shard.header.raw for path, shard in plan.shards.items()}
     wanted = {path: stored for path, stored in plan.objects.items() if path not in files}
@@ -75,9 +75,7 @@ async def _stage(
             return file.read(count)
 
     await gather_or_cancel(map(receive, wanted))
-    await confirm_unchanged(store, model)
-    with errors_in_folder(store, model.folder):
-        warnings = plan.warnings + await in_thread(lambda: check_small_files(plan, read))
+    warnings = plan.warnings + await check_files(store, model, read)
     manifest = destination.publish(model.manifest(files), incoming)
 
     if foreign_files := destination.foreign_files(manifest):

@@ -8,11 +8,12 @@ from modelstage.manifest import check_revision
 from modelstage.model.paths import WORK_FOLDER
 from modelstage.options import Options
 from modelstage.staged import StagedModel
+from modelstage.staging.current import find_current
 from modelstage.staging.request import StageRequest
-from modelstage.staging.resolve import current_revision
 from modelstage.staging.stage import stage_model
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
+from modelstage.system.tasks import gather_or_cancel
 
 
 async def restage_if_changed(
@@ -21,22 +22,28 @@ async def restage_if_changed(
     """The staged model if the store still holds it, else the new revision. This proves the keys too."""
     manifest = staged.manifest
     request = StageRequest.from_manifest(manifest, options, pinned=False)
+    dest = _writable(staged.path, progress.state_dir)
     async with request.open_store(progress) as store:
-        revision = await current_revision(store, request, staged)
-    if revision == staged.revision:
-        return staged
+        revision, moved = await find_current(store, request, staged)
+        if revision == staged.revision and not (moved and dest):
+            await gather_or_cancel(store.probe(shard.stored) for shard in manifest.shards.values())
+            return staged
 
-    check_revision(revision, options.expect_revision, manifest.source)
-    changed = (
-        f"{manifest.source} has changed since it was staged, from {staged.revision[:12]} to {revision[:12]}"
-    )
-    if nodes > 1:
+    if moved:  # The revision is the same, so each node may follow by itself.
+        changed = f"{manifest.source} has the same model in another snapshot"
+        request = StageRequest.from_manifest(manifest, options, pinned=True)
+    else:
+        check_revision(revision, options.expect_revision, manifest.source)
+        changed = (
+            f"{manifest.source} has changed since it was staged, "
+            f"from {staged.revision[:12]} to {revision[:12]}"
+        )
+    if nodes > 1 and not moved:
         raise ModelstageError(
             Reason.SOURCE_CHANGED,
             f"{changed}.",
             "Recreate all pods of the group, so that they stage it together.",
         )
-    dest = _writable(staged.path, progress.state_dir)
     if dest is None:
         raise ModelstageError(
             Reason.SOURCE_CHANGED,

@@ -108,6 +108,19 @@ def test_a_leftover_shard_is_ignored_with_a_warning(leftover):
     assert plan.warnings[0].startswith(f"Ignoring {path}")
 
 
+@pytest.mark.parametrize("stem", ["model", "weights"])
+def test_an_index_that_leaves_out_a_shard_of_its_own_set_is_called_incomplete(stem):
+    partial = MODEL | index({name: path for name, path in WEIGHT_MAP.items() if path != SECOND})
+    files = {
+        path.replace("model-", f"{stem}-"): data.replace(b'"model-', f'"{stem}-'.encode())
+        for path, data in partial.items()
+    }
+    (warning,) = decide(files).warnings
+    assert all(fact in warning for fact in ("is incomplete", f"{stem}-00002-of", "--ignore-index"))
+    assert len(decide(files, ignore_index=True).shards) == 3
+    assert "only 2 of 3" in decide(without(files, SECOND.replace("model", stem))).warnings[0]
+
+
 @pytest.mark.parametrize("names", [["mtp.weight"], ["mtp.weight", NAME]], ids=["own", "also shared"])
 def test_a_small_side_file_is_staged_whole(names):
     plan = decide(MODEL | {"mtp.safetensors": shard(names)})

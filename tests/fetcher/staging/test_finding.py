@@ -8,7 +8,7 @@ from modelstage import ModelstageError, stage
 from modelstage.stores.location import Location
 from modelstage.stores.sources import parse_source
 from testbed import faults
-from testbed.checkpoints import checkpoint
+from testbed.checkpoints import checkpoint, small_files, write_files, write_hub_cache
 from tests.fetcher.outcomes import on_disk, staged_form
 from tests.support.accounts import create_user, read_only_policy
 
@@ -158,3 +158,46 @@ def test_a_hub_cache_without_main_needs_a_single_snapshot(uri, bucket, files, re
     assert on_disk(stage(bucket.uri(CACHE), tmp_path / "single").path) == staged_form(files)
     second = bucket.upload(files, f"{CACHE}/snapshots/bbb")
     assert f"{first}/, {second}/" in refused("model_ambiguous", bucket.uri(CACHE))
+
+
+@pytest.mark.parametrize("litter", ["", ".keep", ".DS_Store", "sub/"])
+def test_a_snapshot_that_holds_nothing_does_not_count(moto, uri, bucket, files, dest, litter):
+    bucket.upload(files, f"{CACHE}/snapshots/aaa")
+    bucket.put(f"{CACHE}/snapshots/bbb/{litter}", b"")
+    assert on_disk(stage(bucket.uri(CACHE), dest).path) == staged_form(files)
+
+
+def test_a_spelling_that_holds_nothing_does_not_count(moto, uri, bucket, files, dest):
+    bucket.upload(files, "my llama")
+    bucket.put("my%20llama/", b"")
+    assert on_disk(stage(bucket.uri("my%20llama"), dest).path) == staged_form(files)
+
+
+def test_a_tools_folder_is_never_suggested(uri, bucket, files, refused):
+    bucket.upload(files, "run/._____temp")
+    assert refused("model_not_found", bucket.uri("run")).endswith(f"Did you mean {uri}?")
+
+
+@pytest.mark.parametrize("name", ["model.tar.gz", "llama.ZIP", "model.tar.zst", "model.tar.gz.part-aa"])
+def test_an_archive_is_named_with_what_to_do(uri, bucket, refused, name):
+    packed = bucket.upload({name: b"x", "README.md": b"x"}, "out/packed")
+    configured = bucket.upload(small_files() | {name: b"x"}, "configured")
+    for slug, source in [("model_not_found", packed), ("model_not_found", f"{packed}/{name}")]:
+        assert re.search(f"{name}.* Unpack", refused(slug, source))
+    assert re.search(f"{name}.* Unpack", refused("shard_missing", configured))
+
+
+@pytest.mark.parametrize("below", ["", "/snapshots/0a1b2c"])
+@pytest.mark.parametrize("left", [None, "config.json.rclonelink"])
+def test_a_hub_cache_without_its_links_is_named(uri, bucket, files, refused, tmp_path, below, left):
+    cache = write_hub_cache(files, tmp_path / "cache")
+    for link in cache.glob("snapshots/*/*"):
+        link.unlink()
+    write_files({f"snapshots/0a1b2c/{left}": b"../../blobs/0123"} if left else {}, cache)
+    for source in (str(cache), bucket.upload(cache, CACHE)):
+        assert re.search("without its links.*follows links", refused("model_not_found", source + below))
+
+
+def test_any_other_folder_is_described_by_what_it_holds(uri, bucket, refused):
+    source = bucket.upload({"train.csv": b"x", "logs/a": b"x"}, "lake/a")
+    assert "It holds logs/, train.csv." in refused("model_not_found", source)

@@ -1,0 +1,111 @@
+"""Tells another whole model in a sub-folder from a part of this one. In doubt, it is a part."""
+
+import contextlib
+import json
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import msgspec
+
+from modelstage.model.layout import HF_INDEX, Layout, has_tokenizer
+from modelstage.model.listing import Listing, StoredObject
+
+ANOTHER_MODEL = "another whole model"
+
+_WEIGHTS = re.compile(r"(adapter_model|model|pytorch_model|consolidated).*\.(safetensors|bin|pth)")
+_STANDS_ALONE = {"generation_config.json", "params.json", HF_INDEX}
+# vLLM's models open these by name, and no file of the checkpoint says so.
+_OPENED_BY_VLLM = re.compile(r"((audio|speech)_tokenizer|whisper-large-v3|transformer|vision_encoder)/")
+_DRAFT = r"draft|eagle|medusa|mtp|dflash|dspark|dfly|speculat"
+_PART = re.compile(
+    rf"{_DRAFT}|tokenizer|encoder|decoder|codec|vocoder|vae|projector|tower|vision|visual|audio|speech"
+    r"|(^|/)\d+_[a-z]",
+    re.IGNORECASE,
+)
+_SETTINGS = re.compile(
+    r"(?!tokenizer_|generation_)[^/]*config[^/]*\.json|(modules|params)\.json|[^/]+\.ya?ml"
+)
+_NO_PATH = re.compile(rb'"\w{0,64}(type|method|format)"\s{0,9}:\s{0,9}"[\w.-]{0,64}"')
+_BETWEEN_NAMES = re.compile(rb"""["'/\r\n]|: """)
+
+
+@dataclass(frozen=True)
+class SubModel:
+    """A sub-folder with weights, as the listing shows it."""
+
+    folder: str
+    certain: bool
+    """A copy, a trainer's checkpoint, or anything beside an adapter, of which vLLM opens no sub-folder."""
+    stands_alone: bool
+    config: StoredObject | None
+
+
+class _Config(msgspec.Struct):
+    """The members of config.json that say what a model is, and where it was saved from."""
+
+    model_type: str = ""
+    architectures: msgspec.Raw = msgspec.Raw()
+    saved_from: msgspec.Raw = msgspec.field(default=msgspec.Raw(), name="_name_or_path")
+
+
+def find_sub_models(listing: Listing, layout: Layout) -> list[SubModel]:
+    """Those that may be other models. The configs decide, in `is_another_model` and `named_folders`."""
+    contents: dict[str, dict[str, StoredObject]] = defaultdict(dict)
+    for path, stored in listing.objects.items():
+        folder, name = posixpath.split(path)
+        contents[folder][name] = stored
+    own = _weights(contents[""]).items()
+    found = []
+    for folder in sorted({posixpath.dirname(path) for path in layout.files} - {""}):
+        files = contents[folder]
+        if not (weights := _weights(files)):
+            continue
+        copy = layout.kind == "adapter" or weights.items() <= own
+        trained = "trainer_state.json" in files
+        alone = "adapter_config.json" not in files and (
+            has_tokenizer(files) or bool(_STANDS_ALONE & {*files})
+        )
+        opened = layout.kind != "adapter" and _OPENED_BY_VLLM.match(f"{folder}/")
+        if not opened and (copy or not _PART.search(folder)):
+            found.append(SubModel(f"{folder}/", copy or trained, alone, files.get("config.json")))
+    return found
+
+
+def is_another_model(sub: SubModel, config: bytes, main_config: bytes) -> bool:
+    theirs = _parse(config)
+    architectures = bytes(theirs.architectures).lower()
+    if re.search(_DRAFT.encode(), architectures):
+        return False  # A speculative config may name any sub-folder.
+    same_type = theirs.model_type and theirs.model_type == _parse(main_config).model_type
+    return bool(sub.stands_alone or same_type or b"forcausallm" in architectures)
+
+
+def files_that_name_parts(paths: Iterable[str], *, code: bool) -> list[str]:
+    return [p for p in paths if "/" not in p and (p.endswith(".py") if code else _SETTINGS.fullmatch(p))]
+
+
+def named_folders(folders: Iterable[str], texts: Mapping[str, bytes]) -> set[str]:
+    """Those with a name that is a string, or a step of a path, in the model's settings or code."""
+    names: set[bytes] = set()
+    for path, text in texts.items():
+        origin = bytes(_parse(text).saved_from) if path == "config.json" else b""
+        names.update(_BETWEEN_NAMES.split(_NO_PATH.sub(b"", text.replace(origin, b"", 1))))
+    return {
+        folder
+        for folder in folders
+        for step in folder.split("/")[:-1]
+        if names & {step.encode(errors="replace"), json.dumps(step)[1:-1].encode()}
+    }
+
+
+def _weights(files: Mapping[str, StoredObject]) -> dict[str, int]:
+    return {name: stored.size for name, stored in files.items() if _WEIGHTS.fullmatch(name)}
+
+
+def _parse(config: bytes) -> _Config:
+    with contextlib.suppress(ValueError, RecursionError):
+        return msgspec.json.decode(config, type=_Config)
+    return _Config()
