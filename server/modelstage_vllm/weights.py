@@ -5,6 +5,7 @@ import threading
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, Unpack
 
+from modelstage.api import read_keywords
 from modelstage.errors import ModelstageError, Reason
 from modelstage.options import Options, StreamOptions, StrPath
 from modelstage.staged import StagedModel
@@ -26,7 +27,7 @@ def stream_weights(
     The options are the command line's, spelt with underscores. The model is validated and staged by this
     call. Only the stream's end shows that no shard changed meanwhile. Both raise ModelstageError.
     """
-    settings = Options.read(options)
+    settings = read_keywords(options, StreamOptions.__optional_keys__)
     compat.require("torch", *compat.STREAMER)
     tidy_environment()
     # Late, because every vLLM process imports this package.

@@ -13,6 +13,7 @@ from modelstage.pieces.naming import buffered_bytes, pieces_in
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.stores.factory import open_store
+from modelstage_vllm.streaming.attempts import Attempts
 from modelstage_vllm.streaming.head_start import map_buffered
 from modelstage_vllm.streaming.runai import Range, StreamerFailed, StreamerRun
 from modelstage_vllm.streaming.settings import StreamSettings
@@ -34,25 +35,22 @@ class ResumableReader:
         self._delivered = 0
         self._store = open_store(manifest.location, manifest.connection, settings.timeout, progress)
         self._versions = VersionCheck(self._store, list(dict.fromkeys(span.stored for span in spans)))
-        self._stalls = StallDetector(self._store, self._versions, settings.timeout, progress)
+        self._progress = progress
 
     def close(self) -> None:
         self._versions.close()
 
     def run(self) -> Generator[tuple[Span, Any], None, None]:
         self._plan(self._versions.begin())
-        self._stalls.restart_clock()
-        while self._delivered < len(self._spans):
-            try:
-                with contextlib.closing(self._attempt(self._spans[self._delivered :])) as items:
-                    for item in items:
-                        self._delivered += 1
-                        yield item
-                        del item
-                        self._stalls.restart_clock()
-            except StreamerFailed as failure:
-                # The other ranks of a collective cannot go back with this one.
-                self._stalls.recover(self._next.stored, str(failure), final=self._settings.distributed)
+        read = self._read_together if self._settings.distributed else self._read_alone
+        while self._delivered < len(self._spans):  # Again only if head start's buffer is lost.
+            self._stalls.restart_clock()
+            with contextlib.closing(read(self._spans[self._delivered :])) as items:
+                for item in items:
+                    self._delivered += 1
+                    yield item
+                    del item
+                    self._stalls.restart_clock()
         self._versions.confirm()
 
     def _plan(self, latency: float) -> None:
@@ -63,6 +61,14 @@ class ResumableReader:
             host, self._store.in_flight_variable, latency=latency, largest=largest, total=total
         )
         self._outstanding = self._tuning.ring_bytes(largest, total)
+        self._stalls = StallDetector(
+            self._store,
+            self._versions,
+            settings.timeout,
+            self._progress,
+            outstanding=self._outstanding,
+            request=self._tuning.request_bytes,
+        )
         pieces = pieces_in(None if settings.distributed else settings.buffer_dir)
         self._spans = [
             dataclasses.replace(span, buffered=buffered_bytes(pieces, span.stored, span.offset, span.size))
@@ -83,28 +89,37 @@ class ResumableReader:
     def _next(self) -> Span:
         return self._spans[min(self._delivered, len(self._spans) - 1)]
 
-    def _watch(self) -> None:
-        self._stalls.watch(self._next.stored, self._outstanding)
+    def _start(self, ranges: list[Range]) -> StreamerRun:
+        variables = self._tuning.environment(self._store.in_flight_variable)
+        return StreamerRun(ranges, self._store, variables, self._settings)
 
-    def _attempt(self, spans: list[Span]) -> Generator[tuple[Span, Any], None, None]:
-        remote = [span for span in spans if span.buffered < span.size]
-        ranges = [
-            Range(span.stored.key, span.offset + span.buffered, span.size - span.buffered) for span in remote
-        ]
+    def _read_alone(self, spans: list[Span]) -> Generator[tuple[Span, Any], None, None]:
         # It starts at once, so that its ring fills while the buffered spans are delivered.
-        attempt = StreamerRun(
-            ranges, self._store, self._tuning.environment(self._store.in_flight_variable), self._settings
+        attempts = Attempts(
+            [_unbuffered(span) for span in spans if span.buffered < span.size],
+            self._start,
+            self._stalls,
+            outstanding=self._outstanding,
+            request=self._tuning.request_bytes,
         )
-        arrivals = attempt.arrivals(self._watch)
-        try:
-            if self._settings.distributed:  # Ranks take turns, so the order is the streamer's.
-                yield from ((remote[number], data) for number, data in arrivals)
-                yield from ((span, _no_bytes()) for span in spans if not span.size)
-            else:
-                yield from self._joined(spans, _in_order(arrivals))
-            attempt.close(self._watch)
-        finally:
-            attempt.close()
+        with contextlib.closing(attempts):
+            yield from self._joined(spans, iter(attempts))
+            attempts.close(wait=True)
+
+    def _read_together(self, spans: list[Span]) -> Generator[tuple[Span, Any], None, None]:
+        """Ranks take turns, so the order is the streamer's, and a rank may be waiting for another's read."""
+
+        def watch() -> None:
+            self._stalls.watch(self._next.stored, by_traffic=False)
+
+        remote = [span for span in spans if span.size]
+        with contextlib.closing(self._start(list(map(_unbuffered, remote)))) as run:
+            try:
+                yield from ((remote[number], data) for number, data in run.arrivals(watch))
+            except StreamerFailed as failure:  # The other ranks cannot go back with this one.
+                raise self._stalls.explain(self._next.stored, str(failure)) from None
+            yield from ((span, _no_bytes()) for span in spans if not span.size)
+            run.close(watch)
 
     def _joined(self, spans: list[Span], remote: Iterator[Any]) -> Iterator[tuple[Span, Any]]:
         for span in spans:
@@ -127,13 +142,5 @@ def _no_bytes() -> Any:
     return torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
-def _in_order(arrivals: Iterator[tuple[int, Any]]) -> Iterator[Any]:
-    """The streamer keeps the order by itself, unless the user has told it not to."""
-    parked = {}
-    wanted = 0
-    for number, data in arrivals:
-        parked[number] = data
-        del data
-        while wanted in parked:
-            wanted += 1
-            yield parked.pop(wanted - 1)
+def _unbuffered(span: Span) -> Range:
+    return Range(span.stored, span.offset + span.buffered, span.size - span.buffered)

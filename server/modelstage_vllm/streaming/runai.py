@@ -7,7 +7,6 @@ So the streamer lives in a thread of its own, and the caller waits for it with a
 import atexit
 import contextlib
 import ctypes
-import os
 import queue
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -18,8 +17,10 @@ import torch
 from runai_model_streamer import DistributedStreamer, FileChunks
 from runai_model_streamer.s3_utils.s3_utils import S3Credentials
 
+from modelstage.model.listing import StoredObject
 from modelstage.stores.interface import Store, StreamerAccess
 from modelstage_vllm.streaming.settings import StreamSettings
+from modelstage_vllm.streaming.variables import native_variables, python_variables
 
 _POLL = 0.1
 _EXIT_WAIT_SECONDS = 0.5
@@ -31,7 +32,7 @@ _only_streamer = threading.Lock()
 class Range:
     """Bytes of one object."""
 
-    key: str
+    stored: StoredObject
     offset: int
     size: int
 
@@ -54,6 +55,8 @@ class StreamerRun:
     def __init__(
         self, ranges: list[Range], store: Store, tuning: Mapping[str, str], settings: StreamSettings
     ) -> None:
+        self.is_on_the_network = False
+        """Whether it has its turn, and reads through connections."""
         self._store = store
         self._tuning = tuning
         self._ranges = ranges
@@ -97,9 +100,10 @@ class StreamerRun:
                 with (
                     _only_streamer,
                     self._store.streamer_access() as access,
-                    _environment({**self._tuning, **access.variables}),
+                    native_variables({**self._tuning, **access.variables}),
                     DistributedStreamer() as streamer,
                 ):
+                    self.is_on_the_network = self._store.in_flight_variable is not None
                     self._pump(streamer, access)
         except Exception as error:
             ending = str(error) or type(error).__name__
@@ -112,21 +116,22 @@ class StreamerRun:
         files: list[Any] = []
         firsts = []
         for number, item in enumerate(self._ranges):
-            if not files or files[-1].path != access.root + item.key:
-                files.append(FileChunks(len(files), access.root + item.key, [], []))
+            if not files or files[-1].path != access.root + item.stored.key:
+                files.append(FileChunks(len(files), access.root + item.stored.key, [], []))
                 firsts.append(number)
             files[-1].offsets.append(item.offset)
             files[-1].sizes.append(item.size)
         # Owned, because some models keep the tensors that they are handed. Discovering ranks is a
         # collective, which a rank that resumes alone must not enter.
-        streamer.stream_files(
-            files,
-            S3Credentials(**access.credentials),
-            self._device,
-            self._distributed,
-            owned=True,
-            discover_ranks=self._distributed,
-        )
+        with python_variables({**self._tuning, **access.variables}):
+            streamer.stream_files(
+                files,
+                S3Credentials(**access.credentials),
+                self._device,
+                self._distributed,
+                owned=True,
+                discover_ranks=self._distributed,
+            )
         with contextlib.closing(streamer.get_chunks()) as chunks:
             for _ in self._ranges:
                 if not self._wanted.get() or not (chunk := next(chunks, None)):
@@ -134,22 +139,3 @@ class StreamerRun:
                 self._arrived.put((firsts[chunk[0]] + chunk[1], chunk[2].view(-1)))
                 del chunk
             next(chunks, None)  # Lets it finish, which the ranks of a collective do in step.
-
-
-@contextlib.contextmanager
-def _environment(changes: Mapping[str, str | None]) -> Iterator[None]:
-    """The streamer takes most settings from the environment alone. They are put back afterwards."""
-    before = {name: os.environ.get(name) for name in changes}
-    try:
-        _apply(changes)
-        yield
-    finally:
-        _apply(before)
-
-
-def _apply(changes: Mapping[str, str | None]) -> None:
-    for name, value in changes.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value

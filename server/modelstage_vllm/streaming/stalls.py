@@ -7,81 +7,143 @@ from modelstage.errors import ModelstageError, Reason
 from modelstage.model.listing import StoredObject
 from modelstage.status.progress import Progress
 from modelstage.stores.interface import Store
-from modelstage.stores.retry import RetryBudget, note_retry, stall_window
+from modelstage.stores.retry import RetryBudget, stall_window
 from modelstage.system.sizes import format_size
+from modelstage_vllm.streaming.traffic import Traffic
 from modelstage_vllm.streaming.versions import VersionCheck
 
 MIN_RATE = 1e6
-"""Bytes a second. A healthy link is allowed the timeout plus the outstanding bytes at this rate."""
+"""Bytes a second. Where traffic cannot be seen, a wait may last the timeout plus its bytes at this rate."""
+_MIN_TRAFFIC = 1e5  # Bytes a second. Less is a trickle.
+_SURE_RETRIES = 2  # On a slow link, one attempt alone can outlast the timeout.
 
 
 class StallDetector:
-    """All its times are seconds since the wait for the next tensor began."""
+    """Watches one wait for bytes at a time, over as many attempts as it takes.
 
-    def __init__(self, store: Store, versions: VersionCheck, timeout: float, progress: Progress) -> None:
+    `outstanding` is the most that the streamer asks for ahead, and `request` the size of its requests.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        versions: VersionCheck,
+        timeout: float,
+        progress: Progress,
+        *,
+        outstanding: int,
+        request: int,
+    ) -> None:
         self._store = store
         self._versions = versions
         self._timeout = timeout
-        self._progress = progress
-        self._budget = RetryBudget(timeout, progress)
+        self._window = stall_window(timeout)
+        self._outstanding = outstanding
+        self._request = request
+        self._outage = RetryBudget(timeout, progress)  # Since the store last answered.
+        self._attempts = RetryBudget(timeout, progress)
         self.restart_clock()
 
     def restart_clock(self) -> None:
-        """Call when the wait for a tensor begins: time spent in the consumer is no stall."""
-        self._budget.renew()
-        self._probe_at = stall_window(self._timeout)
-        self._probe: Future[float] | None = None
-        self._bad_since: float | None = None
+        """Call when a wait begins: time spent in the consumer is no stall."""
+        self._outage.renew()
+        self._failures = 0
+        self._begin_attempt()
 
-    def watch(self, stored: StoredObject, outstanding: int) -> None:
-        """Call often while a read blocks. Raises once the store shows that waiting is useless."""
-        waited = self._budget.waited
+    def watch(self, stored: StoredObject, *, by_traffic: bool) -> None:
+        """Call often while a read blocks. Raises once waiting is useless.
+
+        `by_traffic` says that the wait is for this process's own connections, and for nothing else.
+        """
+        now = time.monotonic()
         if self._probe and self._probe.done():
             probe, self._probe = self._probe, None
-            try:
-                probe.result()
-                self._bad_since = None
-            except ModelstageError as error:
-                self._retry_or_raise(error, waited)
-        if self._probe is None and waited >= self._probe_at:
-            self._probe_at = waited + stall_window(self._timeout)
+            self._take_answer(probe)
+        if self._probe is None and now >= self._probe_at:
+            self._probe_at = now + self._window
             self._probe = self._versions.ask([stored], once=True)
-        if waited > self._timeout + outstanding / MIN_RATE:
-            raise ModelstageError(
+        waited = now - self._began
+        if waited < self._window:  # A stream that flows never pays for what follows.
+            return
+        if by_traffic and (self._traffic is None or not self._traffic.measurable):
+            self._traffic = Traffic()
+        if self._traffic and self._traffic.measurable:
+            stalled = self._traffic_has_stopped(self._traffic)
+        else:
+            stalled = waited > self._timeout + self._outstanding / MIN_RATE
+        if stalled:
+            raise self._store_failure or ModelstageError(
                 Reason.STORE_STALLED,
                 f"No tensor came from {self._store.describe(stored.key)} for {waited:.0f} s, with "
-                f"{format_size(outstanding)} outstanding, although small reads work.",
+                f"{format_size(self._outstanding)} outstanding, although small reads work.",
                 "Check the link and any proxy, or raise --timeout.",
                 uri=self._store.uri(stored.key),
             )
 
-    def recover(self, stored: StoredObject, message: str, *, final: bool) -> None:
+    def recover(self, stored: StoredObject, message: str) -> None:
         """After a failed attempt: return when another is worth making, or raise the cause."""
+        # One shard says how the store is. A store that throttles would never answer for all of them at once.
         while True:
             try:
-                self._versions.confirm(once=True)
-            except ModelstageError as error:
-                if final:
-                    raise
-                time.sleep(self._budget.pause_after(error))
-            else:
+                self._versions.ask([stored], once=True).result()
                 break
-        where = self._store.describe(stored.key)
-        unexplained = ModelstageError(
+            except ModelstageError as error:
+                time.sleep(self._outage.pause_after(error))
+        self._outage.renew()
+        self._failures += 1
+        if self._failures <= _SURE_RETRIES:
+            self._attempts.renew()
+        try:
+            time.sleep(self._attempts.pause_after(self._unexplained(stored, message)))
+        except ModelstageError:
+            self._versions.look_for_changes()
+            raise
+        self._begin_attempt()
+
+    def explain(self, stored: StoredObject, message: str) -> ModelstageError:
+        """The cause of a failed attempt that cannot be made again."""
+        try:
+            self._versions.look_for_changes()
+            self._versions.ask([stored], once=True).result()
+        except ModelstageError as error:
+            return error
+        return self._unexplained(stored, message)
+
+    def _begin_attempt(self) -> None:
+        self._began = time.monotonic()
+        self._probe_at = self._began + self._window
+        self._probe: Future[float] | None = None
+        self._store_failure: ModelstageError | None = None
+        self._traffic: Traffic | None = None
+        self._had_outage = False
+
+    def _take_answer(self, probe: Future[float]) -> None:
+        try:
+            probe.result()
+        except ModelstageError as error:
+            self._store_failure = error
+            self._outage.pause_after(error)  # It raises if the error is final, or the timeout has passed.
+            return
+        self._outage.renew()
+        if self._store_failure and not self._had_outage:
+            # The streamer needs a while to notice. Only once, or a store that flaps could hide a hang.
+            self._had_outage, self._traffic = True, None
+        self._store_failure = None
+
+    def _traffic_has_stopped(self, traffic: Traffic) -> bool:
+        traffic.sample()
+        seconds = time.monotonic() - traffic.began
+        if seconds < self._timeout + self._window:
+            return False
+        self._traffic = Traffic()
+        # A read that hangs midway is made again on a new connection, and brings the same bytes once more.
+        return traffic.received() < seconds * _MIN_TRAFFIC + traffic.reconnections * self._request / 2
+
+    def _unexplained(self, stored: StoredObject, message: str) -> ModelstageError:
+        return ModelstageError(
             Reason.STREAM_FAILED,
-            f"The streamer failed on {where} ({message}), although small reads work.",
+            f"The streamer failed on {self._store.describe(stored.key)} ({message}), "
+            "although small reads work.",
             "Check proxies and rate limits on large reads. RUNAI_STREAMER_LOG_TO_STDERR=1 shows its own log.",
             uri=self._store.uri(stored.key),
         )
-        if final:
-            raise unexplained
-        time.sleep(self._budget.pause_after(unexplained))
-
-    def _retry_or_raise(self, error: ModelstageError, waited: float) -> None:
-        if self._bad_since is None:
-            # If the first look already finds it bad, it has been since the last tensor.
-            self._bad_since = max(0.0, waited - 2 * stall_window(self._timeout))
-        if error.reason.transient and waited - self._bad_since < self._timeout:
-            note_retry(error, self._progress)
-        else:
-            self._budget.pause_after(error)  # It raises: the error is final, or the timeout has passed.

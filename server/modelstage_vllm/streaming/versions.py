@@ -2,6 +2,7 @@
 
 from concurrent.futures import Future
 
+from modelstage.errors import ModelstageError
 from modelstage.model.listing import StoredObject
 from modelstage.stores.interface import Store, source_changed
 from modelstage.system.tasks import BackgroundLoop, gather_or_cancel
@@ -21,8 +22,12 @@ class VersionCheck:
         latency = self.confirm()
         return min(latency, self.ask(self._shards[:1]).result())  # Again, alone and on a warm connection.
 
-    def confirm(self, *, once: bool = False) -> float:
-        return self.ask(self._shards, once=once).result()
+    def confirm(self) -> float:
+        return self.ask(self._shards).result()
+
+    def look_for_changes(self) -> None:
+        """Ask once about each shard, and raise only a failure that would not pass."""
+        self._loop.submit(gather_or_cancel(map(self._look_at, self._shards))).result()
 
     def ask(self, shards: list[StoredObject], *, once: bool = False) -> Future[float]:
         """Without waiting. The result is the quickest answer's seconds."""
@@ -30,6 +35,13 @@ class VersionCheck:
 
     def close(self) -> None:
         self._loop.close()
+
+    async def _look_at(self, stored: StoredObject) -> None:
+        try:
+            await self._ask([stored], once=True)
+        except ModelstageError as error:
+            if not error.reason.transient:
+                raise
 
     async def _ask(self, shards: list[StoredObject], once: bool) -> float:
         probes = await gather_or_cancel(self._store.probe(stored, once=once) for stored in shards)
