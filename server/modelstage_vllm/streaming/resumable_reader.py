@@ -19,7 +19,7 @@ from modelstage_vllm.streaming.runai import Range, StreamerFailed, StreamerRun
 from modelstage_vllm.streaming.settings import StreamSettings
 from modelstage_vllm.streaming.spans import Span
 from modelstage_vllm.streaming.stalls import StallDetector
-from modelstage_vllm.streaming.tuning import Host, tune
+from modelstage_vllm.streaming.tuning import Host, for_collective, tune
 from modelstage_vllm.streaming.versions import VersionCheck
 
 
@@ -60,6 +60,9 @@ class ResumableReader:
         self._tuning = tune(
             host, self._store.in_flight_variable, latency=latency, largest=largest, total=total
         )
+        if settings.distributed:
+            ranks = min(settings.local_ranks, torch.distributed.get_world_size())
+            self._tuning = for_collective(self._tuning, host, ranks, largest=largest, total=total)
         self._outstanding = self._tuning.ring_bytes(largest, total)
         self._stalls = StallDetector(
             self._store,

@@ -10,7 +10,7 @@ from modelstage.status.progress import Progress
 from modelstage_vllm.streaming.resumable_reader import ResumableReader
 from modelstage_vllm.streaming.settings import StreamSettings
 from modelstage_vllm.streaming.spans import spans_of
-from modelstage_vllm.streaming.tensors import check_layouts, tensors_in
+from modelstage_vllm.streaming.tensors import check_layouts, copy_limit, tensors_in
 from modelstage_vllm.streaming.tuning import span_limit
 
 Tensors = Generator[tuple[str, Any], None, None]
@@ -35,6 +35,7 @@ def stream_tensors(
     with progress.loading(settings.rank, settings.local_ranks, sum(span.size for span in spans)):
         if not spans:
             return
+        copy_below = copy_limit(spans)
         reader = ResumableReader(manifest, spans, settings, progress)
         with contextlib.closing(reader), contextlib.closing(reader.run()) as stream:
             for span, data in stream:
@@ -42,5 +43,5 @@ def stream_tensors(
                 progress.delivered(span.size, span.buffered, position)
                 if settings.destination:
                     data = data.to(settings.destination)
-                yield from tensors_in(span, data)
+                yield from tensors_in(span, data, copy_below if data.is_cpu else 0)
                 del data

@@ -1,5 +1,7 @@
 """From a span's bytes to torch tensors."""
 
+import bisect
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,10 +10,13 @@ from runai_model_streamer.safetensors_streamer.safetensors_pytorch import safete
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.model.headers import Tensor
+from modelstage.system.sizes import KIB
 from modelstage_vllm.streaming.spans import Span
 
 _PACKED = "F4"  # torch holds these in pairs along the last axis.
 _DEVICE_ALIGNMENT = 256  # What kernels may expect of a tensor that a model keeps.
+_ALWAYS_COPIED = 64 * KIB
+_COPIED_SHARE = 1 / 32  # Of the stream's bytes.
 
 
 def check_layouts(tensors: list[Tensor]) -> None:
@@ -24,8 +29,19 @@ def check_layouts(tensors: list[Tensor]) -> None:
             )
 
 
-def tensors_in(span: Span, data: Any) -> Iterator[tuple[str, Any]]:
-    """Views of the bytes, wherever they are aligned. This runs for each tensor, so it does little."""
+def copy_limit(spans: list[Span]) -> int:
+    """Tensors below this size get memory of their own.
+
+    A view keeps a whole slot of the ring alive. Models hold on to small tensors, such as norms and scales,
+    and those are cheap to copy.
+    """
+    sizes = sorted(tensor.size for span in spans for tensor in span.tensors)
+    totals = list(itertools.accumulate(sizes))
+    return max(_ALWAYS_COPIED, sizes[bisect.bisect(totals, totals[-1] * _COPIED_SHARE, hi=len(sizes) - 1)])
+
+
+def tensors_in(span: Span, data: Any, copy_below: int = 0) -> Iterator[tuple[str, Any]]:
+    """Views of the bytes, but for small and unaligned tensors. This runs for each, so it does little."""
     parts = data.split_with_sizes([tensor.size for tensor in span.tensors])
     address, position, least = data.data_ptr(), data.storage_offset(), 1 if data.is_cpu else _DEVICE_ALIGNMENT
     for (name, kind, shape, offset, size), part in zip(span.tensors, parts, strict=True):
@@ -35,6 +51,11 @@ def tensors_in(span: Span, data: Any) -> Iterator[tuple[str, Any]]:
         if not size:
             yield name, torch.empty(shape, dtype=dtype, device=data.device)
             continue
-        if (address + at) % max(least, dtype.itemsize) or (position + at) % dtype.itemsize:
-            part = part.clone()  # Files need not align their tensors.
+        # Files need not align their tensors.
+        if (
+            size < copy_below
+            or (address + at) % max(least, dtype.itemsize)
+            or (position + at) % dtype.itemsize
+        ):
+            part = part.clone()
         yield name, part.view(dtype).view(shape)

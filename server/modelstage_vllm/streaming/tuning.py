@@ -1,12 +1,14 @@
-"""Sizes the stream from cores, memory and latency. The streamer's own defaults look at none of them."""
+"""Sizes the stream from cores, memory, open files and latency. The streamer's defaults look at none."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.system.environment import variable
-from modelstage.system.resources import memory_headroom, usable_cores
 from modelstage.system.sizes import MIB, format_size
+from modelstage_vllm.streaming.host import Host as Host
+from modelstage_vllm.streaming.host import fit_descriptors
 
 RING = "RUNAI_STREAMER_MEMORY_LIMIT"
 CLIENTS = "RUNAI_STREAMER_OBJ_CONCURRENCY"
@@ -26,20 +28,7 @@ _SHRINK, _SMALLEST_SCALE = 0.8, 1e-3  # The steps by which all is scaled down un
 _MAX_CLIENTS = 32
 _CLIENT_MEMORY = 16 * MIB
 _MIN_RING = 256 * MIB
-_SPAN = 4 * MIB  # A larger one saves nothing more, and a tensor that a model keeps holds on to all of it.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Host:
-    """What the ranks of this node share."""
-
-    cores: int
-    memory: int
-    ranks: int
-
-    @classmethod
-    def here(cls, ranks: int) -> "Host":
-        return cls(cores=usable_cores(), memory=memory_headroom(), ranks=ranks)
+_SPAN = 4 * MIB  # A larger one saves nothing more.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +84,8 @@ def tune(host: Host, in_flight_variable: str | None, *, latency: float, largest:
             2 if scale == 1 else 1, min(_MAX_CLIENTS, int(rate * scale / _RATE_PER_CLIENT))
         )
         parts = max(1, math.ceil(window / count / part))
+        if in_flight_variable:
+            count, parts = fit_descriptors(host, count, parts, keep_count=bool(clients))
         # Slots hold whole tensors and are refilled only once drained, so the ring needs the window and more.
         wanted = int(max(_MIN_RING * scale, 2 * window + largest, (3 * scale) * largest, largest))
         tuning = Tuning(
@@ -115,6 +106,17 @@ def tune(host: Host, in_flight_variable: str | None, *, latency: float, largest:
             "Raise the container's memory limit, or lower memory_limit and concurrency if you set them.",
         )
     return tuning
+
+
+def for_collective(tuning: Tuning, host: Host, ranks: int, *, largest: int, total: int) -> Tuning:
+    """A collective of `ranks` local ranks takes the ring's size as the node's, and divides it among them.
+
+    A streamer that cannot join takes all of it, without saying so beforehand. That must still fit.
+    """
+    if _set_by_user(RING, -1) is not None:
+        return tuning
+    spare = host.memory // host.ranks - tuning.peak_memory(largest, total)
+    return dataclasses.replace(tuning, ring=min(tuning.ring * ranks, tuning.ring + spare))
 
 
 def span_limit() -> int:

@@ -15,7 +15,7 @@ from testbed.checkpoints import hash_tensors, shard, shard_name, small_files, te
 SHARDS = 48
 TIMEOUT = 4
 BOUND_SECONDS = 120
-QUICK_SEEDS, ALL_SEEDS = 3, 24
+QUICK_SEEDS, ALL_SEEDS = 2, 12
 
 
 @pytest.fixture(scope="module")

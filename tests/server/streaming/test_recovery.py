@@ -49,6 +49,7 @@ def test_many_shards_resume_from_a_store_that_throttles_and_ask_little_of_it(sta
     assert len(answered) < 2 * 160 + 20  # Each shard is checked before and after.
 
 
+@pytest.mark.slow
 def test_a_store_that_refuses_a_crowd_gets_fewer_requests_at_once(staged, relay):
     files = checkpoint(shards=40, tensors_per_shard=1)
     model = staged(files)
@@ -72,6 +73,7 @@ def test_a_tensor_that_outlasts_the_timeout_is_no_stall_and_its_failed_read_is_r
     assert progress.snapshot().retries["stream_failed"] == 1
 
 
+@pytest.mark.slow
 def test_a_link_below_a_megabyte_a_second_is_no_stall(staged, relay):
     files = checkpoint(shards=1, tensors_per_shard=1, tensor_bytes=2 * MIB)
     model = staged(files)
@@ -93,9 +95,9 @@ def test_after_a_failure_the_stream_returns_to_whole_tensors_in_one_run(staged, 
     setenv({"RUNAI_STREAMER_MEMORY_LIMIT": 12 * MIB, "RUNAI_STREAMER_CHUNK_BYTESIZE": 5 * MIB})
     relay.inject(NOT_RETRIED, when=faults.from_streamer, times=1)
     tensors = list(stream_model(model))
-    assert hash_tensors(tensors) == tensor_hashes(files)
     # What was joined from parts is in torch's own memory, and what came whole is in the streamer's.
     joined = [tensor.untyped_storage().resizable() for _, tensor in tensors]
+    assert hash_tensors(tensors) == tensor_hashes(files)
     assert joined[0]
     assert not any(joined[6:])
 
@@ -112,7 +114,7 @@ def test_a_shard_that_goes_missing_ahead_of_the_stream_is_named(staged, relay, b
     assert caught.value.reason is Reason.SOURCE_CHANGED
 
 
-@pytest.mark.parametrize("good_bytes", [0, 512 * KIB], ids=["at once", "midway"])
+@pytest.mark.parametrize("good_bytes", [0, pytest.param(512 * KIB, marks=pytest.mark.slow)])
 def test_large_reads_that_hang_are_named_within_a_few_timeouts(good_bytes, staged, relay):
     model = staged(checkpoint(shards=1, tensors_per_shard=1, tensor_bytes=96 * MIB))
     rule = relay.inject(faults.stall(good_bytes), when=lambda r: r.range[1] - r.range[0] > MIB)

@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -5,7 +7,7 @@ from hypothesis import strategies as st
 from modelstage import ModelstageError, Reason
 from modelstage.stores.s3.store import S3Store
 from modelstage.system.sizes import GIB, MIB
-from modelstage_vllm.streaming.tuning import Host, tune
+from modelstage_vllm.streaming.tuning import Host, for_collective, tune
 
 SMALL = Host(cores=2, memory=20 * GIB, ranks=1)
 GPU_NODE = Host(cores=96, memory=1000 * GIB, ranks=1)
@@ -64,6 +66,36 @@ def test_all_ranks_together_fit_the_limit_or_the_load_is_refused(cores, memory, 
         tuning = tuned(host, latency, largest, total)
         assert tuning.ring >= largest
         assert ranks * tuning.peak_memory(largest, total) <= memory
+
+
+@pytest.mark.parametrize("cores", [32, 96])
+def test_a_low_file_limit_costs_clients_and_not_requests(cores):
+    free = Host(cores=cores, processors=cores, memory=100 * GIB, ranks=1)
+    tuning = tuned(dataclasses.replace(free, descriptors=1000, file_ceiling=1024), latency=0.03)
+    requests = window(tuning) // tuning.request_bytes
+    assert cores + tuning.clients * (cores + 17) + requests < 1000
+    assert window(tuning) >= 0.9 * window(tuned(free, latency=0.03))
+
+
+@pytest.mark.parametrize(("limit", "settings"), [(48, {}), (1024, {"RUNAI_STREAMER_OBJ_CONCURRENCY": 17})])
+def test_a_file_limit_that_cannot_work_is_named(limit, settings, setenv):
+    setenv(settings)
+    with pytest.raises(ModelstageError, match=r"^file_limit_too_low"):
+        tuned(dataclasses.replace(SMALL, descriptors=limit - 10, file_ceiling=limit))
+
+
+def test_a_collective_gets_the_ring_of_all_its_ranks_as_far_as_one_alone_could_hold_it(setenv):
+    def both(memory):
+        host = Host(cores=96, memory=memory, ranks=8)
+        return tuned(host), for_collective(tuned(host), host, 8, largest=200 * MIB, total=15 * GIB)
+
+    alone, together = both(1000 * GIB)
+    assert together.ring == 8 * alone.ring
+    alone, together = both(16 * GIB)
+    assert together.ring > alone.ring
+    assert together.peak_memory(200 * MIB, 15 * GIB) <= 2 * GIB
+    setenv({"RUNAI_STREAMER_MEMORY_LIMIT": GIB})
+    assert both(1000 * GIB)[1].ring == GIB
 
 
 def test_what_the_user_sets_wins(setenv):
