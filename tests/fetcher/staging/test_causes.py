@@ -83,6 +83,7 @@ def test_an_unfinished_download_of_what_is_not_needed_is_skipped(uri, bucket, fi
     [
         ("config.json", "json_invalid", "gzip", gzip.compress),
         (INDEX, "json_invalid", "deflate", zlib.compress),
+        ("chat_template.jinja", "text_unreadable", "gzip", gzip.compress),
         (SHARD, "shard_corrupt", "gzip", gzip.compress),
         ("2_Dense/model.safetensors", "shard_corrupt", "gzip", gzip.compress),
     ],
