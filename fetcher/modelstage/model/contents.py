@@ -73,7 +73,7 @@ def unreadable_text(path: str, cause: str) -> ModelstageError:
     return ModelstageError(
         Reason.TEXT_UNREADABLE,
         f"{path} cannot be read as vLLM would read it: {cause}.",
-        "Upload it uncompressed, with any text in UTF-8 without a byte order mark.",
+        "Upload it as it was published: uncompressed, and any text in UTF-8 without a byte order mark.",
         path=path,
     )
 

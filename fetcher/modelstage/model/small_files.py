@@ -101,7 +101,7 @@ def check_small_files(plan: Plan, read: Read) -> list[str]:
         for module in sorted(vllm_files.code_named(load(path)) - plan.files.keys()):
             warnings.append(f"auto_map in {path} names {module}, which is missing.")
     filled = {path for path, stored in plan.files.items() if stored.size}
-    warnings += [f"{path} is empty." for path in sorted(needed - filled) if text_files.is_template(path)]
+    warnings += [f"{path} is empty." for path in sorted(needed - filled) if text_files.is_text(path)]
     tokenizer_class = (load("tokenizer_config.json") or {}).get("tokenizer_class")
     code = text_files.with_imports(code_for("AutoTokenizer"), plan.files, content)
     if plan.kind != "adapter" and not text_files.has_vocabulary(filled, tokenizer_class, code, content):

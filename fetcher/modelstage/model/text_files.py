@@ -44,7 +44,8 @@ def fault_in(data: bytes, path: str, *, whole: bool, entry_point: bool) -> str |
     if is_text(path):
         if _WORD_LIST.fullmatch(path) and b"\r" in data and b"\n" not in data:
             return "its lines end in a carriage return alone"
-        return contents.text_fault(data, whole=whole)
+        blank = path == "merges.txt" and re.search(rb"\n\r?\n", data)
+        return contents.text_fault(data, whole=whole) or ("it has an empty line" if blank else None)
     if _SENTENCEPIECE.fullmatch(path):
         return contents.signature_fault(data)
     return contents.compression_fault(data) if path.endswith(_OTHER_TEXT) else None

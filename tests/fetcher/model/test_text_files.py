@@ -126,6 +126,17 @@ def test_a_refusal_names_the_cause(form, cause):
     assert cause in refusal("text_unreadable", MODEL | {"chat_template.jinja": SAVED_AS[form](TEMPLATE)})
 
 
+def test_an_empty_line_among_the_merges_is_refused(tmp_path):
+    files = OPENED["merges.txt"] | {"merges.txt": BPE["merges.txt"] + b"\n"}
+    assert not as_loaded(files, tmp_path)
+    assert "empty line" in refusal("text_unreadable", files)
+
+
+@pytest.mark.parametrize("path", ["chat_template.jinja", "merges.txt"])
+def test_an_empty_file_that_is_opened_gets_a_warning(path):
+    assert decide(OPENED[path] | {path: b""}).warnings == [f"{path} is empty."]
+
+
 def test_a_character_may_lie_across_the_pieces_in_which_a_large_file_is_checked():
     text = b"x" + "😀".encode() * 600_000
     assert refused_path(MODEL | {"chat_template.jinja": text}) is None
