@@ -60,7 +60,7 @@ class ResumableReader:
         self._tuning = tune(
             host, self._store.in_flight_variable, latency=latency, largest=largest, total=total
         )
-        if settings.distributed:
+        if settings.distributed and torch.distributed.is_initialized():
             ranks = min(settings.local_ranks, torch.distributed.get_world_size())
             self._tuning = for_collective(self._tuning, host, ranks, largest=largest, total=total)
         self._outstanding = self._tuning.ring_bytes(largest, total)

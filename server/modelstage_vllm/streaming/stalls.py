@@ -50,6 +50,14 @@ class StallDetector:
         self._failures = 0
         self._begin_attempt()
 
+    def _begin_attempt(self) -> None:
+        self._began = time.monotonic()
+        self._probe_at = self._began + self._window
+        self._probe: Future[float] | None = None
+        self._store_failure: ModelstageError | None = None
+        self._traffic: Traffic | None = None
+        self._had_outage = False
+
     def watch(self, stored: StoredObject, *, by_traffic: bool) -> None:
         """Call often while a read blocks. Raises once waiting is useless.
 
@@ -108,14 +116,6 @@ class StallDetector:
         except ModelstageError as error:
             return error
         return self._unexplained(stored, message)
-
-    def _begin_attempt(self) -> None:
-        self._began = time.monotonic()
-        self._probe_at = self._began + self._window
-        self._probe: Future[float] | None = None
-        self._store_failure: ModelstageError | None = None
-        self._traffic: Traffic | None = None
-        self._had_outage = False
 
     def _take_answer(self, probe: Future[float]) -> None:
         try:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 
 import pytest
@@ -83,3 +84,21 @@ def test_a_credential_helper_that_runs_during_a_read_can_use_the_certificates(
         monkeypatch.delenv(name, raising=False)
     relay.inject(faults.call(rotate_during_the_read), when=faults.from_streamer, times=1)
     assert hash_tensors(stream_model(staged, StreamSettings(timeout=8))) == tensor_hashes(model.files)
+
+
+@pytest.mark.slow
+def test_each_rank_of_a_collective_gets_a_whole_ring(model_files, bucket, setenv, tmp_path):
+    setenv(bucket.store.env)
+    staged = stage(bucket.upload(model_files), tmp_path / "model")
+    env = bucket.store.env | {"RUNAI_STREAMER_DIST": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+    def start(rank):
+        module = [sys.executable, "-m", "tests.server.streaming.collective"]
+        return Process([*module, staged.path, rank, tmp_path / "meeting"], env=env, cwd=ROOT)
+
+    with start(0) as first, start(1) as second:
+        results = [first.wait(180), second.wait(180)]
+    for result in results:
+        assert json.loads(result.stdout.splitlines()[-1]) == tensor_hashes(model_files), result
+    ring = re.search(r"is a node total: 2 rank\(s\) on this node -> ([\d.]+) MiB", results[0].stderr)
+    assert float(ring[1]) >= 256, results[0]
