@@ -10,13 +10,11 @@ from runai_model_streamer.safetensors_streamer.safetensors_pytorch import safete
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.model.headers import Tensor
-from modelstage.system.sizes import KIB
 from modelstage_vllm.streaming.spans import Span
 
 _PACKED = "F4"  # torch holds these in pairs along the last axis.
 _DEVICE_ALIGNMENT = 256  # What kernels may expect of a tensor that a model keeps.
-_ALWAYS_COPIED = 64 * KIB
-_COPIED_SHARE = 1 / 32  # Of the stream's bytes.
+_COPIED_SHARE = 1 / 32  # Of the stream's bytes, at most. More would slow a fast link.
 
 
 def check_layouts(tensors: list[Tensor]) -> None:
@@ -37,7 +35,7 @@ def copy_limit(spans: list[Span]) -> int:
     """
     sizes = sorted(tensor.size for span in spans for tensor in span.tensors)
     totals = list(itertools.accumulate(sizes))
-    return max(_ALWAYS_COPIED, sizes[bisect.bisect(totals, totals[-1] * _COPIED_SHARE, hi=len(sizes) - 1)])
+    return sizes[bisect.bisect(totals, totals[-1] * _COPIED_SHARE, hi=len(sizes) - 1)]
 
 
 def tensors_in(span: Span, data: Any, copy_below: int = 0) -> Iterator[tuple[str, Any]]:
