@@ -81,6 +81,7 @@ def test_a_link_below_a_megabyte_a_second_is_no_stall(staged, relay):
     assert load(model, 2) == tensor_hashes(files)
 
 
+@pytest.mark.slow
 def test_a_tensor_of_which_no_attempt_gets_every_part_still_arrives(staged, relay, setenv):
     files = checkpoint(shards=1, tensors_per_shard=1, tensor_bytes=40 * MIB)
     model, count = staged(files), itertools.count(1)
