@@ -55,7 +55,7 @@ lint: $(CPU)/.ready ## ruff, mypy and import-linter
 bench: $(ENGINE)/.ready $(OFFICIAL)/.ready $(KSERVE)/.requirements programs ## Measure against stock vLLM, s5cmd and kserve-storage
 	$(ENGINE)/bin/python -m benchmarks $(ARGS)
 
-programs: ## Install MinIO, SeaweedFS and s5cmd into .tools, unless they are on the PATH
+programs: ## Install MinIO, SeaweedFS, s5cmd and Python 3.14 into .tools, unless they are on the PATH
 	scripts/programs
 
 lock: ## Rewrite requirements/*.txt (ARGS=--upgrade moves the pins)
@@ -66,7 +66,7 @@ $(CPU)/.ready $(OFFICIAL)/.ready: %/.ready: %/.requirements pyproject.toml fetch
 	scripts/uv pip install --python $* --no-deps --no-build-isolation --editable .
 	@touch $@
 
-$(CPU)/.requirements: scripts/environment requirements/cpu.txt requirements/torch.txt
+$(CPU)/.requirements: scripts/environment requirements/cpu.txt requirements/torch.txt requirements/torchao.txt
 	scripts/environment cpu $(@D)
 	@touch $@
 

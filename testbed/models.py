@@ -49,7 +49,7 @@ def smollm2(shards: int = 4) -> Path:
         _save_sharded(tensors, shards, directory)
         (directory / "model.safetensors").unlink()
 
-    return _cached(f"smollm2-{shards}", build)
+    return cached(f"smollm2-{shards}", build)
 
 
 def llama(size: LlamaSize = TINY, *, seed: int = 0, claims_tied: bool = False) -> Path:
@@ -73,7 +73,7 @@ def llama(size: LlamaSize = TINY, *, seed: int = 0, claims_tied: bool = False) -
         _save_sharded(_llama_tensors(size, config["vocab_size"], seed), size.shards, directory)
 
     recipe = hashlib.sha256(repr((size, seed, claims_tied)).encode()).hexdigest()[:8]
-    return _cached(f"llama-{size.hidden}-{recipe}", build)
+    return cached(f"llama-{size.hidden}-{recipe}", build)
 
 
 def llama_weights(size: LlamaSize) -> Path:
@@ -83,7 +83,7 @@ def llama_weights(size: LlamaSize) -> Path:
         write_files(small_files(), directory)
         _save_sharded(_llama_tensors(size, SMOLLM2_VOCABULARY, 0), size.shards, directory)
 
-    return _cached(f"llama-weights-{size.hidden}", build)
+    return cached(f"llama-weights-{size.hidden}", build)
 
 
 def minilm_with_dense() -> Path:
@@ -110,14 +110,14 @@ def minilm_with_dense() -> Path:
         ]
         (directory / "modules.json").write_bytes(to_json(modules))
 
-    return _cached("minilm-dense", build)
+    return cached("minilm-dense", build)
 
 
 def weight_bytes(directory: Path) -> int:
     return json.loads((directory / INDEX).read_text())["metadata"]["total_size"]
 
 
-def _cached(name: str, build: Callable[[Path], None]) -> Path:
+def cached(name: str, build: Callable[[Path], None]) -> Path:
     directory = TOOLS / "models" / name
     directory.parent.mkdir(parents=True, exist_ok=True)
     # Test workers may ask for the same model at once.

@@ -8,7 +8,6 @@ from typing import Any, Literal, Unpack
 
 from modelstage import StagedModel, stage
 from modelstage.api import read_keywords
-from modelstage.manifest import check_revision
 from modelstage.options import OPTION_NAMES, Options, StageOptions, StreamOptions, StrPath
 from modelstage.staged import is_staged
 from modelstage.stores.sources import parse_location
@@ -17,6 +16,7 @@ from modelstage_vllm.engine.model_checks import check_kind, check_ranks
 from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY, LOAD_FORMAT
 from modelstage_vllm.engine.setup import (
     check_load_format,
+    expected_local_ranks,
     loader_options,
     prepare_environment,
     uses_our_loader,
@@ -74,7 +74,7 @@ def lora_request(
         expected = read_keywords(options, StageOptions.__optional_keys__).expect_revision
         staged = StagedModel.open(folder)
         if options.get("expect_revision"):  # The variable pins the base model.
-            check_revision(staged.revision, expected, staged.path)
+            staged.manifest.check_pin(expected, staged.path)
     else:
         staged = stage(adapter, **options)
     check_kind(staged, "adapter")
@@ -113,7 +113,7 @@ async def _engine_args(
     adapters = arguments.pop("lora_modules", None)
     extra = dict(arguments.get("model_loader_extra_config") or {})
     if uses_our_loader(arguments.get("load_format")):
-        extra[EXTRA_CONFIG_KEY] = loader_options(ours, staged.revision)
+        extra[EXTRA_CONFIG_KEY] = loader_options(ours, staged.revision, expected_local_ranks(arguments.get))
     defaults = {"load_format": LOAD_FORMAT, "served_model_name": staged.manifest.name}
     return {
         **defaults,

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from testbed import models
+from testbed.checkpoints import write_files
 from testbed.engine import ask
 from testbed.process import ROOT, run
 
@@ -24,6 +25,20 @@ def run_jobs(default_store, engine_env, tmp_path_factory):
         return {name: json.loads((folder / name).read_text()) for name in jobs}
 
     return run_jobs
+
+
+@pytest.fixture(scope="module")
+def places_of(default_store, tmp_path_factory):
+    """places_of(name, files) gives a URI and a local directory of the same model."""
+    bucket, root = default_store.bucket(), tmp_path_factory.mktemp("local")
+
+    def put(name, files):
+        if isinstance(files, dict):
+            write_files(files, root / name)
+            files = root / name
+        return bucket.upload(files, name), files
+
+    return put
 
 
 @dataclasses.dataclass(frozen=True)

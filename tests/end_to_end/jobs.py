@@ -45,6 +45,20 @@ def generate_async(model, **extra):
     return asyncio.run(main())
 
 
+def reread(model, **extra):
+    """The reading half of a reload: vLLM makes a new loader, and tells it nothing of the ranks."""
+
+    def read(worker):
+        from vllm.model_executor.model_loader import get_model_loader
+
+        weights = get_model_loader(worker.load_config).get_all_weights(
+            worker.model_config, worker.get_model()
+        )
+        return sum(tensor.nbytes for _, tensor in weights)
+
+    return LLM(**arguments(model, extra)).collective_rpc(read)
+
+
 def with_adapter(model, adapter, **extra):
     llm = LLM(**arguments(model, extra))
     request = lora_request("a", adapter) if "://" in adapter else LoRARequest("a", 1, adapter)

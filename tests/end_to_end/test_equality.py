@@ -4,37 +4,11 @@ import pytest
 
 from modelstage.status.records import read_records
 from testbed import models
-from testbed.checkpoints import INDEX, read_files, shard_names, write_files
+from testbed.checkpoints import INDEX, read_files, shard_names
 from tests.end_to_end import variants
+from tests.end_to_end.pairs import agreed, pair
 
 pytestmark = pytest.mark.engine
-
-
-@pytest.fixture(scope="module")
-def places_of(default_store, tmp_path_factory):
-    """places_of(name, files) gives a URI and a local directory of the same model."""
-    bucket, root = default_store.bucket(), tmp_path_factory.mktemp("local")
-
-    def put(name, files):
-        if isinstance(files, dict):
-            write_files(files, root / name)
-            files = root / name
-        return bucket.upload(files, name), files
-
-    return put
-
-
-def pair(name, places, **job):
-    return {
-        f"{name} {way}": {"model": place, **job} for way, place in zip(("ours", "local"), places, strict=True)
-    }
-
-
-def agreed(results, name):
-    ours, local = results[f"{name} ours"], results[f"{name} local"]
-    assert "value" in local, local
-    assert ours == local
-    return ours["value"]
 
 
 @pytest.fixture(scope="module")

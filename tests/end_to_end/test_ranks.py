@@ -70,3 +70,25 @@ def test_a_checkpoint_that_is_presharded_for_two_ranks_loads(bucket, relay, env,
     loads = [record.load for record in read_records(tmp_path / "state").values()]
     assert {load.rank: round(load.loaded_bytes / size, 2) for load in loads} == {"0": 0.5, "1": 0.5}
     assert relay.bytes_sent(faults.reads(".safetensors")) < 1.02 * size
+
+
+@pytest.mark.slow
+def test_ranks_know_their_number_and_their_neighbours_in_a_reload(bucket, env, run_jobs, tmp_path):
+    job = {"do": "reread", "model": bucket.upload(models.llama()), "state_dir": tmp_path}
+    result = run_jobs({"reread": job | {"tensor_parallel_size": 2}}, **env)["reread"]
+    size = models.weight_bytes(models.llama())
+    assert result == {"value": [size, size]}
+    loads = [record.load for record in read_records(tmp_path).values()]
+    assert {load.rank: (load.local_ranks, load.loaded_bytes) for load in loads} == dict.fromkeys(
+        "01", (2, 2 * size)
+    )
+
+
+@pytest.mark.slow
+def test_the_replicas_of_a_dense_model_count_each_other(bucket, env, tmp_path):
+    port = free_port()
+    flags = ["--state-dir", tmp_path, "-dp", 2, "--api-server-count", 1, *engine_flags(port)]
+    with start_modelstage("serve", bucket.upload(models.llama()), *flags, env=env) as server:
+        wait_for_http(f"http://127.0.0.1:{port}/health", START_TIMEOUT, process=server)
+        loads = [record.load for record in read_records(tmp_path).values() if record.load]
+    assert {load.rank: load.local_ranks for load in loads} == {"0": 2, "1": 2}

@@ -43,7 +43,7 @@ def test_our_options_and_vllms_arguments_are_told_apart(uri, tmp_path):
         "max_model_len": 64,
         "model_loader_extra_config": {
             "concurrency": 4,
-            "modelstage": {"timeout": "9", "expect_revision": staged.revision},
+            "modelstage": {"timeout": "9", "expect_revision": staged.revision, "local_ranks": "1"},
         },
     }
     assert extra == {"concurrency": 4}

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-from modelstage.manifest import check_revision
 from modelstage.options import Options, StrPath
 from modelstage.staged import StagedModel, is_staged
 from modelstage.staging.cache_dir import default_destination
@@ -20,7 +19,7 @@ async def prepare_model(
 ) -> StagedModel:
     """Take what a fetcher stages there, or else stage it. Without `wait`, none is expected to begin."""
     if staged := await wait_for_staged_model(model, options, wait=wait):
-        check_revision(staged.revision, options.expect_revision, staged.path)
+        staged.manifest.check_pin(options.expect_revision, staged.path)
     else:
         request = StageRequest.for_model(parse_source(model), options)
         staged = await stage_model(request, default_destination(request, options), progress)

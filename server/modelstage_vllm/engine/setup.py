@@ -11,10 +11,10 @@ from modelstage_vllm.engine.names import LOAD_FORMAT, PLUGIN
 _LOADER_OPTIONS = ("timeout", "state_dir", "head_start_dir", "device_ring")
 
 
-def loader_options(given: Mapping[str, Any], revision: str) -> dict[str, str]:
+def loader_options(given: Mapping[str, Any], revision: str, local_ranks: int) -> dict[str, str]:
     """What goes under our key in `model_loader_extra_config`: the one route to vLLM's workers."""
     values = {name: str(given[name]) for name in _LOADER_OPTIONS if given.get(name) is not None}
-    return values | {"expect_revision": revision}
+    return values | {"expect_revision": revision, "local_ranks": str(local_ranks)}
 
 
 def uses_our_loader(load_format: object) -> bool:

@@ -11,7 +11,6 @@ from vllm.model_executor.model_loader.runai_streamer_loader import RunaiModelStr
 from vllm.platforms import current_platform
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.manifest import check_revision
 from modelstage.options import Options
 from modelstage.staged import ShardRead, StagedModel, is_staged
 from modelstage.status.logs import log
@@ -19,7 +18,7 @@ from modelstage.system.environment import tidy_environment
 from modelstage_vllm.engine.header_cache import open_cached
 from modelstage_vllm.engine.model_checks import check_kind
 from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY
-from modelstage_vllm.loader import completeness, filters, presharded, weight_files
+from modelstage_vllm.loader import completeness, filling, filters, presharded, weight_files
 from modelstage_vllm.loader.ranks import Ranks
 from modelstage_vllm.streaming.settings import StreamSettings
 
@@ -33,14 +32,16 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
     def __init__(self, load_config: Any) -> None:
         tidy_environment()
         extra = dict(load_config.model_loader_extra_config or {})
-        self._options = Options.read(extra.pop(EXTRA_CONFIG_KEY, None))
-        self._tracks = bool(extra.pop(_TRACK, True))
+        ours = dict(extra.pop(EXTRA_CONFIG_KEY, None) or {})
+        self._pod_ranks = int(ours.pop("local_ranks", 1))
+        self._options = Options.read(ours)
+        self._tracks: bool | None = extra.pop(_TRACK, None)
         # The parent checks its own options, and exports them to the streamer.
         super().__init__(dataclasses.replace(load_config, model_loader_extra_config=extra))
         self._shared_config = load_config
         self._is_draft = False
         self._is_main_checkpoint = True
-        self._ranks = Ranks.alone(self._options)
+        self._ranks = Ranks.of_this_process(self._options)
 
     def download_model(self, model_config: Any) -> None:
         """There is nothing to download."""
@@ -60,7 +61,9 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
                 vllm_config, model_config, *args, **kwargs
             )
         # A draft lives on some ranks only, so it must enter no collective.
-        self._ranks = Ranks.of(vllm_config.parallel_config, self._options, together=not self._is_draft)
+        self._ranks = Ranks.of(
+            vllm_config.parallel_config, self._options, self._pod_ranks, together=not self._is_draft
+        )
         self._ranks.progress.begin_boot_step("model")
         return super().load_model(vllm_config, model_config, *args, **kwargs)
 
@@ -70,18 +73,8 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
             with self._ranks.finishing_together(streaming_together=self._streams_together(staged)):
                 if staged.manifest.kind == "presharded":
                     presharded.load(staged, model, model_config, self.load_config, self._stream)
-                    return
-                with contextlib.closing(self._weights(staged, model_config, model)) as weights:
-                    # Wrapped, so that a model which drops its iterator early does not close ours.
-                    with _without_extra_config(self._shared_config):
-                        loaded = model.load_weights(item for item in weights)
-                    for _ in weights:  # Only the stream's end shows that the shards did not change.
-                        pass
-                if self._tracks and loaded is not None:
-                    stock = weight_files.stock_loader(self.load_config)
-                    completeness.check(
-                        staged, model, model_config, set(loaded), stock, strict=not self._is_draft
-                    )
+                else:
+                    self._fill(staged, model, model_config)
 
     def get_all_weights(self, model_config: Any, model: Any) -> Weights:
         """vLLM reloads weights through this."""
@@ -99,8 +92,25 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
         check_kind(staged, "model")
         if self._is_main_checkpoint:
             # vLLM has read the config by now, so it must not get the weights of a later staging.
-            check_revision(staged.revision, self._options.expect_revision, staged.path)
+            staged.manifest.check_pin(self._options.expect_revision, staged.path)
         return staged
+
+    def _fill(self, staged: StagedModel, model: Any, model_config: Any) -> None:
+        with contextlib.closing(self._weights(staged, model_config, model)) as weights:
+            with _without_extra_config(self._shared_config), filling.watching(model) as slots:
+                # Wrapped, so that a model which drops its iterator early does not close ours.
+                loaded = model.load_weights(item for item in weights)
+            for _ in weights:  # Only the stream's end shows that the shards did not change.
+                pass
+        if self._tracks is not None and not self._tracks:
+            return
+        reported, quantized = None if loaded is None else set(loaded), model_config.quantization is not None
+        completeness.check(staged, model, slots, reported, draft=self._is_draft)
+        if self._tracks or not quantized:
+            try:
+                weight_files.stock_loader(self.load_config).track_weights_loading(model, reported, quantized)
+            except ValueError as error:
+                raise completeness.incomplete(staged, model, str(error)) from None
 
     def _weights(self, staged: StagedModel, model_config: Any, model: Any) -> Weights:
         def stream(reads: list[ShardRead], primary: bool) -> Iterator[tuple[str, Any]]:
@@ -108,7 +118,9 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
                 reads = filters.needed(reads, model, model_config)
             return self._stream(staged, reads)
 
-        return weight_files.all_weights(staged, model, self.load_config, stream, draft=self._is_draft)
+        return weight_files.all_weights(
+            staged, model, model_config, self.load_config, stream, draft=self._is_draft
+        )
 
     def _streams_together(self, staged: StagedModel) -> bool:
         return bool(self._is_distributed) and self._ranks.together and staged.manifest.kind == "model"

@@ -5,7 +5,7 @@ import functools
 import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from vllm.distributed import get_world_group
@@ -30,26 +30,38 @@ def _progress(state_dir: Path | None, label: str) -> Progress:
 class Ranks:
     """`label` is this rank's number, and `local` counts the pod's. Without a group it tells no other."""
 
-    def __init__(self, options: Options, label: str, local: int, group: Any) -> None:
+    _latest: ClassVar["Ranks | None"] = None
+
+    def __init__(
+        self, options: Options, label: str, local: int, group: Any = None, replicas: int = 1
+    ) -> None:
+        """`replicas` counts the engines of this pod that vLLM keeps apart, each with `local` ranks."""
         self.label = label
-        self.local = local
+        self.local = local * replicas
+        self._replicas = replicas
         self._state_dir = options.state_dir
         self._group = group
 
     @classmethod
-    def alone(cls, options: Options) -> "Ranks":
-        return cls(options, "0", 1, None)
+    def of_this_process(cls, options: Options) -> "Ranks":
+        """For a reload, to which vLLM tells nothing of the ranks. It enters no collective."""
+        return cls(options, cls._latest.label, cls._latest.local) if cls._latest else cls(options, "0", 1)
 
     @classmethod
-    def of(cls, parallel: Any, options: Options, *, together: bool) -> "Ranks":
+    def of(cls, parallel: Any, options: Options, pod_ranks: int, *, together: bool) -> "Ranks":
+        """`pod_ranks` is by the user's settings: vLLM tells a dense model's replica that it is alone."""
         if not torch.distributed.is_initialized():
-            return cls.alone(options)
+            return cls.of_this_process(options)
         world = get_world_group()
         number = parallel.data_parallel_index * parallel.world_size + world.rank % parallel.world_size
         # With elastic expert parallelism, workers join a running group and load by themselves.
         together = together and world.world_size > 1 and not parallel.enable_elastic_ep
         local = expected_local_ranks(lambda name: getattr(parallel, name))
-        return cls(options, str(number), local, world.cpu_group if together else None)
+        elsewhere = parallel.data_parallel_external_lb or parallel.data_parallel_backend == "ray"
+        replicas = max(1, pod_ranks // local) if parallel.data_parallel_size == 1 and not elsewhere else 1
+        ranks = cls(options, str(number), local, world.cpu_group if together else None, replicas)
+        cls._latest = ranks if together else cls._latest or ranks  # Ranks that meet count best.
+        return ranks
 
     @property
     def together(self) -> bool:
@@ -78,7 +90,7 @@ class Ranks:
         if self.together:
             pod = socket.gethostname(), self._state_dir
             answers = self._gather((staged.revision, pod))
-            self.local = sum(theirs == pod for _, theirs in answers.values())
+            self.local = self._replicas * sum(theirs == pod for _, theirs in answers.values())
             first_with = {revision: rank for rank, (revision, _) in reversed(answers.items())}
             if len(first_with) > 1:
                 seen = ", ".join(f"rank {rank} has {revision[:12]}" for revision, rank in first_with.items())

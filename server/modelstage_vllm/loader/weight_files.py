@@ -1,10 +1,10 @@
 """The files that a model takes its weights from, chosen as vLLM's default loader chooses them."""
 
+import contextlib
 import dataclasses
 import os
 import posixpath
 from collections.abc import Callable, Generator, Iterator
-from fnmatch import fnmatchcase
 from typing import Any
 
 from safetensors import safe_open
@@ -12,6 +12,7 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.staged import ShardRead, StagedModel
+from modelstage_vllm.loader import flattened
 
 Stream = Callable[[list[ShardRead], bool], Iterator[tuple[str, Any]]]
 """Streams these shards. The flag says that their names are the model's own, with no prefix to come."""
@@ -24,47 +25,60 @@ def stock_loader(load_config: Any) -> Any:
 
 
 def all_weights(
-    staged: StagedModel, model: Any, load_config: Any, stream: Stream, *, draft: bool
+    staged: StagedModel, model: Any, model_config: Any, load_config: Any, stream: Stream, *, draft: bool
 ) -> Generator[tuple[str, Any], None, None]:
     """The main weights, then each of `secondary_weights`. The stock streaming loader ignores both hooks."""
-    overrides = getattr(model, "allow_patterns_overrides", None)
+    stock, overrides = stock_loader(load_config), getattr(model, "allow_patterns_overrides", None)
     primary = DefaultModelLoader.Source(str(staged.path), None, allow_patterns_overrides=overrides)
     sources = [primary, *getattr(model, "secondary_weights", ())]
     # All are looked up first, so that a missing one is refused before the long load.
-    chosen = [_paths(staged, source, type(model).__name__) for source in sources]
+    chosen = [_paths(staged, source, stock, type(model).__name__) for source in sources]
     if draft and overrides is None:
         chosen[0] = [*(chosen[0] or ()), *_side_files(staged)]
+    is_flattened = flattened.is_flattened(model_config, load_config)
     for source, paths in zip(sources, chosen, strict=True):
         if paths is None or not all(path.endswith(".safetensors") for path in paths):
-            yield from stock_loader(load_config)._get_weights_iterator(source)
+            yield from stock._get_weights_iterator(source)
             continue
-        if shards := [path for path in paths if path in staged.manifest.shards]:
-            for name, tensor in stream(staged.reads(shards), not source.prefix):
+        with contextlib.closing(_tensors(staged, paths, stream, own_names=not source.prefix)) as tensors:
+            for name, tensor in flattened.unflattened(staged, paths, tensors) if is_flattened else tensors:
                 yield source.prefix + name, tensor
                 del tensor
-        for path in (path for path in paths if path not in shards):
-            with safe_open(staged.path / path, framework="pt") as file:
-                yield from ((source.prefix + name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118 - not a dict
 
 
-def _paths(staged: StagedModel, source: Any, model_name: str) -> list[str] | None:
+def _tensors(
+    staged: StagedModel, paths: list[str], stream: Stream, *, own_names: bool
+) -> Generator[tuple[str, Any], None, None]:
+    if shards := [path for path in paths if path in staged.manifest.shards]:
+        yield from stream(staged.reads(shards), own_names)
+    for path in (path for path in paths if path not in staged.manifest.shards):
+        with safe_open(staged.path / path, framework="pt") as file:
+            yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118 - not a dict
+
+
+def _paths(staged: StagedModel, source: Any, stock: Any, model_name: str) -> list[str] | None:
     """The staged paths that a source means. None if it lies elsewhere, such as on the Hub."""
     folder = os.path.relpath(os.path.join(source.model_or_path, source.subfolder or ""), staged.path)
     if not os.path.isdir(source.model_or_path) or folder.split("/")[0] == "..":
         return None
-    if folder == "." and source.allow_patterns_overrides is None:
+    patterns = source.allow_patterns_overrides
+    if folder == "." and patterns is None:
         return staged.main_shards
-    patterns = source.allow_patterns_overrides or ["*.safetensors", "*.bin", "*.pt"]
-    patterns = [posixpath.normpath(posixpath.join(folder, pattern)) for pattern in patterns]
-    for pattern in patterns:
-        if paths := [
-            p for p in staged.manifest.files if fnmatchcase(p, pattern) and p.count("/") == pattern.count("/")
-        ]:
+    # Every shard's header is staged under its name, so vLLM can choose by its own rules.
+    with contextlib.suppress(RuntimeError, FileNotFoundError):
+        files = stock._prepare_weights(
+            source.model_or_path, source.subfolder, None, source.fall_back_to_pt, patterns
+        )[1]
+        if paths := sorted(
+            {os.path.relpath(file, staged.path) for file in files} & staged.manifest.files.keys()
+        ):
             return paths
+    wanted = (
+        posixpath.normpath(posixpath.join(folder, pattern)) for pattern in patterns or ["*.safetensors"]
+    )
     raise ModelstageError(
         Reason.WEIGHTS_INCOMPLETE,
-        f"{model_name} also loads {' or '.join(patterns)}, which was not staged "
-        f"from {staged.manifest.source}.",
+        f"{model_name} also loads {' or '.join(wanted)}, which was not staged from {staged.manifest.source}.",
         "Upload it, or stage it with --include if the log shows that it was skipped.",
     )
 

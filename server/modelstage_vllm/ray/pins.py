@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.manifest import check_revision
 from modelstage.options import Options
 from modelstage.staged import StagedModel
 from modelstage.staging.request import StageRequest
@@ -36,7 +35,7 @@ class PinnedModel:
         try:
             if self.fetched:
                 staged = await in_thread(lambda: StagedModel.open(self.path))
-                check_revision(staged.revision, self.request.expect_revision, self.path)
+                staged.manifest.check_pin(self.request.expect_revision, self.path)
             elif not await in_thread(self._is_in_place):
                 await stage_model(self.request, self.path, Progress())
         except ModelstageError as error:

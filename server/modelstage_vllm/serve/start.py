@@ -113,9 +113,8 @@ async def _check_memory(staged: StagedModel, flags: Flags, options: Options) -> 
 
 def _arguments(staged: StagedModel, flags: Flags, options: Options) -> list[str]:
     if uses_our_loader(flags.value("load-format")):
-        flags.replace_member(
-            EXTRA_CONFIG_FLAG, EXTRA_CONFIG_KEY, loader_options(vars(options), staged.revision)
-        )
+        for_loader = loader_options(vars(options), staged.revision, flags.local_ranks)
+        flags.replace_member(EXTRA_CONFIG_FLAG, EXTRA_CONFIG_KEY, for_loader)
     ours = {"load-format": LOAD_FORMAT, "served-model-name": staged.manifest.name}
     defaults = [f"--{name}={value}" for name, value in ours.items() if flags.values(name) is None]
     middleware = [f"--middleware={MIDDLEWARE}"] if takes_middleware(flags) else []
