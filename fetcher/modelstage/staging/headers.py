@@ -2,7 +2,7 @@
 
 import asyncio
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.model import limits, memory
@@ -13,6 +13,7 @@ from modelstage.model.listing import StoredObject
 from modelstage.model.plan import Plan, main_shards, make_plan
 from modelstage.model.small_files import budget_for
 from modelstage.model.tensor_index import Header, parse_index
+from modelstage.staging.reuse import OnDisk
 from modelstage.stores.interface import Store
 from modelstage.system.sizes import KIB, MIB
 from modelstage.system.tasks import gather_or_cancel, in_thread
@@ -21,9 +22,6 @@ _FIRST_READ = 64 * KIB  # Most headers fit, which saves a round trip.
 # A larger one is parsed before any header is in memory, and read again to stage it.
 _LARGEST_KEPT_INDEX = 32 * MIB
 _HARMLESS_IN_A_LEFTOVER = (Reason.SHARD_CORRUPT, Reason.PLACEHOLDER_FILE, Reason.ACCESS_DENIED)
-
-OnDisk = Callable[[str, StoredObject], bytes | None]
-"""Gives what an earlier run staged of an object."""
 
 
 async def read_plan(store: Store, layout: Layout, on_disk: OnDisk) -> tuple[Plan, dict[str, bytes]]:

@@ -46,7 +46,9 @@ def test_an_archive_past_a_limit_is_refused_before_it_costs_anything(kind, tmp_p
     folder.mkdir()
     tracemalloc.start()
     try:
-        with pytest.raises(ValueError, match=r"too long|not a plain file|more than there is room"):
+        # From Python 3.14, tarfile itself refuses a negative size.
+        why = r"too long|not a plain file|more than there is room|invalid offset"
+        with pytest.raises((ValueError, tarfile.ReadError), match=why):
             unpack(archive, folder)
         assert tracemalloc.get_traced_memory()[1] < 2 * MIB
     finally:

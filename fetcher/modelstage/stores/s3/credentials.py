@@ -1,12 +1,16 @@
 """The one credential chain. Both our client and the streamer are handed what it resolves."""
 
 import contextlib
+import functools
+import os
+import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import botocore.session
 from botocore.config import Config
+from botocore.credentials import ProcessProvider
 from botocore.exceptions import (
     BotoCoreError,
     ClientError,
@@ -49,6 +53,10 @@ class _Session(botocore.session.Session):  # type: ignore[misc]
         self._connection = connection
         self._cleanup = cleanup
         super().__init__()
+        # Left to itself, a helper would inherit the variables of a streamer that is running.
+        popen = functools.partial(subprocess.Popen, env=os.environ)
+        helper = ProcessProvider(self.profile or "default", lambda: self.full_config, popen)
+        self.get_component("credential_provider").insert_before(helper.METHOD, helper)
 
     def create_client(self, service_name: str, **arguments: Any) -> Any:
         ours = Config(

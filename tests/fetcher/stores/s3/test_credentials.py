@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 
 import pytest
 
@@ -158,6 +159,17 @@ def test_a_failing_helper_is_named_without_its_output(keyless, uri, home, refuse
     message = refused("credentials_missing", uri)
     assert "credential_process" in message
     assert "hunter2" not in message
+
+
+def test_a_helper_inherits_nothing_that_was_set_for_the_streamer(keyless, uri, home, refused):
+    write_files({".aws/config": f"[default]\ncredential_process = sh -c 'env >{home}/seen'\n".encode()}, home)
+    os.putenv("FOR_THE_STREAMER", "1")  # As during a stream: in the process, and not in os.environ.
+    try:
+        refused("credentials_missing", uri)
+    finally:
+        os.unsetenv("FOR_THE_STREAMER")
+    assert f"HOME={home}" in (home / "seen").read_text()
+    assert "FOR_THE_STREAMER" not in (home / "seen").read_text()
 
 
 def test_half_a_key_pair_is_named(uri, setenv, refused):
