@@ -18,7 +18,6 @@ from modelstage.system.tasks import gather_or_cancel
 _UNREADABLE = (Reason.JSON_INVALID, Reason.TEXT_UNREADABLE, Reason.SHARD_CORRUPT)
 _ABSENT = (Reason.SHARD_MISSING, Reason.FILE_MISSING)
 _COMPRESSION = re.compile(r"gzip|deflate|compress|zstd|\bbr\b", re.IGNORECASE)
-_BINARY = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 _NEVER_TEXT = (".safetensors", ".gz", ".zst", ".br")
 _MOST_PROBES = 32
 _DECODE = "Upload it uncompressed and without that header, since files are staged as they are stored."
@@ -44,11 +43,7 @@ async def encoding_warnings(
     """For the files that were let through. Asking costs a request, so it is done only for binary ones."""
     suspects = [path for path, why in plan.skipped.items() if why == LEFTOVER]
     for path in plan.files:
-        if (
-            len(suspects) < _MOST_PROBES
-            and not path.endswith(_NEVER_TEXT)
-            and _BINARY.search(read(path, KIB))
-        ):
+        if len(suspects) < _MOST_PROBES and not path.endswith(_NEVER_TEXT) and _is_binary(read(path, KIB)):
             suspects.append(path)
     encodings = await gather_or_cancel(_encoding(store, listing.objects[p]) for p in suspects[:_MOST_PROBES])
     return [
@@ -82,6 +77,11 @@ async def _encoding(store: Store, stored: StoredObject) -> str:
     with contextlib.suppress(ModelstageError):  # It would hide the failure that is being explained.
         return (await store.probe(stored, once=True)).encoding
     return ""
+
+
+def _is_binary(start: bytes) -> bool:
+    """Compressed bytes are no UTF-8. The last character may merely be cut."""
+    return "\N{REPLACEMENT CHARACTER}" in start.decode(errors="replace")[:-1]
 
 
 def _stored_with(path: str, encoding: str) -> str:
