@@ -89,7 +89,6 @@ CHECKPOINTS = {
     "deepseek-v3": Checkpoint(
         "DeepseekV3ForCausalLM", (*EXPERTS, "1.self_attn.q_a_proj", "shared_experts.up")
     ),
-    "qwen3-vl": Checkpoint("Qwen3VLForConditionalGeneration", (*DENSE, "blocks.1.attn.qkv.weight")),
     "whisper": Checkpoint("WhisperForConditionalGeneration", ("1.encoder_attn.v_proj",), has_stages=False),
     "bert": Checkpoint("BertModel", ("1.attention.self.key", "word_embeddings"), has_stages=False),
     "mtp": DraftInside("DeepseekV3ForCausalLM", (r"rs\.2\.mlp\.experts\.2\.", "enorm"), has_stages=False),
@@ -105,4 +104,6 @@ for name in ("gptq", "awq", "w8a8", "w4a16", "fp8"):
         parts = (*EXPERTS, r"1.mlp.experts.0.down_proj.\w*scale")
         CHECKPOINTS[f"qwen3-moe-{name}"] = Checkpoint("Qwen3MoeForCausalLM", parts, name)
 if on_gpu():
+    # The CPU environment lacks torchvision.
+    CHECKPOINTS["qwen3-vl"] = Checkpoint("Qwen3VLForConditionalGeneration", (*DENSE, "blocks.1.attn.qkv.w"))
     CHECKPOINTS["deepseek-v3-fp8"] = Checkpoint("DeepseekV3ForCausalLM", (*EXPERTS, SCALE), "fp8")

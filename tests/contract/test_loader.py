@@ -101,6 +101,19 @@ def test_vllms_own_check_finds_a_parameter_that_nothing_filled(staged):
     loader(enable_weights_track=False).load_weights(Model(), config)
 
 
+@pytest.mark.parametrize(("last", "missing"), [(12, []), (256, ["part 2"])])
+def test_a_small_last_part_of_a_fused_layer_may_be_padding(last, missing):
+    from vllm.model_executor.layers.linear import ColumnParallelLinear
+
+    from modelstage_vllm.loader.filling import Slot
+
+    assert "self.output_partition_sizes = " in inspect.getsource(ColumnParallelLinear.__init__)
+    on_eight_ranks = types.SimpleNamespace(
+        output_sizes=[2560, 32, 8 * last], output_partition_sizes=[320, 4, last]
+    )
+    assert Slot(["weight"], on_eight_ranks, None, {(0, None), (1, None)}).missing_parts() == missing
+
+
 def test_a_stage_reads_no_layer_that_it_lacks_under_its_mapped_name(staged):
     import torch
     from vllm.model_executor.models.utils import PPMissingLayer, WeightsMapper

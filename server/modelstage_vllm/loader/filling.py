@@ -15,6 +15,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
 LAYERS = (LinearBase, VocabParallelEmbedding, RoutedExperts)
+_ALIGNMENT = 128  # The most rows that vLLM pads to.
 _GATE_AND_UP = {"w1", "w3"}
 _PROJECTIONS = {"w1": "gate", "w2": "down", "w3": "up"}
 
@@ -40,7 +41,9 @@ class Slot:
         arrived = {shard for shard, _ in self.parts}
         if not arrived <= set(shards):
             return []
-        sizes = zip(shards, self.layer.output_sizes, strict=False)
+        sizes = list(zip(shards, self.layer.output_sizes, strict=False))
+        if shards != "qkv" and len(sizes) > 2 and self.layer.output_partition_sizes[-1] < _ALIGNMENT:
+            sizes.pop()  # Kimi and others pad a layer with one more part, which no checkpoint holds.
         return [f"part {shard}" for shard, size in sizes if size and shard not in arrived]
 
     def _missing_experts(self) -> list[str]:
