@@ -29,7 +29,10 @@ def test_every_link_leads_to_a_file_and_a_heading():
             assert target.exists(), (page, path)
             if anchor:
                 headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
-                assert anchor in [each.lower().replace(" ", "-") for each in headings], (page, anchor)
+                assert anchor in [each.lower().replace(",", "").replace(" ", "-") for each in headings], (
+                    page,
+                    anchor,
+                )
 
 
 def test_every_limit_is_stated():

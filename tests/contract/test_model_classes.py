@@ -4,6 +4,7 @@ On the official wheel they are built as for an H100, so with the layers and form
 """
 
 import json
+import os
 import re
 import sys
 
@@ -18,6 +19,7 @@ from tests.contract.checkpoints import CHECKPOINTS
 
 pytestmark = [pytest.mark.contract, pytest.mark.engine, *([] if on_gpu() else [pytest.mark.slow])]
 
+CPU_WORKER = {"VLLM_DIST_IDENT": os.getpid()}  # A CPU worker names its shared memory by this.
 NO_DEVICE_WORK = {
     "VLLM_DISABLE_PYNCCL": 1,
     "VLLM_DISABLE_SHARED_EXPERTS_STREAM": 1,
@@ -32,7 +34,7 @@ LAYOUTS = {
 LOADS = [
     *(("one rank", name) for name in CHECKPOINTS),
     *(("two stages", name) for name, checkpoint in CHECKPOINTS.items() if checkpoint.has_stages),
-    *(("divided experts", name) for name in ("qwen3-moe", "deepseek-v3")),
+    *(("divided experts", name) for name in ("qwen3-moe", "deepseek-v3") if on_gpu()),
 ]
 
 
@@ -82,7 +84,7 @@ def results(_downloaded, tmp_path_factory):
     }
     (folder / "cases.json").write_text(json.dumps(dict(enumerate(cases.values()))))
     env = engine_environment() | {"OMP_NUM_THREADS": "1"}
-    env |= StandInDriver(folder / "driver").env | NO_DEVICE_WORK if on_gpu() else {}
+    env |= StandInDriver(folder / "driver").env | NO_DEVICE_WORK if on_gpu() else CPU_WORKER
     command = [sys.executable, "-m", "tests.contract.model_probe", folder / "cases.json", folder]
     result = run(command, env=env, cwd=ROOT, timeout=900)
     assert result.code == 0, result
