@@ -1,6 +1,6 @@
-"""Add modelstage to the Python of a vLLM image, or fail. The build step of Dockerfile.server.
+"""Add modelstage to the Python of a vLLM image, or fail. The build step of Dockerfile.server and .ray.
 
-Usage: python3 install_server.py CHECKOUT. It needs only the standard library and changes the
+Usage: python3 install_server.py CHECKOUT [EXTRA...]. It needs only the standard library and changes the
 interpreter that runs it.
 """
 
@@ -14,8 +14,8 @@ import tempfile
 import venv
 from pathlib import Path
 
-# Built against each other and against the image's CUDA, so an index has no safe replacement.
-KEPT = re.compile(r"(vllm|torch|triton)([-_].*)?|torch(vision|audio|codec)", re.IGNORECASE)
+# With the fetcher's dependencies, these are all that may be replaced.
+OURS = {"modelstage", "runai-model-streamer", "runai-model-streamer-s3", "boto3", "s3transfer"}
 
 PIP_SETTINGS = {
     "PIP_BREAK_SYSTEM_PACKAGES": "1",
@@ -33,28 +33,57 @@ def pip_command(scratch: Path) -> list[str]:
     return [str(scratch / "pip/bin/pip"), "--python", sys.executable]
 
 
-def kept_pins() -> list[str]:
-    # The first distribution on the path is the one that gets imported.
-    versions: dict[str, str] = {}
-    for distribution in importlib.metadata.distributions():
-        if KEPT.fullmatch(distribution.name or ""):
-            versions.setdefault(distribution.name, distribution.version)
-    return [f"{name}=={version}" for name, version in versions.items()]
+def fetcher_pins(checkout: Path) -> dict[str, str]:
+    lock = (checkout / "requirements/fetcher.txt").read_text()
+    return dict(re.findall(r"^([\w.-]+)==(\S+)", lock, re.MULTILINE))
 
 
-def sdk_pins(checkout: Path) -> list[str]:
+def sdk_constraints(pins: dict[str, str]) -> list[str]:
     """The fetcher's AWS SDK, and the boto3 that goes with it.
 
     aiobotocore accepts few botocore releases, and the streamer needs boto3, which needs a botocore at
     least as new as itself. Without the bound pip would download one boto3 after another to find that out.
     """
-    lock = (checkout / "requirements/fetcher.txt").read_text()
-    pins = dict(re.findall(r"^(aiobotocore|botocore)==(\S+)", lock, re.MULTILINE))
     return [
         f"aiobotocore=={pins['aiobotocore']}",
         f"botocore=={pins['botocore']}",
         f"boto3<={pins['botocore']}",
     ]
+
+
+def describe_as_satisfied(folder: Path, movable: set[str]) -> None:
+    """Write metadata in which the base's packages need nothing, unless an extra is asked for.
+
+    A base may override what its packages declare, as vLLM's does with torch's NCCL. pip has no overrides, and
+    would put the declared version back. With this folder first on its path, it sees nothing to mend.
+    """
+    folder.mkdir()
+    for distribution in importlib.metadata.distributions():
+        metadata = distribution.metadata
+        name = re.sub(r"[-_.]+", "-", metadata.get("Name", "")).lower()
+        info = folder / f"{name.replace('-', '_')}.dist-info"
+        # The first distribution on the path is the one that gets imported.
+        if not name or name in movable or info.exists():
+            continue
+        lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {distribution.version}"]
+        lines += [f"Provides-Extra: {extra}" for extra in metadata.get_all("Provides-Extra", [])]
+        lines += [f"Requires-Dist: {r}" for r in distribution.requires or [] if re.search(r";.*\bextra\b", r)]
+        info.mkdir()
+        (info / "METADATA").write_text("\n".join(lines) + "\n")
+
+
+def install(pip: list[str], checkout: Path, extras: list[str], scratch: Path) -> None:
+    pins, base = fetcher_pins(checkout), scratch / "base"
+    describe_as_satisfied(base, movable=OURS | pins.keys())
+    kept = subprocess.check_output([*pip, "freeze", "--all", "--path", base], text=True)
+    constraints = scratch / "constraints.txt"
+    constraints.write_text("\n".join([kept, *sdk_constraints(pins)]))
+
+    path = os.pathsep.join(filter(None, [str(base), os.environ.get("PYTHONPATH")]))
+    wanted = f"{checkout}[{','.join(['stream', *extras])}]"
+    command = [*pip, "install", "--no-warn-conflicts", "--constraint", str(constraints), wanted, "boto3"]
+    if subprocess.run(command, env=os.environ | {"PYTHONPATH": path}).returncode:
+        sys.exit("pip could not install modelstage without changing the base image's packages.")
 
 
 def complaints(pip: list[str]) -> set[str]:
@@ -67,19 +96,13 @@ def complaints(pip: list[str]) -> set[str]:
     return set(result.stdout.splitlines())
 
 
-def main(checkout: Path) -> None:
+def main(checkout: Path, extras: list[str]) -> None:
     os.environ.update(PIP_SETTINGS)
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         pip = pip_command(scratch)
         before = complaints(pip)
-
-        constraints = scratch / "constraints.txt"
-        constraints.write_text("\n".join([*kept_pins(), *sdk_pins(checkout)]))
-        install = [*pip, "install", "--no-warn-conflicts", "--constraint", str(constraints)]
-        if subprocess.run([*install, f"{checkout}[stream]", "boto3"]).returncode:
-            sys.exit("pip could not install modelstage beside the base image's vLLM and torch.")
-
+        install(pip, checkout, extras, scratch)
         if new := complaints(pip) - before:
             sys.exit("Installing modelstage breaks packages of the base image:\n" + "\n".join(sorted(new)))
 
@@ -88,4 +111,4 @@ def main(checkout: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve())
+    main(Path(sys.argv[1]).resolve(), sys.argv[2:])

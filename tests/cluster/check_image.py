@@ -10,6 +10,7 @@ import sys
 import tarfile
 
 LABELS = ["title", "description", "licenses", "version", "revision", "base.name"]
+KEPT = re.compile(r"-packages/(\.wh\.)?(vllm|torch|nvidia|cuda)")
 
 
 def faults(archive: tarfile.TarFile, most_mb: float | None) -> list[str]:
@@ -32,11 +33,11 @@ def faults(archive: tarfile.TarFile, most_mb: float | None) -> list[str]:
     if most_mb and megabytes > most_mb:
         found.append(f"it adds more than {most_mb} MB")
     with tarfile.open(fileobj=io.BytesIO(content)) as files:
-        names = files.getnames()
+        names = [each.name for each in files if not each.isdir() and "/__pycache__/" not in each.name]
     if not any(name.endswith("/bin/modelstage") for name in names):
         found.append("modelstage is not in its top layer")
-    if touched := [name for name in names if re.search(r"-packages/(\.wh\.)?(vllm|torch)\b", name)]:
-        found.append(f"it adds or changes vLLM or torch: {touched[0]}")
+    if touched := [name for name in names if KEPT.search(name)]:
+        found.append(f"it adds or changes vLLM, torch or a CUDA library: {touched[0]}")
     return found
 
 

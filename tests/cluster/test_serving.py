@@ -80,8 +80,9 @@ def test_it_runs_under_any_uid_with_a_read_only_root_and_no_capabilities(release
 @pytest.mark.parametrize("container", ["fetcher", "server"])
 def test_the_image_has_its_bytecode(release, container):
     script = "import importlib.util as u, os; print([os.path.exists(u.find_spec(n).cached) for n in {}])"
-    modules = ["modelstage.cli", "aiobotocore", "botocore"]
-    assert release.pod.exec(container, "python3", "-c", script.format(modules)).strip() == str([True] * 3)
+    modules = ["modelstage.cli", "botocore", "json", *(["vllm", "torch"] if container == "server" else [])]
+    found = release.pod.exec(container, "python3", "-c", script.format(modules))
+    assert found.strip() == str([True] * len(modules))
 
 
 def test_the_fetcher_has_no_torch(release):

@@ -1,49 +1,74 @@
-"""The guards of Dockerfile.server's build step, on bases that it must refuse.
+"""The build step of Dockerfile.server and Dockerfile.ray. The cluster tests run it on a real vLLM."""
 
-Each base is a real virtual environment with the metadata of a package that makes it unfit. The build that
-succeeds, on a real vLLM, is part of the cluster tests.
-"""
-
-import sysconfig
-import venv
-from pathlib import Path
+import sys
 
 import pytest
 
-from testbed.process import ROOT, run
+from testbed.process import ROOT
+from testbed.stores import program
+from tests.deploy.bases import Base
 
 pytestmark = [pytest.mark.packaging, pytest.mark.slow]
 
+SOUND = {"vllm==0.35.0": [], "torch==2.13.0": [], "numpy==2.2.0": []}
 
-def install_on(base: Path, distributions: dict[str, str]):
-    venv.create(base, symlinks=True)
-    site = Path(sysconfig.get_path("purelib", "venv", {"base": str(base)}))
-    for pin, requirement in distributions.items():
-        name, version = pin.split("==")
-        folder = site / f"{name}-{version}.dist-info"
-        folder.mkdir()
-        needs = f"Requires-Dist: {requirement}\n" if requirement else ""
-        (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}")
-    return run([base / "bin/python", ROOT / "deploy/images/install_server.py", ROOT], timeout=600)
+
+def install(base, *extras):
+    return base.build("install_server.py", ROOT, *extras)
+
+
+@pytest.mark.parametrize("python", [sys.executable, "python3.14"], ids=["this", "3.14"])
+def test_what_the_base_has_overridden_or_left_out_stays_so(tmp_path, python):
+    wanted = ["nvidia-nccl-cu13==0.0.1", "cuda-bindings==0.0.1", "any-kernels==0.0.1", "left-out==0.0.1"]
+    overridden = {"nvidia-nccl-cu13==0.0.2": [], "cuda-bindings==0.0.2": [], "any-kernels==0.0.2": []}
+    packages = {"vllm==0.35.0": [], "numpy==2.2.0": [], "torch==2.13.0a0+nv26.03": wanted, **overridden}
+    base = Base.of(tmp_path, packages, program(python))
+    base.add_system_package("distro-tool==1.1build1")  # No valid version, as some of Ubuntu's.
+    for pin in wanted:
+        base.offer(pin)
+    before = base.pins()
+
+    result = install(base)
+
+    assert result.code == 0, result
+    assert before <= base.pins()
+    assert not base.pins() & set(wanted)
+
+
+def test_what_modelstage_itself_needs_is_moved(tmp_path):
+    base = Base.of(tmp_path, SOUND | {"click==7.0": [], "boto3==1.0.0": [], "botocore==1.0.0": []})
+    result = install(base)
+    assert result.code == 0, result
+    assert not base.pins() & {"click==7.0", "boto3==1.0.0", "botocore==1.0.0"}
 
 
 def test_an_unsupported_vllm_fails_the_build_and_an_old_complaint_does_not(tmp_path):
-    result = install_on(tmp_path, {"vllm==0.9.0": "", "torch==2.13.0": "", "legacy==1": "never-installed"})
+    base = Base.of(tmp_path, {"vllm==0.9.0": [], "torch==2.13.0": [], "legacy==1": ["never-installed"]})
+    result = install(base)
     assert result.code == 1
     assert "0.9.0" in result.stderr
     assert result.stderr.endswith("Choose another BASE_IMAGE.\n")
 
 
 def test_a_new_pip_check_error_fails_the_build(tmp_path):
-    result = install_on(tmp_path, {"vllm==0.35.0": "", "torch==2.13.0": "", "legacy==1": "botocore<1.20"})
+    result = install(Base.of(tmp_path, SOUND | {"legacy==1": ["botocore<1.20"]}))
     assert result.code == 1
     assert "breaks packages of the base image" in result.stderr
     assert "legacy 1 has requirement botocore<1.20" in result.stderr
 
 
-def test_a_torch_that_will_not_do_is_not_replaced(tmp_path):
-    result = install_on(tmp_path, {"vllm==0.35.0": "", "torch==1.0.0": ""})
+@pytest.mark.parametrize(
+    ("packages", "extras", "complaint"),
+    [
+        ({"vllm==0.35.0": [], "torch==1.0.0": []}, [], "depends on torch"),
+        (SOUND, ["ray"], "depends on vllm"),
+        ({"vllm==0.32.0": [], "torch==2.13.0": [], "protobuf==1.0": []}, ["ray"], "depends on protobuf"),
+    ],
+)
+def test_a_package_that_will_not_do_is_not_replaced(tmp_path, packages, extras, complaint):
+    base = Base.of(tmp_path, packages)
+    result = install(base, *extras)
     assert result.code == 1
-    assert "depends on torch" in result.stdout
-    assert result.stderr.endswith("beside the base image's vLLM and torch.\n")
-    assert [path.name for path in tmp_path.glob("lib/*/site-packages/torch*")] == ["torch-1.0.0.dist-info"]
+    assert complaint in result.stdout
+    assert result.stderr.endswith("without changing the base image's packages.\n")
+    assert base.pins() == set(packages)
