@@ -30,10 +30,10 @@ def parse_bool(text: str) -> bool:
 def tidy_environment() -> None:
     """Clean, in place, the variables that botocore, the streamer and vLLM read for themselves."""
     for name in [name for name in os.environ if name.startswith(("AWS_", "RUNAI_STREAMER_"))]:
-        if value := variable(name):
-            os.environ[name] = value
-        else:
+        if not (value := variable(name)):
             os.environ.pop(name, None)
+        elif value != os.environ.get(name):  # A write would replace the value that a running streamer reads.
+            os.environ[name] = value
     # A Service named "vllm" makes Kubernetes inject this, and vLLM then fails to parse it.
     if "://" in os.environ.get("VLLM_PORT", ""):
         del os.environ["VLLM_PORT"]

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import subprocess
 import sys
 
 import pytest
@@ -10,9 +11,11 @@ import torch
 from safetensors.torch import save
 
 from modelstage import stage
+from modelstage.stores.s3.profile import Profile
 from modelstage.system.sizes import KIB, MIB
 from modelstage_vllm.streaming.settings import StreamSettings
 from modelstage_vllm.streaming.stream import stream_model
+from modelstage_vllm.streaming.variables import native_variables
 from testbed import faults
 from testbed.checkpoints import checkpoint, hash_tensors, small_files, tensor_hashes, write_files
 from testbed.process import ROOT, Process, wait_until
@@ -60,6 +63,13 @@ def test_the_rest_of_the_process_keeps_its_environment_during_a_stream(model, mo
         assert dict(os.environ) == before
 
 
+def test_looking_up_credentials_leaves_the_streamer_its_variables(setenv):
+    setenv({"AWS_ENDPOINT_URL": "http://127.0.0.1:1"})
+    with native_variables({"AWS_ENDPOINT_URL": "http://127.0.0.1:2"}):
+        Profile()
+        assert subprocess.check_output(["printenv", "AWS_ENDPOINT_URL"]) == b"http://127.0.0.1:2\n"
+
+
 def test_a_credential_helper_that_runs_during_a_read_can_use_the_certificates(
     minio, model, relay, home, setenv, monkeypatch, tmp_path
 ):
@@ -82,6 +92,7 @@ def test_a_credential_helper_that_runs_during_a_read_can_use_the_certificates(
     staged = stage(model.uri, tmp_path / "tls")
     for name in minio.credentials.env:
         monkeypatch.delenv(name, raising=False)
+    setenv({"RUNAI_STREAMER_S3_REQUEST_TIMEOUT_MS": 60_000})  # So that the streamer outlasts the helper.
     relay.inject(faults.call(rotate_during_the_read), when=faults.from_streamer, times=1)
     assert hash_tensors(stream_model(staged, StreamSettings(timeout=8))) == tensor_hashes(model.files)
 
