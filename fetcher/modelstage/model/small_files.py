@@ -74,9 +74,14 @@ def check_small_files(plan: Plan, read: Read) -> list[str]:
 
     needed = vllm_files.files_read(plan, load)
     entry_points = code_for("")
+    code = text_files.with_imports(code_for("AutoTokenizer"), plan.files, content)
     if plan.kind != "adapter":
         opened = code_for("AutoTokenizer" if plan.kind == "tokenizer" else _NOT_A_MODEL)
         needed |= text_files.with_imports(opened, plan.files, content)
+        if "tokenizer.json" not in plan.files:
+            needed |= {
+                p for p in text_files.files_quoted(code, plan.files, content) if not p.endswith(".json")
+            }
     budget = budget_after(plan)
     warnings = []
     for path, stored in plan.files.items():
@@ -84,6 +89,10 @@ def check_small_files(plan: Plan, read: Read) -> list[str]:
         if path.endswith(".safetensors"):
             _check_weights(path, stored.size, header_length(start, stored.size, path), read, budget)
             continue
+        if path in needed and text_files.mark_becomes_text(start, path):
+            warnings.append(
+                f"{path} begins with a byte order mark, which vLLM takes for text. Save it without."
+            )
         try:
             _check_text(content(path), path, stored.size, entry_point=path in entry_points)
         except ModelstageError as error:
@@ -103,7 +112,6 @@ def check_small_files(plan: Plan, read: Read) -> list[str]:
     filled = {path for path, stored in plan.files.items() if stored.size}
     warnings += [f"{path} is empty." for path in sorted(needed - filled) if text_files.is_text(path)]
     tokenizer_class = (load("tokenizer_config.json") or {}).get("tokenizer_class")
-    code = text_files.with_imports(code_for("AutoTokenizer"), plan.files, content)
     if plan.kind != "adapter" and not text_files.has_vocabulary(filled, tokenizer_class, code, content):
         warnings.append(_NO_TOKENIZER)
     return warnings

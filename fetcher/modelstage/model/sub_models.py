@@ -22,12 +22,15 @@ _OPENED_BY_VLLM = re.compile(r"((audio|speech)_tokenizer|whisper-large-v3|transf
 _DRAFT = r"draft|eagle|medusa|mtp|dflash|dspark|dfly|speculat"
 _PART = re.compile(
     rf"{_DRAFT}|tokenizer|encoder|decoder|codec|vocoder|vae|projector|tower|vision|visual|audio|speech"
-    r"|(^|/)\d+_[a-z]",
+    r"|(^|/)\d{1,2}_[a-z]",
     re.IGNORECASE,
 )
-_SETTINGS = re.compile(
-    r"(?!tokenizer_|generation_)[^/]*config[^/]*\.json|(modules|params)\.json|[^/]+\.ya?ml"
-)
+_SETTINGS = re.compile(r"(?!tokenizer_|generation_)[^/]*config[^/]*\.json|(modules|params)\.json")
+_CODE = (
+    ".py",
+    ".yaml",
+    ".yml",
+)  # Only remote code reads YAML. Other YAML is a trainer's, and names its output.
 _NO_PATH = re.compile(rb'"\w{0,64}(type|method|format)"\s{0,9}:\s{0,9}"[\w.-]{0,64}"')
 _BETWEEN_NAMES = re.compile(rb"""["'/\r\n]|: """)
 
@@ -64,10 +67,9 @@ def find_sub_models(listing: Listing, layout: Layout) -> list[SubModel]:
         if not (weights := _weights(files)):
             continue
         copy = layout.kind == "adapter" or weights.items() <= own
-        trained = "trainer_state.json" in files
-        alone = "adapter_config.json" not in files and (
-            has_tokenizer(files) or bool(_STANDS_ALONE & {*files})
-        )
+        adapter = "adapter_config.json" in files  # It may be there to be served with the model.
+        trained = "trainer_state.json" in files and (not adapter or "checkpoint" in folder.lower())
+        alone = not adapter and (has_tokenizer(files) or bool(_STANDS_ALONE & {*files}))
         opened = layout.kind != "adapter" and _OPENED_BY_VLLM.match(f"{folder}/")
         if not opened and (copy or not _PART.search(folder)):
             found.append(SubModel(f"{folder}/", copy or trained, alone, files.get("config.json")))
@@ -84,7 +86,7 @@ def is_another_model(sub: SubModel, config: bytes, main_config: bytes) -> bool:
 
 
 def files_that_name_parts(paths: Iterable[str], *, code: bool) -> list[str]:
-    return [p for p in paths if "/" not in p and (p.endswith(".py") if code else _SETTINGS.fullmatch(p))]
+    return [p for p in paths if "/" not in p and (p.endswith(_CODE) if code else _SETTINGS.fullmatch(p))]
 
 
 def named_folders(folders: Iterable[str], texts: Mapping[str, bytes]) -> set[str]:

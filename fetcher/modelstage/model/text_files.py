@@ -1,6 +1,7 @@
 """The files other than JSON that vLLM opens: templates, vocabularies and remote code."""
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Callable, Collection
 
 from modelstage.model import contents
@@ -12,6 +13,10 @@ _SENTENCEPIECE = re.compile(r"[^/]+\.(model(\.v\w+)?|spm)")  # Or tiktoken's tex
 _VOCABULARY = re.compile(
     r"tokenizer(\.[^/]+)?\.jsonl?|[^/]*tekken[^/]*\.json|[^/]*vocab[^/]*\.(json|txt)"
     r"|[^/]+\.(model(\.v\w+)?|spm|tiktoken|tokenizer)"
+)
+_STANDARD_VOCABULARY = re.compile(
+    r"(merges|dict|vocab)\.txt|bpe\.codes|(source|target)\.spm|[^/]+\.tiktoken"
+    r"|(tokenizer|spiece|spm|tiktoken|sentencepiece(\.bpe)?)\.model(\.v\w+)?"
 )
 _WITHOUT_VOCABULARY = re.compile(r"(ByT5|Canine|Perceiver|Dia|Myt5)Tokenizer", re.IGNORECASE)
 _CODE = re.compile(r"[^/]+\.py")
@@ -28,19 +33,26 @@ def is_template(path: str) -> bool:
     return bool(_TEMPLATE.fullmatch(path))
 
 
-def is_vocabulary_part(path: str) -> bool:
-    return any(kind.fullmatch(path) for kind in (_WORD_LIST, _TIKTOKEN, _SENTENCEPIECE))
+def is_standard_vocabulary(path: str) -> bool:
+    """Under any other name, a file is opened only by remote code that quotes it."""
+    return bool(_STANDARD_VOCABULARY.fullmatch(path))
+
+
+def mark_becomes_text(start: bytes, path: str) -> bool:
+    """Whether the file loads, but with its byte order mark in each prompt or in the first token."""
+    return start.startswith(BOM_UTF8) and (is_template(path) or ("vocab" in path and path.endswith(".txt")))
 
 
 def fault_in(data: bytes, path: str, *, whole: bool, entry_point: bool) -> str | None:
     """Why transformers would fail on the file, or misread it. `entry_point` is code that a config names."""
-    # Base64 and Python's import pass over a byte order mark. In a template, it would begin every prompt.
+    # Base64 and Python's import pass over a byte order mark.
     if (
         _SENTENCEPIECE.fullmatch(path)
         or _TIKTOKEN.fullmatch(path)
         or (_CODE.fullmatch(path) and not entry_point)
+        or mark_becomes_text(data, path)
     ):
-        data = data.removeprefix(b"\xef\xbb\xbf")
+        data = data.removeprefix(BOM_UTF8)
     if is_text(path):
         if _WORD_LIST.fullmatch(path) and b"\r" in data and b"\n" not in data:
             return "its lines end in a carriage return alone"
@@ -63,6 +75,12 @@ def with_imports(modules: Collection[str], paths: Collection[str], read: Callabl
     return found
 
 
+def files_quoted(code: Collection[str], paths: Collection[str], read: Callable[[str], bytes]) -> set[str]:
+    """The data files that these modules name."""
+    named = (match[1].decode() for module in code for match in _QUOTED_NAME.finditer(read(module)))
+    return {name for name in named if name in paths and not name.endswith(("config.json", ".py"))}
+
+
 def has_vocabulary(
     paths: Collection[str], tokenizer_class: object, code: Collection[str], read: Callable[[str], bytes]
 ) -> bool:
@@ -70,8 +88,6 @@ def has_vocabulary(
     if any(map(_VOCABULARY.fullmatch, paths)) or _WITHOUT_VOCABULARY.match(str(tokenizer_class)):
         return True
     # Remote code chooses its file's name, or works on bytes and asks for no file.
-    named = (match[1].decode() for module in code for match in _QUOTED_NAME.finditer(read(module)))
     return bool(code) and (
-        any(name in paths and not name.endswith(("config.json", ".py")) for name in named)
-        or not any(b"vocab_file" in read(module) for module in code)
+        bool(files_quoted(code, paths, read)) or not any(b"vocab_file" in read(module) for module in code)
     )

@@ -47,6 +47,7 @@ def variants_by_tensors(
     for label, paths in shards.items():
         sound = [header for path in paths if isinstance(header := headers[path], Header)]
         shared = sum(name in names for header in sound for name in header.names)
-        if 2 * shared > len(names) or (_PRECISION.fullmatch(label) and (shared or len(sound) < len(paths))):
+        unfinished = len(sound) < len(paths) or 0 < sum(len(header.names) for header in sound) <= 2 * shared
+        if 2 * shared > len(names) or (_PRECISION.fullmatch(label) and unfinished):
             labels.add(label)
     return {path for label in labels for path in shards[label]} | {p for p in indexes if indexes[p] in labels}

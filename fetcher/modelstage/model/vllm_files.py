@@ -44,7 +44,7 @@ def files_read(plan: Plan, load: Callable[[str], Any]) -> set[str]:
             names += ["special_tokens_map", "added_tokens"]
         texts = set(filter(text_files.is_template, plan.files))
         if "tokenizer.json" not in plan.files:
-            texts.update(filter(text_files.is_vocabulary_part, plan.files))
+            texts.update(filter(text_files.is_standard_vocabulary, plan.files))
     if plan.kind == "tokenizer":
         return texts | {f"{name}.json" for name in names}
 
@@ -52,7 +52,7 @@ def files_read(plan: Plan, load: Callable[[str], Any]) -> set[str]:
     config = _object(load(f"{main}.json"))
     names += [main, "generation_config", "modules"]
     if config.get("quantization_config") is None:
-        names.append("hf_quant_config")
+        names += ["hf_quant_config", "quantize_config"]
     if config.keys() & _MULTIMODAL:
         names += _PROCESSOR
     return {

@@ -63,6 +63,8 @@ def test_a_file_of_other_tensors_is_no_variant_whatever_its_name(path):
 def test_what_may_be_a_part_is_never_dropped_in_silence():
     refusal("shard_corrupt", SINGLE | {"model.vision.safetensors": shard("xy")[:-1]})
     refusal("duplicate_tensor", SINGLE | {"model.mtp.safetensors": shard("axy")})
+    head = shard([next(iter(json.loads(SHARDED[INDEX])["weight_map"])), "x", "y"])
+    assert "model.fp8_mtp.safetensors" in decide(SHARDED | {"model.fp8_mtp.safetensors": head}).files
 
 
 def test_a_variant_can_be_chosen_or_brought_back():

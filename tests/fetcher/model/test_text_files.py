@@ -101,11 +101,15 @@ def _private_caches(tmp_path_factory):
 
 
 @pytest.mark.parametrize("path", OPENED)
-def test_a_file_is_refused_exactly_when_transformers_fails_on_it_or_misreads_it(tmp_path, path):
+def test_a_file_is_named_exactly_when_transformers_fails_on_it_or_misreads_it(tmp_path, path):
     cases = {form: OPENED[path] | {path: save(OPENED[path][path])} for form, save in SAVED_AS.items()}
     loaded = {form: as_loaded(files, tmp_path / str(n)) for n, (form, files) in enumerate(cases.items())}
     assert loaded["plain"]
     expected = {form: None if loaded[form] == loaded["plain"] else path for form in cases}
+    if loaded["bom"] not in (None, loaded["plain"]):  # It serves, so it must go on staging.
+        expected["bom"] = None
+        (warning,) = decide(cases["bom"]).warnings
+        assert warning.startswith(f"{path} begins with a byte order mark")
     assert {form: refused_path(files) for form, files in cases.items()} == expected
 
 
@@ -120,7 +124,7 @@ def test_a_binary_vocabulary_is_refused_only_if_it_was_compressed(tmp_path):
 
 @pytest.mark.parametrize(
     ("form", "cause"),
-    [("bom", "byte order mark"), ("utf-16", "UTF-16"), ("latin-1", "byte 19 "), ("gzip", "with gzip")],
+    [("utf-16", "UTF-16"), ("latin-1", "byte 19 "), ("gzip", "with gzip")],
 )
 def test_a_refusal_names_the_cause(form, cause):
     assert cause in refusal("text_unreadable", MODEL | {"chat_template.jinja": SAVED_AS[form](TEMPLATE)})
@@ -150,6 +154,14 @@ def test_an_unreadable_file_that_nothing_opens_is_only_a_warning(tmp_path, path)
     assert as_loaded(files, tmp_path)
     (warning,) = decide(files).warnings
     assert warning.startswith(f"{path} cannot be read")
+
+
+@pytest.mark.parametrize("path", ["vocab_zh.txt", "lid.model"])
+def test_a_vocabulary_of_another_name_matters_only_if_remote_code_quotes_it(tmp_path, path):
+    files = OPENED["merges.txt"] | {path: "词".encode("utf-16")}
+    assert as_loaded(files, tmp_path)
+    assert refused_path(files) is None
+    assert refused_path(files | REMOTE | {"helper.py": f"NAME = {path!r}".encode()}) == path
 
 
 @pytest.mark.parametrize(

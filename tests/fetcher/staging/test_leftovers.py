@@ -56,7 +56,9 @@ def test_a_tools_folder_cannot_fail_a_model(moto, uri, bucket, relay, dest):
         (MODEL, "bare", PART | {"config.json": MODEL["config.json"]}),
         (MODEL, "vision-run-2", MODEL),
         (MODEL, "pickled", small_files() | {"pytorch_model.bin": b"x"}),
-        (MODEL, "best", ADAPTER | {"trainer_state.json": b"{}"}),
+        (MODEL, "best-checkpoint", ADAPTER | {"trainer_state.json": b"{}"}),
+        (MODEL, "20240501_run", OTHER),
+        (MODEL | {"axolotl.yaml": b"resume_from_checkpoint: last-checkpoint"}, "last-checkpoint", MODEL),
         (MODEL | small_files(_name_or_path="out/best") | {"train.py": b"save('best')"}, "best", MODEL),
         (ADAPTER, "last-checkpoint", ADAPTER),
         (ADAPTER, "merged", NO_TOKENIZER),
@@ -81,7 +83,7 @@ def test_a_skipped_model_is_not_downloaded_and_needs_no_room(uri, bucket, relay,
         inside("never-seen-before", PART),
         inside("projector", {"model.safetensors": shard("a")}),
         inside("vision-lora", ADAPTER | small_files() | {"training_args.bin": b"x"}),
-        inside("sql", ADAPTER),
+        inside("sql", ADAPTER | {"trainer_state.json": b"{}"}),
         *(
             inside(name, OTHER)
             for name in ("audio_tokenizer", "whisper-large-v3", "transformer", "vision_encoder", "dspark")
@@ -91,12 +93,14 @@ def test_a_skipped_model_is_not_downloaded_and_needs_no_room(uri, bucket, relay,
         inside("é", OTHER) | small_files(text_model_id="é"),
         inside("teacher", OTHER) | {"modules.json": to_json([{"path": "teacher", "type": "Custom"}])},
         inside("lm", OTHER) | small_files(auto_map={"AutoModel": "m.M"}) | {"m.py": b"load(f'{root}/lm')"},
+        inside("qwen", OTHER) | small_files(auto_map={"AutoModel": "m.M"}) | {"m.yaml": b"llm: qwen"},
         inside("llm", OTHER) | small_files(padding=" " * (17 << 20), folder="llm"),
     ],
     ids=lambda files: next(iter(files)).partition("/")[0],
 )
 def test_a_part_of_the_model_is_staged(staged_from, needed):
-    assert staged_from(MODEL | needed) == (MODEL | needed).keys() - {"vision-lora/training_args.bin"}
+    training_state = {"vision-lora/training_args.bin", "sql/trainer_state.json"}
+    assert staged_from(MODEL | needed) == (MODEL | needed).keys() - training_state
 
 
 @pytest.mark.parametrize("folder", ["weights", ".weights"])
