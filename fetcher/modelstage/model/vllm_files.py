@@ -52,7 +52,7 @@ def files_read(plan: Plan, load: Callable[[str], Any]) -> set[str]:
     config = _object(load(f"{main}.json"))
     names += [main, "generation_config", "modules"]
     if config.get("quantization_config") is None:
-        names += ["hf_quant_config", "quantize_config"]
+        names.append("hf_quant_config")
     if config.keys() & _MULTIMODAL:
         names += _PROCESSOR
     return {

@@ -135,7 +135,6 @@ MISTRAL = {"consolidated.safetensors": shard(["tok_embeddings.weight"])}
     [
         ("preprocessor_config.json", edited("config.json", vision_config={}), {}),
         ("hf_quant_config.json", {}, edited("config.json", quantization_config={"quant_method": "fp8"})),
-        ("quantize_config.json", {}, edited("config.json", quantization_config={"quant_method": "gptq"})),
         ("params.json", MISTRAL, {}),
         ("tekken.json", MISTRAL, {}),
         ("tokenizer.json", {}, MISTRAL),

@@ -15,7 +15,8 @@ BIG = "big.tiktoken"
 
 @pytest.fixture
 def files():
-    return checkpoint() | {BIG: bytes(range(256)) * 800}
+    # Text, since a binary file costs one more request, for its Content-Encoding.
+    return checkpoint() | {BIG: b"".join(b"dG9rZW4= %06d\n" % rank for rank in range(12_800))}
 
 
 @pytest.mark.parametrize(
