@@ -78,15 +78,16 @@ async def list_tree(
 
 
 async def _with_hidden_folders(store: Store, prefix: str, selection: Selection, listing: Listing) -> Listing:
-    """An index may point into one, and the first release's revisions count them. They fail no model."""
+    """An index may point into one, and the first release's revisions count them. Only an outage fails."""
     skips_folder = functools.partial(selection.skips_folder, hidden=False)
     roots = [folder for folder in listing.skipped_folders if not skips_folder(folder)]
-    with contextlib.suppress(ModelstageError):
+    try:
         more = await list_tree(store, prefix, skips_folder, roots=roots)
-        return Listing(
-            listing.objects | more.objects, listing.folders | more.folders, listing.skipped_folders
-        )
-    return listing
+    except ModelstageError as error:
+        if error.reason.transient:
+            raise
+        return listing
+    return Listing(listing.objects | more.objects, listing.folders | more.folders, listing.skipped_folders)
 
 
 def _holds_files(page: Page) -> bool:

@@ -19,11 +19,13 @@ from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.stores.interface import Store
 from modelstage.stores.retry import call_with_deadline, note_retry
+from modelstage.system.descriptors import free_descriptors
 from modelstage.system.files import add_permissions
 from modelstage.system.tasks import gather_or_cancel, in_thread
 
 _ATTEMPTS = 3  # A bucket that changes under each of these is being uploaded to.
 _OPEN_FILES = 32
+_DESCRIPTORS_PER_FILE = 8  # Itself and its connection. The rest are for sources that are staged beside it.
 
 
 async def stage_model(request: StageRequest, dest: Path, progress: Progress) -> StagedModel:
@@ -64,7 +66,7 @@ async def _stage(
     incoming = {path: destination.scratch / str(number) for number, path in enumerate(wanted)}
     if wanted:
         destination.reserve(sum(len(in_hand[p]) if p in in_hand else s.size for p, s in wanted.items()))
-    slots = asyncio.Semaphore(_OPEN_FILES)
+    slots = asyncio.Semaphore(max(1, min(_OPEN_FILES, free_descriptors() // _DESCRIPTORS_PER_FILE)))
 
     async def receive(path: str) -> None:
         async with slots:

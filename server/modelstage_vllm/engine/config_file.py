@@ -7,15 +7,18 @@ from typing import Any
 from modelstage.errors import ModelstageError, Reason
 
 
-def config_arguments(arguments: list[str]) -> list[str]:
-    """What vLLM puts before the command line. It reads no file for --config=FILE or an abbreviation."""
+def read_config(arguments: list[str]) -> tuple[list[str], dict[str, bool]]:
+    """What vLLM puts before the command line, and the file's switches.
+
+    vLLM reads no file for --config=FILE or an abbreviation.
+    """
     if "--config" not in arguments:
-        return []
+        return [], {}
     if arguments.count("--config") > 1 or arguments[-1] == "--config":
         raise ModelstageError(Reason.BAD_SETTING, "vLLM takes one file with --config.", "Give exactly one.")
     path = arguments[arguments.index("--config") + 1]
-    result = []
-    for key, value in _read(path).items():
+    result, config = [], _read(path)
+    for key, value in config.items():
         try:
             # vLLM drops false too: the parser that reads the file knows none of serve's --no- flags.
             if value is not False and value != []:
@@ -23,7 +26,7 @@ def config_arguments(arguments: list[str]) -> list[str]:
         except (TypeError, ValueError, RecursionError):
             cause = f"YAML takes something in {key} for a date or another type that vLLM cannot pass on"
             raise _unreadable(path, cause, "Put it in quotes.") from None
-    return result
+    return result, {str(key).replace("_", "-"): on for key, on in config.items() if isinstance(on, bool)}
 
 
 def _values(value: object) -> list[str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage_vllm.engine.config_file import config_arguments
+from modelstage_vllm.engine.config_file import read_config
 from modelstage_vllm.engine.flag_names import NAMES
 from modelstage_vllm.engine.setup import expected_local_ranks
 
@@ -47,7 +47,8 @@ class Flags:
 
     def __init__(self, arguments: list[str]) -> None:
         self._typed = _split(arguments)
-        self._config = _split(config_arguments(arguments))
+        from_file, self._switches = read_config(arguments)
+        self._config = _split(from_file)
 
     @property
     def arguments(self) -> list[str]:
@@ -61,6 +62,11 @@ class Flags:
             result.pop(f"no-{flag.name}", None)
             result[f"{flag.name}.{flag.keys}" if flag.keys else flag.name] = flag.values
         return result
+
+    def switches_in_file(self) -> dict[str, bool]:
+        """Those of --config that are not typed too."""
+        typed = {flag.name for flag in self._typed}
+        return {name: on for name, on in self._switches.items() if name not in typed}
 
     def values(self, name: str) -> list[str] | None:
         return self.settings().get(name)

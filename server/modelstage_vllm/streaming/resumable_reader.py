@@ -65,12 +65,7 @@ class ResumableReader:
             self._tuning = for_collective(self._tuning, host, ranks, largest=largest, total=total)
         self._outstanding = self._tuning.ring_bytes(largest, total)
         self._stalls = StallDetector(
-            self._store,
-            self._versions,
-            settings.timeout,
-            self._progress,
-            outstanding=self._outstanding,
-            request=self._tuning.request_bytes,
+            self._store, self._versions, settings.timeout, self._progress, outstanding=self._outstanding
         )
         pieces = pieces_in(None if settings.distributed else settings.buffer_dir)
         self._spans = [

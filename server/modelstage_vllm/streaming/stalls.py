@@ -14,14 +14,14 @@ from modelstage_vllm.streaming.versions import VersionCheck
 
 MIN_RATE = 1e6
 """Bytes a second. Where traffic cannot be seen, a wait may last the timeout plus its bytes at this rate."""
-_MIN_TRAFFIC = 1e5  # Bytes a second. Less is a trickle.
+_SLOW_TRAFFIC, _NO_TRAFFIC = 1e5, 1e4  # Bytes a second. Between them, the deadline of MIN_RATE holds.
 _SURE_RETRIES = 2  # On a slow link, one attempt alone can outlast the timeout.
 
 
 class StallDetector:
     """Watches one wait for bytes at a time, over as many attempts as it takes.
 
-    `outstanding` is the most that the streamer asks for ahead, and `request` the size of its requests.
+    `outstanding` is the most that the streamer asks for ahead.
     """
 
     def __init__(
@@ -32,14 +32,12 @@ class StallDetector:
         progress: Progress,
         *,
         outstanding: int,
-        request: int,
     ) -> None:
         self._store = store
         self._versions = versions
         self._timeout = timeout
         self._window = stall_window(timeout)
         self._outstanding = outstanding
-        self._request = request
         self._outage = RetryBudget(timeout, progress)  # Since the store last answered.
         self._attempts = RetryBudget(timeout, progress)
         self.restart_clock()
@@ -56,6 +54,7 @@ class StallDetector:
         self._probe: Future[float] | None = None
         self._store_failure: ModelstageError | None = None
         self._traffic: Traffic | None = None
+        self._judged_at, self._judged_bytes, self._probed_bytes = self._began, 0, 0
         self._had_outage = False
 
     def watch(self, stored: StoredObject, *, by_traffic: bool) -> None:
@@ -74,11 +73,11 @@ class StallDetector:
         if waited < self._window:  # A stream that flows never pays for what follows.
             return
         if by_traffic and (self._traffic is None or not self._traffic.measurable):
-            self._traffic = Traffic()
+            self._traffic = Traffic(quiet=self._window / 2)
+            self._judged_at, self._judged_bytes, self._probed_bytes = now, 0, 0
+        stalled = waited > self._timeout + self._outstanding / MIN_RATE
         if self._traffic and self._traffic.measurable:
-            stalled = self._traffic_has_stopped(self._traffic)
-        else:
-            stalled = waited > self._timeout + self._outstanding / MIN_RATE
+            stalled = self._traffic_has_stopped(self._traffic, _SLOW_TRAFFIC if stalled else _NO_TRAFFIC)
         if stalled:
             raise self._store_failure or ModelstageError(
                 Reason.STORE_STALLED,
@@ -118,6 +117,10 @@ class StallDetector:
         return self._unexplained(stored, message)
 
     def _take_answer(self, probe: Future[float]) -> None:
+        if self._traffic:  # A store may throttle the probes and still serve the stream.
+            before, self._probed_bytes = self._probed_bytes, self._traffic.received()
+            if self._probed_bytes - before >= self._window * _SLOW_TRAFFIC:
+                self._outage.renew()
         try:
             probe.result()
         except ModelstageError as error:
@@ -130,14 +133,14 @@ class StallDetector:
             self._had_outage, self._traffic = True, None
         self._store_failure = None
 
-    def _traffic_has_stopped(self, traffic: Traffic) -> bool:
+    def _traffic_has_stopped(self, traffic: Traffic, least_rate: float) -> bool:
         traffic.sample()
-        seconds = time.monotonic() - traffic.began
+        seconds = time.monotonic() - self._judged_at
         if seconds < self._timeout + self._window:
             return False
-        self._traffic = Traffic()
-        # A read that hangs midway is made again on a new connection, and brings the same bytes once more.
-        return traffic.received() < seconds * _MIN_TRAFFIC + traffic.reconnections * self._request / 2
+        self._judged_at += seconds
+        before, self._judged_bytes = self._judged_bytes, traffic.received()
+        return self._judged_bytes - before < seconds * least_rate or traffic.only_starts_over()
 
     def _unexplained(self, stored: StoredObject, message: str) -> ModelstageError:
         return ModelstageError(

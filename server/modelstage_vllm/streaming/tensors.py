@@ -10,11 +10,13 @@ from runai_model_streamer.safetensors_streamer.safetensors_pytorch import safete
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.model.headers import Tensor
+from modelstage.system.sizes import MIB
 from modelstage_vllm.streaming.spans import Span
 
 _PACKED = "F4"  # torch holds these in pairs along the last axis.
 _DEVICE_ALIGNMENT = 256  # What kernels may expect of a tensor that a model keeps.
-_COPIED_SHARE = 1 / 32  # Of the stream's bytes, at most. More would slow a fast link.
+# The most of the stream's bytes to copy, in any tensors and in small ones. More would slow a fast link.
+_COPIED_SHARE, _SMALL_SHARE, _SMALL = 1 / 32, 1 / 4, MIB
 
 
 def check_layouts(tensors: list[Tensor]) -> None:
@@ -35,7 +37,11 @@ def copy_limit(spans: list[Span]) -> int:
     """
     sizes = sorted(tensor.size for span in spans for tensor in span.tensors)
     totals = list(itertools.accumulate(sizes))
-    return sizes[bisect.bisect(totals, totals[-1] * _COPIED_SHARE, hi=len(sizes) - 1)]
+
+    def first_past(share: float) -> int:
+        return sizes[bisect.bisect(totals, totals[-1] * share, hi=len(sizes) - 1)]
+
+    return max(first_past(_COPIED_SHARE), min(_SMALL, first_past(_SMALL_SHARE)))
 
 
 def tensors_in(span: Span, data: Any, copy_below: int = 0) -> Iterator[tuple[str, Any]]:

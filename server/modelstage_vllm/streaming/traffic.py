@@ -1,39 +1,68 @@
 """What the kernel sees of the streamer's reads. The streamer itself reports only whole ranges."""
 
 import contextlib
+import ctypes
 import os
+import socket
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 _NETWORK_THREAD = b"AwsEventLoop"  # How the AWS SDK names the threads that read its connections.
+_LIVE_RATE = 4096  # Bytes a second on one connection. Twice the rate at which the streamer drops it.
+_BYTES_RECEIVED = 16  # The place of tcpi_bytes_received in Linux's struct tcp_info, in 64-bit words.
+_libc = ctypes.CDLL(None)
+
+
+@dataclass
+class _Connection:
+    """Its count of bytes when it was first seen, when it was last alive, and now."""
+
+    first: int
+    alive: int
+    latest: int
+    alive_at: float
 
 
 class Traffic:
-    """Counts from the moment that it is made."""
+    """Counts from the moment that it is made. A connection hangs if it is quiet for `quiet` seconds."""
 
-    def __init__(self) -> None:
-        self.began = time.monotonic()
+    def __init__(self, quiet: float) -> None:
+        self._quiet = quiet
         self._read = _bytes_read_by_thread()
-        self._sockets = _sockets()
-        self._opened = self._closed = 0
+        now = time.monotonic()
+        self._open = {name: _Connection(n, n, n, now) for name, n in _bytes_by_connection().items()}
+        self._most_in_use = self._hung = self._lost = 0
 
     @property
     def measurable(self) -> bool:
         """Some sandboxes keep no such counts."""
         return any(self._read.values())
 
-    def sample(self) -> None:
-        """Call often: a connection is noticed only if it is open during a call."""
-        before, self._sockets = self._sockets, _sockets()
-        self._opened += len(self._sockets - before)
-        self._closed += len(before - self._sockets)
-
-    @property
-    def reconnections(self) -> int:
-        return min(self._opened, self._closed)
-
     def received(self) -> int:
         return sum(count - self._read.get(thread, 0) for thread, count in _bytes_read_by_thread().items())
+
+    def sample(self) -> None:
+        """Call often: a connection is noticed only if it is open during a call."""
+        now, counts = time.monotonic(), _bytes_by_connection()
+        for name in self._open.keys() - counts.keys():
+            closed = self._open.pop(name)
+            if closed.latest > closed.first and now - closed.alive_at > self._quiet:
+                self._hung += 1
+                self._lost += closed.latest - closed.first
+        for name, count in counts.items():
+            connection = self._open.setdefault(name, _Connection(0, 0, 0, now))
+            connection.latest = count
+            if count - connection.alive >= _LIVE_RATE * self._quiet:
+                connection.alive, connection.alive_at = count, now
+        self._most_in_use = max(self._most_in_use, sum(c.latest > c.first for c in self._open.values()))
+
+    def only_starts_over(self) -> bool:
+        """A read that hangs midway is made again on a new connection, and brings the same bytes once more.
+
+        A connection that is closed when idle looks the same, but that happens to each only once.
+        """
+        return self._hung > 2 * self._most_in_use and self._lost > self.received() / 2
 
 
 def _bytes_read_by_thread() -> dict[str, int]:
@@ -47,10 +76,16 @@ def _bytes_read_by_thread() -> dict[str, int]:
     return counts
 
 
-def _sockets() -> set[str]:
-    targets = set()
+def _bytes_by_connection() -> dict[str, int]:
+    """Asked through libc, since a socket object would take over a descriptor that is not ours."""
+    counts = {}
     with contextlib.suppress(OSError):
         for descriptor in os.listdir("/proc/self/fd"):
-            with contextlib.suppress(OSError):  # It may have been closed.
-                targets.add(os.readlink(f"/proc/self/fd/{descriptor}"))
-    return {target for target in targets if target.startswith("socket:")}
+            info = (ctypes.c_uint64 * (_BYTES_RECEIVED + 1))()
+            size = ctypes.c_uint32(ctypes.sizeof(info))
+            if not _libc.getsockopt(
+                int(descriptor), socket.SOL_TCP, socket.TCP_INFO, info, ctypes.byref(size)
+            ):
+                with contextlib.suppress(OSError):  # It may have been closed.
+                    counts[os.readlink(f"/proc/self/fd/{descriptor}")] = info[_BYTES_RECEIVED]
+    return counts

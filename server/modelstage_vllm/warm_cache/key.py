@@ -44,7 +44,9 @@ def gather_facts(staged: StagedModel, flags: Flags) -> Facts:
     facts |= {
         path: file.sha256[:16] for path, file in staged.manifest.files.items() if _CONFIGS.fullmatch(path)
     }
-    for name, values in flags.settings().items():
+    # Format 1 counts the file's switches by their text, also those that are off.
+    switches = {name: [str(on)] for name, on in flags.switches_in_file().items()}
+    for name, values in (flags.settings() | switches).items():
         if not _IDLE_FLAGS.fullmatch(name):
             facts[f"--{name}"] = _digest(values)[:16]
     for name, value in os.environ.items():

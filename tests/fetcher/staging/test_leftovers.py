@@ -168,3 +168,9 @@ def test_a_released_revision_holds_although_more_is_skipped(uri, bucket, dest, r
     bucket.put("pinned/notes.txt", b"new")
     with pytest.raises(ModelstageError, match=r"^revision_mismatch"):
         stage(source, dest, expect_revision=revision)
+
+
+def test_an_outage_that_hides_a_hidden_folder_is_no_mismatch(uri, bucket, relay, refused):
+    revision, model, extra = RELEASED[1]
+    relay.inject(faults.error(503), when=lambda request: "_____temp" in str(request.query))
+    refused("store_unavailable", bucket.upload(model | extra, "pinned"), expect_revision=revision, timeout=1)

@@ -31,7 +31,7 @@ runpy.run_module("tests.server.streaming.load", run_name="__main__")
 """
 
 
-@pytest.mark.parametrize("kept_bytes", [4 * KIB, 100 * KIB])
+@pytest.mark.parametrize("kept_bytes", [4 * KIB, 100 * KIB, 900 * KIB])
 def test_a_small_tensor_that_is_kept_holds_no_memory_but_its_own(kept_bytes, tmp_path):
     tensors = {
         f"{layer}.{name}": torch.zeros(size, dtype=torch.uint8)

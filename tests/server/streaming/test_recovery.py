@@ -2,6 +2,8 @@
 
 import itertools
 import random
+import socket
+import threading
 import time
 
 import pytest
@@ -82,6 +84,49 @@ def test_a_link_below_a_megabyte_a_second_is_no_stall(staged, relay):
 
 
 @pytest.mark.slow
+def test_a_store_that_closes_each_connection_is_no_stall(staged, relay):
+    files = checkpoint(shards=1, tensors_per_shard=1, tensor_bytes=224 * MIB)
+    model = staged(files)
+    relay.link = Link(6e6)
+    relay.inject(faults.response_headers({"Connection": "close"}))
+    assert load(model, 6) == tensor_hashes(files)
+
+
+@pytest.mark.slow
+def test_one_slow_connection_is_no_stall(staged, relay):
+    files = checkpoint(shards=1, tensors_per_shard=6, tensor_bytes=8 * MIB)
+    model = staged(files)
+    rule = relay.inject(faults.trickle(60e3, after=8 * MIB - 512 * KIB), when=faults.from_streamer, times=1)
+    assert load(model, 2) == tensor_hashes(files)
+    assert time.monotonic() - rule.first_hit > 3 * 2
+
+
+def test_neither_other_connections_nor_throttled_probes_end_a_slow_load(staged, relay):
+    files = checkpoint(shards=1, tensors_per_shard=1, tensor_bytes=16 * MIB)
+    model, done = staged(files), threading.Event()
+    relay.link = Link(3e6)
+
+    def probes_during_the_read(request):
+        return not faults.from_streamer(request) and 0 < relay.bytes_sent() // MIB < 15
+
+    def connect_often():
+        while not done.is_set():
+            with (
+                socket.create_server(("127.0.0.1", 0)) as server,
+                socket.create_connection(server.getsockname()),
+            ):
+                done.wait(0.3)
+
+    rule = relay.inject(faults.error(503), when=probes_during_the_read)
+    threading.Thread(target=connect_often).start()
+    try:
+        assert load(model, 2) == tensor_hashes(files)
+    finally:
+        done.set()
+    assert rule.hits >= 2
+
+
+@pytest.mark.slow
 def test_a_tensor_of_which_no_attempt_gets_every_part_still_arrives(staged, relay, setenv):
     files = checkpoint(shards=1, tensors_per_shard=1, tensor_bytes=40 * MIB)
     model, count = staged(files), itertools.count(1)
@@ -115,10 +160,18 @@ def test_a_shard_that_goes_missing_ahead_of_the_stream_is_named(staged, relay, b
     assert caught.value.reason is Reason.SOURCE_CHANGED
 
 
-@pytest.mark.parametrize("good_bytes", [0, pytest.param(512 * KIB, marks=pytest.mark.slow)])
-def test_large_reads_that_hang_are_named_within_a_few_timeouts(good_bytes, staged, relay):
+@pytest.mark.parametrize(
+    "fault",
+    [
+        pytest.param(faults.stall(), id="at once"),
+        pytest.param(faults.stall(512 * KIB), id="early", marks=pytest.mark.slow),
+        pytest.param(faults.stall(7 * MIB), id="late", marks=pytest.mark.slow),
+        pytest.param(faults.trickle(after=512 * KIB), id="trickle", marks=pytest.mark.slow),
+    ],
+)
+def test_large_reads_that_hang_are_named_within_a_few_timeouts(fault, staged, relay):
     model = staged(checkpoint(shards=1, tensors_per_shard=1, tensor_bytes=96 * MIB))
-    rule = relay.inject(faults.stall(good_bytes), when=lambda r: r.range[1] - r.range[0] > MIB)
+    rule = relay.inject(fault, when=lambda r: r.range[1] - r.range[0] > MIB)
     with start_load(model.path, relay.env, timeout=2) as process:
         result = process.wait(90)
     assert (result.code, result.reason) == (5, "store_stalled"), result

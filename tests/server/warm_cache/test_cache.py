@@ -260,6 +260,21 @@ def test_a_cache_volume_that_hangs_costs_only_the_cache(tmp_path, monkeypatch, c
     assert not (tmp_path / "shared").exists()
 
 
+def test_switches_in_a_config_file_count_as_format_1_has_them(replica, tmp_path):
+    (config := tmp_path / "c.yaml").write_text(
+        "enable_lora: true\nenforce-eager: false\nenable-sleep-mode: true"
+    )
+    replica(str(tmp_path / "shared"), "--config", str(config), "--enable-sleep-mode").serve()
+    (entry,) = (tmp_path / "shared").glob("*.json")
+    facts = json.loads(entry.read_text())["facts"]
+    for flag, text in [
+        ("--enable-lora", b'["True"]'),
+        ("--enforce-eager", b'["False"]'),
+        ("--enable-sleep-mode", b"[]"),
+    ]:
+        assert facts[flag] == hashlib.sha256(text).hexdigest()[:16]
+
+
 def test_format_1_is_still_read(replica, tmp_path, capsys):
     """Written by hand from docs/cold-start.md, not by the code under test."""
     shared = tmp_path / "shared"

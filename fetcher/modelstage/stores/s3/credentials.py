@@ -10,7 +10,7 @@ from typing import Any
 
 import botocore.session
 from botocore.config import Config
-from botocore.credentials import ProcessProvider
+from botocore.credentials import ProcessProvider, ProfileProviderBuilder
 from botocore.exceptions import (
     BotoCoreError,
     ClientError,
@@ -45,6 +45,14 @@ class Credentials:
     origin: str
 
 
+class _Profiles(ProfileProviderBuilder):  # type: ignore[misc]
+    """Left to itself, a helper would inherit the variables of a streamer that is running."""
+
+    def _create_process_provider(self, profile_name: str) -> Any:
+        popen = functools.partial(subprocess.Popen, env=os.environ)
+        return ProcessProvider(profile_name, lambda: self._session.full_config, popen)
+
+
 class _Session(botocore.session.Session):  # type: ignore[misc]
     """Keeps the S3 endpoint away from STS, to which AWS_ENDPOINT_URL would also apply."""
 
@@ -53,10 +61,11 @@ class _Session(botocore.session.Session):  # type: ignore[misc]
         self._connection = connection
         self._cleanup = cleanup
         super().__init__()
-        # Left to itself, a helper would inherit the variables of a streamer that is running.
-        popen = functools.partial(subprocess.Popen, env=os.environ)
-        helper = ProcessProvider(self.profile or "default", lambda: self.full_config, popen)
-        self.get_component("credential_provider").insert_before(helper.METHOD, helper)
+        chain, profiles = self.get_component("credential_provider"), _Profiles(self)
+        chain.insert_before(
+            ProcessProvider.METHOD, profiles._create_process_provider(self.profile or "default")
+        )
+        chain.get_provider("assume-role")._profile_provider_builder = profiles  # For its source_profile.
 
     def create_client(self, service_name: str, **arguments: Any) -> Any:
         ours = Config(

@@ -62,6 +62,16 @@ class ErrorResponse(Exception):
         return html.unescape(match[1]) if match else ""
 
     @property
+    def busy(self) -> bool:
+        """Whether the same request may succeed later."""
+        status = self.status
+        return (
+            (status >= 500 and status != 501)
+            or status in (408, 429)
+            or bool(_BUSY.search(self.field("Code")))
+        )
+
+    @property
     def region(self) -> str | None:
         """The region that the store says the bucket is in."""
         expected = re.search(r"expecting '([^']+)'", self.field("Message"))
@@ -94,7 +104,7 @@ def _classify(response: ErrorResponse, code: str, text: str, connection: Connect
             "Check the access key, the secret and the session token, "
             "and that no proxy rewrites the host or the path."
         )
-    if (status >= 500 and status != 501) or status in (408, 429) or _BUSY.search(code):
+    if response.busy:
         limits = "KMS's request quota" if code.startswith("KMS") else "the store's health and rate limits"
         return Reason.STORE_UNAVAILABLE, f"Check {limits}, or raise --timeout."
     for sign, remedy in _OBSTACLES.items():

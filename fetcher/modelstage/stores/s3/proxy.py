@@ -11,6 +11,7 @@ from botocore.utils import is_s3express_bucket
 from modelstage.errors import ModelstageError, Reason
 from modelstage.stores.connection import Connection
 from modelstage.stores.s3.hosts import bucket_urls, is_address
+from modelstage.system.environment import variable
 
 
 def client_proxies(connection: Connection, bucket: str) -> dict[str, str]:
@@ -28,19 +29,25 @@ def client_proxies(connection: Connection, bucket: str) -> dict[str, str]:
 
 def streamer_proxy_variables(connection: Connection, bucket: str) -> dict[str, str]:
     """Adds the hosts by their bare names, which the streamer understands, and keeps the rest for others."""
-    hosts, listed = exempt_hosts(connection, bucket), getproxies().get("no", "")
+    hosts, listed = exempt_hosts(connection, bucket), _no_proxy()
     if not hosts or listed == "*":
         return {}
     return dict.fromkeys(["no_proxy", "NO_PROXY"], ",".join([*hosts, listed]))
 
 
 def exempt_hosts(connection: Connection, bucket: str) -> list[str]:
-    """All of the bucket's hosts, if NO_PROXY covers any."""
-    entries = getproxies().get("no", "").lower().replace(",", " ").split()
+    """All of the bucket's hosts, if NO_PROXY covers any, or an empty variable switches the proxy off."""
+    entries = _no_proxy().lower().replace(",", " ").split()
     urls = [urlsplit(url) for url in bucket_urls(connection, bucket)]
     places = {(url.hostname or "", url.port or (443 if connection.tls else 80)) for url in urls}
     exempt = any(_covers(entry, *place) for entry in entries for place in places)
-    return sorted(host for host, _ in places) if exempt else []
+    scheme = urlsplit(connection.url).scheme
+    switched_off = variable(f"{scheme.upper()}_PROXY") and scheme not in getproxies()
+    return sorted(host for host, _ in places) if exempt or switched_off else []
+
+
+def _no_proxy() -> str:
+    return variable("no_proxy", "NO_PROXY") or ""
 
 
 def _covers(entry: str, host: str, port: int) -> bool:

@@ -35,7 +35,8 @@ class Reads:
                 Reason.STORE_REFUSED,
                 f"The store contradicts itself on {where}: it was listed with ETag {stored.etag} and "
                 f"{stored.size} bytes and shows no write since, but a read gives {other}.",
-                "Bypass the gateway or cache, or have it give the same ETags in listings and reads.",
+                "Bypass the gateway or cache, or have it give the same ETags in listings and reads. "
+                "If it undoes a Content-Encoding, store the file without one.",
             ) from None
         self._conditional = False
         return answer
@@ -53,6 +54,7 @@ class Reads:
                 raise _OtherVersion from None
             raise
         try:
+            responses.check_not_decoded(answer, where)
             etag, size = responses.version_of(answer)
             # Some stores ignore If-Match. A proxy may drop the ETag, and then only If-Match ties the read.
             if (etag != stored.etag and (etag or not conditional)) or size not in (None, stored.size):
@@ -64,10 +66,14 @@ class Reads:
         return answer
 
     async def _is_replaced(self, client: Any, stored: StoredObject) -> bool | None:
-        """By the listing's account. None if it cannot be asked, as under a role that may only read."""
+        """By the listing's account. None if it gives none, as under a role that may only read."""
         try:
             (first, written), (second, again) = [await self._listed(client, stored.key) for _ in range(2)]
-        except ErrorResponse:
+        except ErrorResponse as response:
+            if response.busy:
+                raise
+            return None
+        if second is None:  # A page may be empty. If the object is gone, a read will say so.
             return None
         invents_etags = first != second and written == again
         return second != stored and not invents_etags

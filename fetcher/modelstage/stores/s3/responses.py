@@ -35,6 +35,17 @@ def version_of(answer: dict[str, Any]) -> tuple[str, int | None]:
     return _bare(answer.get("ETag")), size
 
 
+def check_not_decoded(answer: dict[str, Any], where: str) -> None:
+    """Google Cloud Storage decompresses on the way, and then neither size nor range holds."""
+    encoding = answer["ResponseMetadata"]["HTTPHeaders"].get("x-goog-stored-content-encoding", "identity")
+    if encoding != "identity" and not answer.get("ContentEncoding"):
+        raise ModelstageError(
+            Reason.STORE_REFUSED,
+            f"{where} is stored with Content-Encoding: {encoding}, and the store sends it decompressed.",
+            "Upload it uncompressed and without that header.",
+        )
+
+
 def check_range(answer: dict[str, Any], stored: StoredObject, start: int, end: int, where: str) -> None:
     """Some stores ignore Range."""
     sent = _CONTENT_RANGE.fullmatch(answer.get("ContentRange") or "")

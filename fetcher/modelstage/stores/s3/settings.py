@@ -117,8 +117,12 @@ def _addressing(options: Options, profile: Profile) -> str:
 
 def _is_on(setting: str, profile: Profile) -> bool:
     """A switch of the AWS SDKs, from its variable, the profile's s3 section or the profile."""
-    if (chosen := bool_variable(f"AWS_{setting.upper()}")) is not None:
-        return chosen
+    if chosen := variable(f"AWS_{setting.upper()}"):
+        return chosen.lower() in (
+            *_TRUE,
+            "yes",
+            "on",
+        )  # As in the SDKs, a word that is not known is no error.
     return str(profile.s3(setting) or profile.get(setting)).lower() in _TRUE
 
 

@@ -161,8 +161,12 @@ def test_a_failing_helper_is_named_without_its_output(keyless, uri, home, refuse
     assert "hunter2" not in message
 
 
-def test_a_helper_inherits_nothing_that_was_set_for_the_streamer(keyless, uri, home, refused):
-    write_files({".aws/config": f"[default]\ncredential_process = sh -c 'env >{home}/seen'\n".encode()}, home)
+@pytest.mark.parametrize(
+    "role", ["", "role_arn = arn:aws:iam::123456789012:role/r\nsource_profile = base\n[profile base]\n"]
+)
+def test_a_helper_inherits_nothing_that_was_set_for_the_streamer(keyless, uri, home, refused, role):
+    config = f"[default]\n{role}credential_process = sh -c 'env >{home}/seen'\n"
+    write_files({".aws/config": config.encode()}, home)
     os.putenv("FOR_THE_STREAMER", "1")  # As during a stream: in the process, and not in os.environ.
     try:
         refused("credentials_missing", uri)

@@ -24,10 +24,13 @@ def open_store(uri):
     return StageRequest.for_source(parse_source(uri), Options.read({})).open_store(Progress())
 
 
-def test_a_fetch_fits_under_a_hard_limit_of_64_open_files(bucket, relay, dest):
+@pytest.mark.parametrize("limit", [32, 64])
+def test_a_fetch_fits_under_a_low_limit_of_open_files(bucket, relay, dest, limit):
     files = checkpoint(shards=70, tensors_per_shard=1) | {f"code{n}.py": b"pass" for n in range(40)}
     relay.link = Link(latency=0.05)
-    result = run(["prlimit", "--nofile=64", MODELSTAGE, "fetch", bucket.upload(files), dest], env=relay.env)
+    result = run(
+        ["prlimit", f"--nofile={limit}", MODELSTAGE, "fetch", bucket.upload(files), dest], env=relay.env
+    )
     assert result.code == 0, result
     assert on_disk(dest) == staged_form(files)
 

@@ -28,6 +28,14 @@ def test_both_clients_take_the_same_route(bucket, uri, files, relay, setenv, des
     assert not other.requests
 
 
+@pytest.mark.parametrize("more", [{"http_proxy": ""}, {"no_proxy": "", "NO_PROXY": "127.0.0.1"}])
+def test_an_empty_variable_does_not_part_the_clients(bucket, uri, files, relay, setenv, dest, more):
+    with Relay(bucket.store) as proxy:
+        setenv({"HTTP_PROXY": proxy.endpoint} | more)
+        assert_streams(stage(uri, dest), files, relay)
+    assert not proxy.requests
+
+
 @pytest.mark.parametrize(
     ("entry", "endpoint", "region", "exempt"),
     [

@@ -72,6 +72,12 @@ def test_a_special_aws_address_is_kept(host):
     assert connection(endpoint_url=f"{host}.amazonaws.com").endpoint == f"https://{host}.amazonaws.com"
 
 
+def test_an_unknown_word_in_an_sdk_switch_means_off(setenv):
+    setenv({"AWS_USE_FIPS_ENDPOINT": "disabled", "AWS_USE_DUALSTACK_ENDPOINT": "disabled"})
+    assert not connection().fips
+    assert not connection().dual_stack
+
+
 def test_kserves_storage_config_wins_over_variables_and_its_override_over_it(setenv):
     config = {"type": "s3", "endpoint_url": "http://a.test", "region": "one", "anonymous": True}
     setenv({"AWS_REGION": "other", "STORAGE_CONFIG": json.dumps(config)})

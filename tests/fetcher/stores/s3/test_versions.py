@@ -1,5 +1,6 @@
 """Gateways whose versions do not add up are worked with or blamed, and a real change is still one."""
 
+import gzip
 import itertools
 import re
 
@@ -59,6 +60,33 @@ def test_listed_etags_that_are_not_the_objects_are_blamed_on_the_store(
     message = refused("store_refused", uri)
     assert "gateway" in message
     assert "upload" not in message
+
+
+def asks_for_one_key(request):
+    return faults.is_listing(request) and "max-keys" in request.query
+
+
+def test_a_busy_listing_does_not_make_a_wrong_etag_an_upload(uri, relay, refused):
+    relay.inject(faults.response_headers({"ETag": '"other"'}), when=faults.reads())
+    relay.inject(faults.error(503), when=asks_for_one_key)
+    assert "upload" not in refused("store_unavailable", uri, timeout=1)
+
+
+def test_an_empty_page_does_not_make_a_refused_condition_a_deletion(uri, files, relay, dest):
+    relay.inject(faults.error(412, "PreconditionFailed"), when=is_conditional)
+    page = b"<ListBucketResult><IsTruncated>true</IsTruncated></ListBucketResult>"
+    rule = relay.inject(faults.answer(200, page), when=asks_for_one_key)
+    stage(uri, dest)
+    assert rule.hits
+    assert on_disk(dest) == staged_form(files)
+
+
+@pytest.mark.parametrize("headers", [{}, {"x-goog-stored-content-encoding": "gzip"}])
+def test_a_store_that_decompresses_a_file_is_named(uri, bucket, files, relay, refused, headers):
+    bucket.put("model/config.json", gzip.compress(files["config.json"]))
+    relay.inject(faults.answer(200, files["config.json"], headers), when=faults.reads("/config.json"))
+    message = refused("store_refused", uri)
+    assert ("Content-Encoding: gzip" if headers else "Content-Encoding") in message
 
 
 def test_a_role_that_may_not_list_still_tells_a_change_from_a_refused_condition(uri, bucket, relay, dest):
