@@ -15,7 +15,7 @@ from botocore.exceptions import BotoCoreError
 from botocore.parsers import ResponseParserError
 from botocore.utils import is_s3express_bucket
 
-from modelstage.errors import ModelstageError, Reason
+from modelstage.errors import ModelstageError, Reason, file_limit_failure
 from modelstage.stores.connection import Connection
 from modelstage.stores.s3.credentials import Credentials, resolve_credentials
 from modelstage.stores.s3.diagnosis import ErrorResponse
@@ -54,8 +54,13 @@ class Clients:
                 await self._resolve(connection)
             wanted = connection, self.credentials
             if self._client is None or (self._client.connection, self._client.credentials) != wanted:
-                # The old one stays open for the requests that are still using it.
-                self._client = Client(await _open(self._bucket, *wanted, self._cleanup), *wanted)
+                try:
+                    # The old one stays open for the requests that are still using it.
+                    self._client = Client(await _open(self._bucket, *wanted, self._cleanup), *wanted)
+                except OSError as error:
+                    if failure := file_limit_failure(error):
+                        raise failure from None
+                    raise
             return self._client
 
     async def renew(self, refused: Client) -> bool:

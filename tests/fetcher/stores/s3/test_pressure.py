@@ -1,13 +1,12 @@
 """The store's client asks for no more than the process and the store can bear."""
 
 import asyncio
-import resource
+import sys
 import threading
 import time
 
 import pytest
 
-from modelstage import ModelstageError, Reason
 from modelstage.options import Options
 from modelstage.staging.request import StageRequest
 from modelstage.status.progress import Progress
@@ -35,23 +34,34 @@ def test_a_fetch_fits_under_a_low_limit_of_open_files(bucket, relay, dest, limit
     assert on_disk(dest) == staged_form(files)
 
 
-@pytest.mark.parametrize("connected", [False, True])
-def test_a_request_without_a_descriptor_names_the_limit(uri, relay, connected):
-    async def list_without_descriptors():
-        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-        async with open_store(uri) as store:
-            if connected:
-                relay.inject(faults.response_headers({"Connection": "close"}))
-                await store.peek("model/")
-            resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
-            try:
-                await store.peek("model/")
-            finally:
-                resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+# A process of its own, because only the first client in one reads botocore's files.
+LIST_WITHOUT_DESCRIPTORS = """
+import asyncio, resource, sys
+from modelstage import ModelstageError
+from modelstage.options import Options
+from modelstage.staging.request import StageRequest
+from modelstage.status.progress import Progress
+from modelstage.stores.sources import parse_source
 
-    with pytest.raises(ModelstageError) as caught:
-        asyncio.run(list_without_descriptors())
-    assert caught.value.reason is Reason.FILE_LIMIT_TOO_LOW
+async def main(uri, earlier_requests):
+    async with StageRequest.for_source(parse_source(uri), Options.read({})).open_store(Progress()) as store:
+        for _ in range(int(earlier_requests)):
+            await store.peek("model/")
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+        await store.peek("model/")
+
+try:
+    asyncio.run(main(*sys.argv[1:]))
+except ModelstageError as error:
+    print(error.reason.name)
+"""
+
+
+@pytest.mark.parametrize("earlier_requests", ["0", "1"])
+def test_a_request_without_a_descriptor_names_the_limit(uri, relay, earlier_requests):
+    relay.inject(faults.response_headers({"Connection": "close"}))
+    result = run([sys.executable, "-c", LIST_WITHOUT_DESCRIPTORS, uri, earlier_requests], env=relay.env)
+    assert result.stdout.splitlines()[-1:] == ["FILE_LIMIT_TOO_LOW"], result
 
 
 def test_a_store_that_throttles_is_asked_for_less_at_once_and_later_for_more(uri, relay):
