@@ -24,6 +24,7 @@ class Reason(Enum):
     MEMORY_TOO_SMALL = "memory_too_small", 2
     FILE_LIMIT_TOO_LOW = "file_limit_too_low", 2
     DESTINATION_CONFLICT = "destination_conflict", 2
+    SIGNING_KEY_INVALID = "signing_key_invalid", 2
 
     CREDENTIALS_MISSING = "credentials_missing", 3
     CREDENTIALS_REJECTED = "credentials_rejected", 3
@@ -34,6 +35,7 @@ class Reason(Enum):
     SIGNATURE_UNSUPPORTED = "signature_unsupported", 3
     RANGE_IGNORED = "range_ignored", 3
     STORE_REFUSED = "store_refused", 3
+    REPOSITORY_GATED = "repository_gated", 3
 
     MODEL_NOT_FOUND = "model_not_found", 4
     MODEL_AMBIGUOUS = "model_ambiguous", 4
@@ -58,6 +60,16 @@ class Reason(Enum):
     NOT_STAGED = "not_staged", 4
     STAGE_DAMAGED = "stage_damaged", 4
     MANIFEST_UNSUPPORTED = "manifest_unsupported", 4
+    CONTENT_MISMATCH = "content_mismatch", 4
+    DIGEST_MISMATCH = "digest_mismatch", 4
+    DIGEST_LIST_INVALID = "digest_list_invalid", 4
+    DIGEST_LIST_STALE = "digest_list_stale", 4
+    EVIDENCE_MISSING = "evidence_missing", 4
+    SIGNATURE_MISSING = "signature_missing", 4
+    SIGNATURE_INVALID = "signature_invalid", 4
+    SIGNATURE_KEYLESS = "signature_keyless", 4
+    SIGNER_UNTRUSTED = "signer_untrusted", 4
+    FILE_UNSIGNED = "file_unsigned", 4
 
     DNS_FAILED = "dns_failed", 5
     STORE_UNREACHABLE = "store_unreachable", 5
@@ -85,6 +97,8 @@ class ErrorFacts(TypedDict, total=False):
     """The object or folder in the store."""
     path: str
     """The file at fault, relative to the model's folder."""
+    byte_range: str
+    """FIRST-LAST of the bytes that failed a check, as in an HTTP Range."""
     http_status: int
     store_code: str
     """The store's own name for it, such as NoSuchKey or EACCES."""

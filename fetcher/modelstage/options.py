@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -13,7 +14,9 @@ from modelstage.system.sizes import GIB, parse_size
 
 StrPath = str | os.PathLike[str]
 
-_ALL = ("fetch", "check", "serve", "bench")
+_LOADING = ("fetch", "check", "serve", "bench")
+_PUBLISHING = ("push", "seal")
+_ALL = (*_LOADING, *_PUBLISHING)
 _POD = ("fetch", "serve")
 _SERVE = ("serve",)
 
@@ -62,6 +65,12 @@ def _revision(text: str) -> str:
     return text.lower()
 
 
+def _digest(text: str) -> str:
+    if not re.fullmatch("sha256:[0-9a-f]{64}", text.lower()):
+        raise ValueError("expected sha256: and 64 hex digits, as `modelstage check` prints them")
+    return text.lower()
+
+
 def _path(text: str) -> Path:
     return Path(os.path.abspath(os.path.expanduser(text)))
 
@@ -88,7 +97,25 @@ class Options:
     )
     ignore_index: bool = _option(False, parse_bool, "", "Use every top-level shard, whatever the index says.")
     max_staged_size: int = _option(10 * GIB, parse_size, "SIZE", "Refuse to stage more than this (10Gi).")
-    expect_revision: str | None = _option(None, _revision, "HEX", "Refuse any other revision.")
+    expect_revision: str | None = _option(None, _revision, "HEX", "Refuse any other revision.", _LOADING)
+
+    verify: str = _option(
+        "auto",
+        _choice("auto", "require", "off"),
+        "auto|require|off",
+        "Check the bytes by the best evidence there is. require refuses weights that have none.",
+        _LOADING,
+    )
+    expect_digest: str | None = _option(None, _digest, "sha256:HEX", "Refuse any other content.", _LOADING)
+    signed_by: tuple[Path, ...] = _option(
+        (), _path, "FILE", "Refuse what this public key or CA (PEM) did not sign. Repeatable.", _LOADING
+    )
+    signer: tuple[str, ...] = _option(
+        (), str, "NAME", "The name that the signing certificate must have. Repeatable.", _LOADING
+    )
+    sign_key: Path | None = _option(
+        None, _path, "FILE", "Also write a signature, with this private key (PEM).", _PUBLISHING
+    )
 
     sidecar: bool = _option(False, parse_bool, "", "Stay up and serve HTTP until SIGTERM.", ("fetch",))
     state_dir: Path | None = _option(None, _path, "DIR", "Where the pod's processes share progress.", _POD)
@@ -166,6 +193,10 @@ class StageOptions(TypedDict, total=False):
     ignore_index: bool | None
     max_staged_size: int | str | None
     expect_revision: str | None
+    verify: Literal["auto", "require", "off"] | None
+    expect_digest: str | None
+    signed_by: StrPath | Sequence[StrPath] | None
+    signer: str | Sequence[str] | None
     cache_dir: StrPath | None
 
 

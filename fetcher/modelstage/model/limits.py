@@ -15,6 +15,8 @@ MAX_TENSORS = 1_000_000
 MAX_JSON_MEMBERS = 2_000_000
 MAX_JSON_ITEMS = 4_000_000
 MAX_MODULES_BYTES = MIB
+MAX_DIGEST_LIST_BYTES = 48 * MIB
+MAX_SIGNATURE_BYTES = 16 * MIB
 MAX_SHARD_NAME = 4096  # No path is longer.
 MAX_MEMORY = 400 * MIB  # For all of the above together. With the interpreter, that fits the chart's 512Mi.
 

@@ -5,6 +5,10 @@ import re
 from modelstage.errors import ModelstageError, Reason
 
 MANIFEST_NAME = "modelstage.json"
+DIGEST_LIST = "modelstage.digests.json"
+SIGNATURE = "model.sig"
+EVIDENCE_FILES = (DIGEST_LIST, SIGNATURE)
+"""They are staged like any small file, but describe the model and are no part of its digest."""
 WORK_FOLDER = ".modelstage"
 JOURNAL = f"{WORK_FOLDER}/owned.json"
 _MAX_NAME_BYTES = 255

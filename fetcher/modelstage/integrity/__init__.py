@@ -1,0 +1,1 @@
+"""Digests, signatures and the stores' checksums, as "these bytes must hash to this". It asks no store."""
