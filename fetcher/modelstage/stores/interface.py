@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple, Self
 
 from modelstage.errors import ModelstageError, Reason
+from modelstage.integrity.checks import Check
 from modelstage.model.listing import Page, StoredObject
 from modelstage.options import Options
 from modelstage.status.progress import Progress
@@ -29,6 +30,14 @@ class Probe(NamedTuple):
     seconds: float
     encoding: str = ""
     """The Content-Encoding that the store keeps the object with, if any."""
+
+
+class Checksum(NamedTuple):
+    """What a store knows of an object's content."""
+
+    crc: Check | None = None
+    etag_may_be_md5: bool = False
+    """Nothing speaks against it. Some gateways' ETags only look like one."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +115,14 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def streamer_access(self) -> contextlib.AbstractContextManager[StreamerAccess]:
         """With the credentials of the latest request."""
+
+    async def checksum(self, stored: StoredObject) -> Checksum:
+        """That of a composite assumes that all parts but the last are as large as the first."""
+        return Checksum()
+
+    async def has_equal_parts(self, stored: StoredObject, size: int) -> bool:
+        """Whether that assumption holds. It costs a request for each part, so ask only after a mismatch."""
+        return False
 
     async def read(self, stored: StoredObject, start: int = 0, end: int | None = None) -> bytes:
         buffer = io.BytesIO()

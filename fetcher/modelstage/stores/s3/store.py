@@ -19,10 +19,11 @@ from modelstage.options import Options
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.stores.connection import Connection
-from modelstage.stores.interface import Probe, Store, StreamerAccess
+from modelstage.stores.interface import Checksum, Probe, Store, StreamerAccess
 from modelstage.stores.location import Location
 from modelstage.stores.retry import RequestDeadline, RetryBudget, note_retry
 from modelstage.stores.s3 import responses
+from modelstage.stores.s3.checksums import ask_checksum, ask_part_size
 from modelstage.stores.s3.client import Client, Clients
 from modelstage.stores.s3.diagnosis import ErrorResponse, explain_response
 from modelstage.stores.s3.discovery import first_page
@@ -32,7 +33,7 @@ from modelstage.stores.s3.slots import Slots
 from modelstage.stores.s3.streamer import streamer_access
 from modelstage.stores.s3.transport import explain_transport
 from modelstage.system.sizes import KIB, MIB
-from modelstage.system.tasks import in_thread
+from modelstage.system.tasks import gather_or_cancel, in_thread
 
 T = TypeVar("T")
 _Attempt = Callable[[Any, RequestDeadline], Awaitable[T]]
@@ -129,6 +130,17 @@ class S3Store(Store):
             return Probe(str(answer.get("LastModified")), seconds, answer.get("ContentEncoding") or "")
 
         return await self._request("read", stored.key, attempt, once=once)
+
+    async def checksum(self, stored: StoredObject) -> Checksum:
+        return await self._request("read", stored.key, lambda s3, _: ask_checksum(s3, self._bucket, stored))
+
+    async def has_equal_parts(self, stored: StoredObject, size: int) -> bool:
+        async def size_of(number: int) -> int | None:
+            return await self._request(
+                "read", stored.key, lambda s3, _: ask_part_size(s3, self._bucket, stored, number)
+            )
+
+        return {*await gather_or_cancel(map(size_of, range(1, -(-stored.size // size))))} <= {size}
 
     async def write(self, key: str, path: Path) -> None:
         async def attempt(client: Any, _: RequestDeadline) -> None:
