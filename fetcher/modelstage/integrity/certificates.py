@@ -1,0 +1,160 @@
+"""Whether a certificate may sign a model now, whom it leads to, and the names that it proves."""
+
+import datetime
+from collections.abc import Sequence
+from typing import TypeVar
+
+from cryptography import x509
+from cryptography.x509 import verification
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from modelstage.errors import ModelstageError, Reason, abbreviate
+from modelstage.system.redaction import safe_text
+
+ANY_SIGNER = "*"
+_SIGNING_PURPOSES = {ExtendedKeyUsageOID.CODE_SIGNING, ExtendedKeyUsageOID.ANY_EXTENDED_KEY_USAGE}
+_NAME_KINDS = (x509.DNSName, x509.RFC822Name, x509.UniformResourceIdentifier)
+_FULCIO_OIDS = "1.3.6.1.4.1.57264.1."
+_MAX_NAME = 200
+
+_E = TypeVar("_E", bound=x509.ExtensionType)
+
+
+def load_certificate(der: bytes) -> x509.Certificate:
+    """Raises ValueError. The library parses fields when they are first read, so all are read here."""
+    try:
+        found = x509.load_der_x509_certificate(der)
+        _ = found.extensions, found.subject.rfc4514_string(), found.issuer.rfc4514_string()
+        _ = found.public_key(), found.not_valid_before_utc, found.not_valid_after_utc
+    except Exception:  # Its errors share no base class.
+        raise ValueError("a certificate in it is damaged, or of an unknown kind") from None
+    return found
+
+
+def is_authority(certificate: x509.Certificate) -> bool:
+    constraints = _extension(certificate, x509.BasicConstraints)
+    return constraints is not None and constraints.ca
+
+
+def is_keyless(certificate: x509.Certificate) -> bool:
+    """Whether Sigstore's CA issued it."""
+    return any(each.oid.dotted_string.startswith(_FULCIO_OIDS) for each in certificate.extensions)
+
+
+def describe(certificate: x509.Certificate) -> str:
+    subject, issuer = (n.rfc4514_string()[:_MAX_NAME] for n in (certificate.subject, certificate.issuer))
+    return f"the certificate '{subject}' (issued by '{issuer}')"
+
+
+def check_leaf(leaf: x509.Certificate) -> None:
+    """It must be valid now: a signature has no trusted time, so an earlier one would be the signer's word."""
+    if fault := _date_fault(leaf):
+        raise _untrusted(leaf, f"which {fault}", "Have it signed with a valid certificate, or fix the clock.")
+    usage = _extension(leaf, x509.KeyUsage)
+    if usage is not None and not usage.digital_signature:
+        fault = "its key usage lacks digitalSignature"
+    elif not _allows_signing(_extension(leaf, x509.ExtendedKeyUsage)):
+        fault = "its extended key usage lacks codeSigning"
+    if fault:
+        raise _untrusted(leaf, f"which is not for signing: {fault}", "Have it signed with one that is.")
+
+
+def verified_chain(
+    sent: Sequence[x509.Certificate], authorities: Sequence[x509.Certificate]
+) -> list[x509.Certificate]:
+    """From the first certificate to one of `authorities`. The others that were sent are only candidates."""
+    leaf, *others = sent
+    remedy = "If you trust this signer, give its CA or the certificate itself as --signed-by."
+    if not authorities:
+        raise _untrusted(leaf, "which is not among --signed-by", remedy)
+    # The library's defaults are the web's rules, which a company's own CA and `openssl` do not follow.
+    anything, either = verification.ExtensionPolicy.permit_all(), verification.Criticality.AGNOSTIC
+    for_authorities = (
+        anything.require_present(x509.BasicConstraints, either, _must_be_authority)
+        .may_be_present(x509.KeyUsage, either, _must_sign_certificates)
+        .may_be_present(x509.ExtendedKeyUsage, either, _must_allow_signing)
+    )
+    verifier = (
+        verification.PolicyBuilder()
+        .store(verification.Store(list(authorities)))
+        .extension_policies(ca_policy=for_authorities, ee_policy=anything)
+        .build_client_verifier()
+    )
+    try:
+        return verifier.verify(leaf, others).chain
+    except (verification.VerificationError, ValueError, x509.UnsupportedGeneralNameType) as error:
+        cause = _chain_fault(sent, authorities) or str(error).partition(" (encountered")[0][: 2 * _MAX_NAME]
+        raise _untrusted(leaf, f"which no CA among --signed-by vouches for: {cause}", remedy) from None
+
+
+def matched_name(chain: Sequence[x509.Certificate], signers: Sequence[str]) -> str:
+    """The first name of the chain's leaf that is among `signers`. Without them, any name will do."""
+    leaf = chain[0]
+    names = []
+    # A CA's name constraints bind only the alternative names, so under them a common name proves nothing.
+    if not any(_extension(each, x509.NameConstraints) for each in chain[1:]):
+        names += [str(each.value) for each in leaf.subject.get_attributes_for_oid(NameOID.COMMON_NAME)]
+    alternatives = _extension(leaf, x509.SubjectAlternativeName) or ()
+    names += [each.value for each in alternatives if isinstance(each, _NAME_KINDS)]
+    if matched := [name for name in names if name in signers]:
+        return safe_text(matched[0])
+    if not signers or ANY_SIGNER in signers:
+        return safe_text(next(filter(None, names), f"serial:{leaf.serial_number:x}"))
+    found = abbreviate([repr(name[:_MAX_NAME]) for name in names]) or "no name"
+    raise _untrusted(
+        leaf,
+        f"which is for {found}, where --signer asks for {abbreviate([repr(s) for s in signers])}",
+        "If you trust this signer, add its exact name as --signer.",
+    )
+
+
+def _chain_fault(sent: Sequence[x509.Certificate], authorities: Sequence[x509.Certificate]) -> str:
+    """The usual causes, in plainer words than the library's. This only explains a refusal."""
+    if sent[0].version is x509.Version.v1:
+        return "it is an X.509 version 1 certificate, and must be issued again with a key usage"
+    issuers = {each.issuer for each in sent}
+    if not any(each.subject in issuers for each in authorities):
+        return f"its chain ends at '{sent[-1].issuer.rfc4514_string()[:_MAX_NAME]}'"
+    for each in (*sent[1:], *authorities):
+        fault = _date_fault(each) if is_authority(each) else "is not a CA"
+        if fault and each.subject in issuers:
+            return f"{describe(each)} {fault}"
+    return ""
+
+
+def _date_fault(certificate: x509.Certificate) -> str:
+    now = datetime.datetime.now(datetime.UTC)
+    if now > certificate.not_valid_after_utc:
+        return f"expired on {certificate.not_valid_after_utc:%Y-%m-%d %H:%M} UTC"
+    if now < certificate.not_valid_before_utc:
+        return f"is not valid before {certificate.not_valid_before_utc:%Y-%m-%d %H:%M} UTC"
+    return ""
+
+
+def _extension(certificate: x509.Certificate, kind: type[_E]) -> _E | None:
+    return next((each.value for each in certificate.extensions if isinstance(each.value, kind)), None)
+
+
+def _allows_signing(purposes: x509.ExtendedKeyUsage | None) -> bool:
+    return purposes is None or not _SIGNING_PURPOSES.isdisjoint(purposes)
+
+
+def _must_be_authority(_: object, issuer: x509.Certificate, constraints: x509.BasicConstraints) -> None:
+    if not constraints.ca:
+        raise ValueError(f"{describe(issuer)} is not a CA")
+
+
+def _must_sign_certificates(_: object, issuer: x509.Certificate, usage: x509.KeyUsage | None) -> None:
+    if usage is not None and not usage.key_cert_sign:
+        raise ValueError(f"the key usage of {describe(issuer)} lacks keyCertSign")
+
+
+def _must_allow_signing(_: object, issuer: x509.Certificate, purposes: x509.ExtendedKeyUsage | None) -> None:
+    if not _allows_signing(purposes):
+        raise ValueError(f"the extended key usage of {describe(issuer)} lacks codeSigning")
+
+
+def _untrusted(leaf: x509.Certificate, fault: str, remedy: str) -> ModelstageError:
+    return ModelstageError(
+        Reason.SIGNER_UNTRUSTED, f"The model was signed with {describe(leaf)}, {fault}.", remedy
+    )
