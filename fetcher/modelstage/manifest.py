@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 from modelstage.errors import ModelstageError, Reason
+from modelstage.integrity.demand import Demands
 from modelstage.model.layout import Kind
 from modelstage.model.listing import StoredObject
 from modelstage.model.paths import MANIFEST_NAME, is_ours, is_safe
@@ -14,9 +16,10 @@ from modelstage.stores.connection import Connection
 from modelstage.stores.location import FILE, Location
 from modelstage.stores.sources import parse_location
 
-BUCKET_FORMAT = 1
-FOLDER_FORMAT = 2
-"""The same without a connection. The first release, which could not use that, refuses it by its number."""
+FIRST_FORMAT = 1
+LATEST_FORMAT = 2
+"""The same with a folder as source, or with demands. The first release can keep neither, and refuses it."""
+_ONLY_IF_SET = ("revision_alias", "more_aliases", "digest", "signer", "demands")
 RESTAGE = "Run `modelstage fetch` again; it repairs the directory."
 
 
@@ -26,8 +29,11 @@ class StagedFile:
 
     size: int
     sha256: str
+    """Of the file in the directory, and so of a shard's header alone."""
     etag: str
     """Of the object that it came from."""
+    header_only: bool | UnsetType = UNSET
+    verified_by: str | UnsetType = UNSET
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +47,8 @@ class Shard:
     """Tensors in it that the index takes from another shard."""
     side: bool = False
     """Not in the index: streamed only for a model that asks for it."""
+    sha256: str | UnsetType = UNSET
+    """Of the whole object, by the digest list or the signature."""
 
     @property
     def stored(self) -> StoredObject:
@@ -51,7 +59,7 @@ class Shard:
 class Manifest:
     """One whole revision. It holds no secret."""
 
-    format: int = BUCKET_FORMAT
+    format: int = FIRST_FORMAT
     source: str
     name: str
     kind: Kind
@@ -64,11 +72,16 @@ class Manifest:
     borrowed: tuple[str, ...] = ()
     """Files that somebody else had put there with the right content. They are never deleted."""
     revision_alias: str = ""
-    """The first release staged more files, so a model can have two revisions. Either satisfies a pin."""
+    more_aliases: tuple[str, ...] = ()
+    """Other revisions that satisfy a pin: with files that the first release staged, or from before a seal."""
+    digest: str | None = None
+    signer: str | None = None
+    """These two are the fetcher's findings, for people. A server works them out again."""
+    demands: Demands = ()
 
     @property
     def revisions(self) -> tuple[str, ...]:
-        return (self.revision, self.revision_alias) if self.revision_alias else (self.revision,)
+        return tuple(filter(None, (self.revision, self.revision_alias, *self.more_aliases)))
 
     def satisfies(self, expected: str | None) -> bool:
         return any(revision.startswith(expected or "") for revision in self.revisions)
@@ -82,7 +95,7 @@ class Manifest:
         return parse_location(self.source)
 
     def encode(self) -> bytes:
-        members = {name: value for name, value in vars(self).items() if value or name != "revision_alias"}
+        members = {name: value for name, value in vars(self).items() if value or name not in _ONLY_IF_SET}
         return msgspec.json.format(msgspec.json.encode(members)) + b"\n"
 
 
@@ -97,10 +110,10 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         data = path.read_bytes()
         version = msgspec.json.decode(data, type=_Format).format
-        if version not in (BUCKET_FORMAT, FOLDER_FORMAT):
+        if version not in (FIRST_FORMAT, LATEST_FORMAT):
             raise ModelstageError(
                 Reason.MANIFEST_UNSUPPORTED,
-                f"{path} has format {version!r}, and this modelstage reads up to {FOLDER_FORMAT}.",
+                f"{path} has format {version!r}, and this modelstage reads up to {LATEST_FORMAT}.",
                 "Use the same release in the fetcher and the server, or stage into an empty directory.",
             )
         manifest = msgspec.json.decode(data, type=Manifest)

@@ -47,7 +47,11 @@ class StagedModel:
 
     @classmethod
     def _verified(cls, folder: Path) -> "StagedModel":
-        manifest = read_manifest(folder)
+        return cls.holding(folder, read_manifest(folder))
+
+    @classmethod
+    def holding(cls, folder: Path, manifest: Manifest) -> "StagedModel":
+        """Check every file against this manifest."""
         for name, expected in manifest.files.items():
             if not is_intact(folder / name, expected):
                 raise _damaged(folder / name)
@@ -61,6 +65,10 @@ class StagedModel:
         return self.manifest.revision
 
     @property
+    def digest(self) -> str | None:
+        return self.manifest.digest
+
+    @property
     def main_shards(self) -> list[str]:
         return [path for path, shard in self.manifest.shards.items() if not shard.side]
 
@@ -68,13 +76,15 @@ class StagedModel:
         """What to stream for these shards; by default, the main ones."""
         return [self._read(path) for path in (self.main_shards if paths is None else paths)]
 
-    def _read(self, path: str) -> ShardRead:
-        shard = self.manifest.shards[path]
-        # Checked again as it is read: another revision's offsets would give wrong tensors.
-        header = read_intact(self.path / path, self.manifest.files[path])
-        if header is None:
+    def content(self, path: str) -> bytes:
+        """Of weights, the header. Checked again, as another revision's offsets give wrong tensors."""
+        data = read_intact(self.path / path, self.manifest.files[path])
+        if data is None:
             raise _damaged(self.path / path)
-        return shard_read(path, shard, header)
+        return data
+
+    def _read(self, path: str) -> ShardRead:
+        return shard_read(path, self.manifest.shards[path], self.content(path))
 
 
 def is_staged(folder: str | os.PathLike[str]) -> bool:

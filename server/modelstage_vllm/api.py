@@ -1,21 +1,23 @@
 """vLLM from Python."""
 
 import contextlib
+import dataclasses
 import os
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Unpack
 
-from modelstage import StagedModel, stage
+from modelstage import StagedModel
 from modelstage.api import read_keywords
 from modelstage.options import OPTION_NAMES, Options, StageOptions, StreamOptions, StrPath
 from modelstage.staged import is_staged
-from modelstage.stores.sources import parse_location
+from modelstage.stores.sources import parse_location, parse_source
 from modelstage.system.tasks import run_blocking
 from modelstage_vllm.engine.model_checks import check_kind, check_ranks
 from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY, LOAD_FORMAT
 from modelstage_vllm.engine.setup import (
     check_load_format,
+    check_loads_weights,
     expected_local_ranks,
     loader_options,
     prepare_environment,
@@ -39,6 +41,10 @@ def engine_args(
     ignore_index: bool | None = None,
     max_staged_size: int | str | None = None,
     expect_revision: str | None = None,
+    verify: Literal["auto", "require", "off"] | None = None,
+    expect_digest: str | None = None,
+    signed_by: StrPath | Sequence[StrPath] | None = None,
+    signer: str | Sequence[str] | None = None,
     cache_dir: StrPath | None = None,
     state_dir: StrPath | None = None,
     head_start_dir: StrPath | None = None,
@@ -68,15 +74,24 @@ def lora_request(
     """A vLLM `LoRARequest` for a URI, a folder or a staged directory. Without `lora_id`, it gets its own."""
     from vllm.lora.request import LoRARequest
 
+    from modelstage.proof import prove
+    from modelstage.staging.cache_dir import default_destination
+    from modelstage.staging.request import StageRequest, demands_of, without_pins
+    from modelstage.staging.stage import stage_model
+    from modelstage.status.progress import Progress
     from modelstage_vllm.engine.adapter_ids import identify
 
+    settings = read_keywords(options, StageOptions.__optional_keys__)
+    if not options.get("expect_digest"):  # The variable pins the base model.
+        settings = dataclasses.replace(without_pins(settings), expect_revision=settings.expect_revision)
     if (folder := parse_location(adapter).path) and is_staged(folder):
-        expected = read_keywords(options, StageOptions.__optional_keys__).expect_revision
         staged = StagedModel.open(folder)
-        if options.get("expect_revision"):  # The variable pins the base model.
-            staged.manifest.check_pin(expected, staged.path)
+        if options.get("expect_revision"):  # So does this one.
+            staged.manifest.check_pin(settings.expect_revision, staged.path)
+        prove(staged, demands_of(settings), verify=settings.verify != "off")
     else:
-        staged = stage(adapter, **options)
+        request = StageRequest.for_model(parse_source(adapter), settings)
+        staged = run_blocking(stage_model(request, default_destination(request, settings), Progress()))
     check_kind(staged, "adapter")
     return LoRARequest(name, *identify(name, staged, lora_id))
 
@@ -98,14 +113,16 @@ async def _engine_args(
     model: str, ours: Mapping[str, Any], options: Options, arguments: dict[str, Any]
 ) -> dict[str, Any]:
     # Late, because every vLLM process imports this package.
+    from modelstage.staging.request import demands_of
     from modelstage.status.progress import Progress
     from modelstage_vllm.engine.companions import stage_companions
-    from modelstage_vllm.engine.prepare import prepare_companion, prepare_model
+    from modelstage_vllm.engine.prepare import all_demands, prepare_companion, prepare_model
 
     progress = Progress()
     staged = await prepare_model(model, options, progress)
     stages, ranks = arguments.get("pipeline_parallel_size", 1), arguments.get("tensor_parallel_size", 1)
     check_ranks(staged, stages=stages, ranks=ranks)
+    check_loads_weights(arguments.get("load_format"), all_demands(staged, options))
 
     arguments = await stage_companions(
         arguments, lambda name, kind: prepare_companion(name, kind, staged, options, progress)
@@ -113,7 +130,9 @@ async def _engine_args(
     adapters = arguments.pop("lora_modules", None)
     extra = dict(arguments.get("model_loader_extra_config") or {})
     if uses_our_loader(arguments.get("load_format")):
-        extra[EXTRA_CONFIG_KEY] = loader_options(ours, staged.revision, expected_local_ranks(arguments.get))
+        extra[EXTRA_CONFIG_KEY] = loader_options(
+            ours, staged.revision, expected_local_ranks(arguments.get), demands_of(options)
+        )
     defaults = {"load_format": LOAD_FORMAT, "served_model_name": staged.manifest.name}
     return {
         **defaults,

@@ -1,6 +1,7 @@
 """The stream for any Python program, without vLLM."""
 
 import contextlib
+import dataclasses
 import threading
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, Unpack
@@ -25,12 +26,14 @@ def stream_weights(
     """Yield `(name, tensor)` in file order, for a URI, a folder or a staged directory. The tensors are yours.
 
     The options are the command line's, spelt with underscores. The model is validated and staged by this
-    call. Only the stream's end shows that no shard changed meanwhile. Both raise ModelstageError.
+    call. Only the stream's end shows that all is verified, and that no shard changed meanwhile. Both raise
+    ModelstageError. Without a digest list, a tensor that was damaged on the way may come a second time.
     """
     settings = read_keywords(options, StreamOptions.__optional_keys__)
     compat.require("torch", *compat.STREAMER)
     tidy_environment()
     # Late, because every vLLM process imports this package.
+    from modelstage.staging.request import demands_of
     from modelstage.status.progress import Progress
     from modelstage_vllm.engine.prepare import prepare_model
     from modelstage_vllm.streaming.settings import settings_for
@@ -41,6 +44,7 @@ def stream_weights(
         timeout=settings.timeout,
         buffer_dir=settings.buffer_dir,
     )
+    how = dataclasses.replace(how, verify=settings.verify != "off", demands=demands_of(settings))
     staged = run_blocking(prepare_model(model, settings, Progress(), wait=False))
     if staged.manifest.kind == "presharded":
         raise ModelstageError(

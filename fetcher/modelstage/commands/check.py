@@ -5,24 +5,22 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from modelstage.commands.check_report import STEPS, ModelSummary, Report
+from modelstage.commands.check_report import STEPS, EvidenceSummary, ModelSummary, Report
 from modelstage.errors import ModelstageError, Reason, as_failure
 from modelstage.manifest import Manifest
-from modelstage.model import limits
-from modelstage.model.headers import header_length
 from modelstage.model.layout import Layout
-from modelstage.model.small_files import bytes_to_check
+from modelstage.model.paths import EVIDENCE_FILES, SIGNATURE
 from modelstage.options import Options
 from modelstage.staged import ShardRead
-from modelstage.staging.causes import explained
 from modelstage.staging.request import StageRequest
-from modelstage.staging.resolve import ResolvedModel, check_files, resolve_model
+from modelstage.staging.resolve import ResolvedModel, resolve_model
+from modelstage.staging.small_reads import check_without_staging
 from modelstage.status.progress import Progress
+from modelstage.status.records import NO_CHECK, Verified
 from modelstage.stores.interface import Store
 from modelstage.stores.location import Location
 from modelstage.stores.sources import parse_source
 from modelstage.system.sizes import MIB
-from modelstage.system.tasks import gather_or_cancel
 
 StreamerRead = Callable[[Manifest, ShardRead, float], Awaitable[str | None]]
 """Reads through the streamer and returns the SHA-256 of what came; None if it is not installed."""
@@ -40,6 +38,7 @@ _STEP_OF = {
     Reason.CLOCK_SKEWED: "credentials",
     Reason.SIGNATURE_UNSUPPORTED: "credentials",
 }
+_OF_EVIDENCE = (Reason.DIGEST_MISMATCH, Reason.DIGEST_LIST_STALE, Reason.FILE_UNSIGNED)
 
 
 async def check(text: str, given: dict[str, Any], streamer_read: StreamerRead) -> Report:
@@ -80,6 +79,10 @@ async def _resolve(report: Report, store: Store, request: StageRequest) -> Resol
             else:
                 _pass_network(report, store, until=step)
             report.next_step = step
+        elif (
+            as_failure(error).facts.get("path") in EVIDENCE_FILES or as_failure(error).reason in _OF_EVIDENCE
+        ):
+            report.next_step = "files"
         raise
     report.model = _summarise(model)
     report.warnings = list(model.plan.warnings)
@@ -100,23 +103,19 @@ def _pass_network(report: Report, store: Store, *, until: str) -> None:
 
 
 async def _check_files(report: Report, store: Store, model: ResolvedModel) -> None:
-    plan = model.plan
-    starts: dict[str, bytes] = {}
-    header_bytes = 0
-
-    async def read_start(path: str) -> None:
-        nonlocal header_bytes
-        stored = plan.files[path]
-        starts[path] = await store.read(stored, 0, bytes_to_check(plan, path))
-        if path.endswith(".safetensors"):
-            length = header_length(starts[path], stored.size, path)
-            header_bytes += length
-            limits.check(header_bytes, limits.MAX_TOTAL_HEADER_BYTES, "header bytes in auxiliary weights")
-            starts[path] += await store.read(stored, len(starts[path]), length)
-
-    async with explained(store, model.folder, model.listing, model.request.selection):
-        await gather_or_cancel(map(read_start, plan.files))
-    report.warnings += await check_files(store, model, lambda path, count: starts[path][:count])
+    report.warnings += await check_without_staging(store, model)
+    plan, verifier = model.plan, model.verifier
+    weights, files = Verified(model.revisions[0]), Verified(model.revisions[0])
+    for path, method in (await verifier.shard_methods(plan)).items():
+        weights.add(method, plan.shards[path].stored.size - len(plan.shards[path].header.raw))
+    for path in plan.files.keys() - {*EVIDENCE_FILES}:
+        files.add(verifier.methods.get(path, NO_CHECK), plan.files[path].size)
+    report.evidence = EvidenceSummary(
+        signer=verifier.evidence.signer,
+        unchecked_signature=SIGNATURE in plan.files and not verifier.evidence.signer,
+        weights=weights.bytes_by_check,
+        files=files.bytes_by_check,
+    )
     report.passed("files", f"{len(plan.files)} to stage")
 
 
@@ -154,6 +153,7 @@ def _summarise(model: ResolvedModel) -> ModelSummary:
     return ModelSummary(
         kind=plan.kind,
         revision=model.revisions[0],
+        digest=model.digest,
         weight_bytes=dtypes.total(),
         tensors=sum(len(header.names) for header in headers),
         bytes_by_dtype=dict(dtypes.most_common()),

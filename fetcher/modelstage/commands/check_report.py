@@ -31,6 +31,7 @@ class ModelSummary:
 
     kind: str
     revision: str
+    digest: str | None
     weight_bytes: int
     tensors: int
     bytes_by_dtype: dict[str, int]
@@ -40,12 +41,33 @@ class ModelSummary:
     skipped: dict[str, str]
 
 
+@dataclass(frozen=True, kw_only=True)
+class EvidenceSummary:
+    """The `evidence` member of the JSON report. Each mapping has bytes by the check that verifies them."""
+
+    signer: str | None
+    unchecked_signature: bool
+    weights: dict[str, int]
+    """What a load would have. No weight has been read."""
+    files: dict[str, int]
+
+    def lines(self) -> list[str]:
+        def listed(sizes: dict[str, int]) -> str:
+            return ", ".join(f"{check} ({format_size(size)})" for check, size in sorted(sizes.items()))
+
+        signer = self.signer or ("not checked; pass --signed-by" if self.unchecked_signature else "none")
+        weights = [f"weights: {listed(self.weights)}"] if self.weights else []
+        evidence = "; ".join([*weights, f"small files: {listed(self.files)}"])
+        return [f"Signer          {signer}", f"Evidence        {evidence}"]
+
+
 @dataclass
 class Report:
     """Filled in as the steps run. A failure is charged to `next_step`."""
 
     source: str | None = None
     model: ModelSummary | None = None
+    evidence: EvidenceSummary | None = None
     warnings: list[str] = field(default_factory=list)
     error: ModelstageError | None = None
     next_step: str = STEPS[0]
@@ -78,6 +100,7 @@ class Report:
             ],
             "error": error,
             "model": self.model and dataclasses.asdict(self.model),
+            "evidence": self.evidence and dataclasses.asdict(self.evidence),
             "warnings": self.warnings,
         }
         return json.dumps(body, indent=2)
@@ -89,6 +112,8 @@ class Report:
         if model := self.model:
             dtypes = ", ".join(f"{dtype} {format_size(size)}" for dtype, size in model.bytes_by_dtype.items())
             lines += ["", f"Revision        {model.revision}"]
+            lines.append(f"Digest          {model.digest or 'unknown; `modelstage seal` adds a digest list'}")
+            lines += self.evidence.lines() if self.evidence else []
             if largest := model.largest_tensor:
                 lines.append(
                     f"Weights         {format_size(model.weight_bytes)} in {model.tensors} tensors ({dtypes})"

@@ -9,6 +9,7 @@ from modelstage.commands.lifecycle import exit_now, run_command, until_signalled
 from modelstage.errors import ModelstageError, Reason
 from modelstage.options import Options
 from modelstage.pieces.head_start import run_head_start
+from modelstage.proof import report_small_files
 from modelstage.staged import StagedModel
 from modelstage.staging.request import StageRequest
 from modelstage.staging.reuse import find_staged_model
@@ -65,11 +66,11 @@ async def _run(pairs: list[tuple[Location, Path]], options: Options, progress: P
             for number, (source, dest) in enumerate(pairs)
         )
         for model in models:
-            progress.staged(model.manifest.source, model.revision)
+            report_small_files(model.manifest, None, progress)
         progress.enter("staged")
         for model in models:
             result = {"source": model.manifest.source, "dest": str(model.path), "revision": model.revision}
-            print(json.dumps(result), flush=True)
+            print(json.dumps(result | ({"digest": model.digest} if model.digest else {})), flush=True)
         if options.sidecar:
             await run_head_start(models[0], options, progress)
             await asyncio.Event().wait()

@@ -1,10 +1,12 @@
 """Whether a certificate may sign a model now, whom it leads to, and the names that it proves."""
 
 import datetime
+import re
 from collections.abc import Sequence
 from typing import TypeVar
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.x509 import verification
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
@@ -16,6 +18,10 @@ _SIGNING_PURPOSES = {ExtendedKeyUsageOID.CODE_SIGNING, ExtendedKeyUsageOID.ANY_E
 _NAME_KINDS = (x509.DNSName, x509.RFC822Name, x509.UniformResourceIdentifier)
 _FULCIO_OIDS = "1.3.6.1.4.1.57264.1."
 _MAX_NAME = 200
+_LIBRARY_NOISE = re.compile(
+    r"validation failed: |candidates exhausted: |Python extension validator failed: ValueError: "
+    r"|AlgorithmIdentifier \{.*? params: | \}| \(encountered.*"
+)
 
 _E = TypeVar("_E", bound=x509.ExtensionType)
 
@@ -83,7 +89,7 @@ def verified_chain(
     try:
         return verifier.verify(leaf, others).chain
     except (verification.VerificationError, ValueError, x509.UnsupportedGeneralNameType) as error:
-        cause = _chain_fault(sent, authorities) or str(error).partition(" (encountered")[0][: 2 * _MAX_NAME]
+        cause = _chain_fault(sent, authorities) or _LIBRARY_NOISE.sub("", str(error))[: 3 * _MAX_NAME]
         raise _untrusted(leaf, f"which no CA among --signed-by vouches for: {cause}", remedy) from None
 
 
@@ -119,7 +125,18 @@ def _chain_fault(sent: Sequence[x509.Certificate], authorities: Sequence[x509.Ce
         fault = _date_fault(each) if is_authority(each) else "is not a CA"
         if fault and each.subject in issuers:
             return f"{describe(each)} {fault}"
+    links = [(each, ca) for each in sent for ca in authorities if each.issuer == ca.subject]
+    if all(_has_other_issuer(*link) for link in links):
+        return "the trusted CA has the name of its issuer, but another key"
     return ""
+
+
+def _has_other_issuer(certificate: x509.Certificate, authority: x509.Certificate) -> bool:
+    try:
+        certificate.verify_directly_issued_by(authority)
+    except (InvalidSignature, ValueError, TypeError, UnsupportedAlgorithm) as error:
+        return isinstance(error, InvalidSignature)
+    return False
 
 
 def _date_fault(certificate: x509.Certificate) -> str:

@@ -75,6 +75,10 @@ def has_tokenizer(paths: Iterable[str]) -> bool:
     return any(_TOKENIZER.fullmatch(path) for path in paths)
 
 
+def holds_weights(path: str) -> bool:
+    return path.endswith(".safetensors") or is_pickle(path)
+
+
 def is_weights(name: str) -> bool:
     """Whether a folder with this entry holds a model, sound or not, or is a Hugging Face cache."""
     return (
@@ -95,7 +99,7 @@ def choose_layout(listing: Listing, selection: Selection, *, tokenizer: bool = F
     if tokenizer:
         if not has_tokenizer(top):
             return None
-        unneeded = [path for path in kept if path.endswith(".safetensors") or is_pickle(path)]
+        unneeded = list(filter(holds_weights, kept))
         kind, weights, dropped = "tokenizer", set(), dict.fromkeys(unneeded, "not part of the tokenizer")
     elif "adapter_config.json" in top and not (weights and top & {"config.json", "params.json"}):
         if not top & {"adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt"}:

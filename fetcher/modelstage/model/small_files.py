@@ -7,8 +7,9 @@ from typing import Any
 from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.model import contents, json_files, memory, text_files, vllm_files
 from modelstage.model.headers import LENGTH_BYTES, header_length, parse_header
-from modelstage.model.limits import MAX_INDEX_BYTES
+from modelstage.model.limits import MAX_DIGEST_LIST_BYTES, MAX_INDEX_BYTES
 from modelstage.model.listing import StoredObject
+from modelstage.model.paths import EVIDENCE_FILES
 from modelstage.model.plan import Plan
 from modelstage.system.sizes import KIB, MIB
 
@@ -16,6 +17,7 @@ Read = Callable[[str, int], bytes]
 """Gives the first so many bytes of a planned file."""
 
 _LARGEST_TEXT = 16 * MIB  # Of a larger one, only the start is checked.
+_COPIES_OF_EVIDENCE = 3  # Its bytes, and what is parsed from them.
 # vLLM has its own code for most models, and then never opens theirs.
 _NOT_A_MODEL = "(?!AutoModel)"
 _NO_TOKENIZER = "There is no tokenizer here. vLLM will need --tokenizer or --skip-tokenizer-init."
@@ -32,6 +34,8 @@ def budget_for(
     """Charged with all that the listing foretells. `check` holds what it reads of every file at once."""
     budget = memory.MemoryBudget()
     budget.keep(memory.listing_cost(files, shards, skipped), "its keys")
+    for path in files.keys() & EVIDENCE_FILES:
+        budget.keep(_COPIES_OF_EVIDENCE * min(files[path].size, MAX_DIGEST_LIST_BYTES), path)
     sizes = {path: _bytes_read(path, stored.size) for path, stored in files.items()}
     if largest := max(sizes, key=sizes.__getitem__, default=None):
         what = f"{largest} and the other small files"

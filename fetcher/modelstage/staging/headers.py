@@ -14,6 +14,7 @@ from modelstage.model.plan import Plan, main_shards, make_plan
 from modelstage.model.small_files import budget_for
 from modelstage.model.tensor_index import Header, parse_index
 from modelstage.staging.reuse import OnDisk
+from modelstage.staging.verifier import FileVerifier
 from modelstage.stores.interface import Store
 from modelstage.system.sizes import KIB, MIB
 from modelstage.system.tasks import gather_or_cancel, in_thread
@@ -24,9 +25,11 @@ _LARGEST_KEPT_INDEX = 32 * MIB
 _HARMLESS_IN_A_LEFTOVER = (Reason.SHARD_CORRUPT, Reason.PLACEHOLDER_FILE, Reason.ACCESS_DENIED)
 
 
-async def read_plan(store: Store, layout: Layout, on_disk: OnDisk) -> tuple[Plan, dict[str, bytes]]:
+async def read_plan(
+    store: Store, layout: Layout, on_disk: OnDisk, verifier: FileVerifier
+) -> tuple[Plan, dict[str, bytes]]:
     """The plan, and the index as it was read, unless it is too large to keep."""
-    reader = _Reader(store, layout, on_disk)
+    reader = _Reader(store, layout, on_disk, verifier)
     if layout.kind in ("adapter", "tokenizer"):
         return Plan(layout.kind, layout.files, {}, layout.skipped, []), {}
     if layout.index and layout.files[layout.index].size > _LARGEST_KEPT_INDEX:
@@ -43,7 +46,7 @@ async def read_plan(store: Store, layout: Layout, on_disk: OnDisk) -> tuple[Plan
 class _Reader:
     """Charges everything to the budget before it is read or parsed. It parses one thing at a time."""
 
-    def __init__(self, store: Store, layout: Layout, on_disk: OnDisk) -> None:
+    def __init__(self, store: Store, layout: Layout, on_disk: OnDisk, verifier: FileVerifier) -> None:
         self.budget = budget_for(layout.files, layout.candidates, layout.skipped)
         self.headers: dict[str, Header | ModelstageError] = {}
         self.index: dict[str, bytes] = {}
@@ -52,6 +55,8 @@ class _Reader:
         self._store = store
         self._layout = layout
         self._on_disk = on_disk
+        self._verifier = verifier
+        self._charged: dict[str, int] = {}
         self._header_bytes = self._tensors = 0
         self._index_names = self._header_names = 0
 
@@ -85,7 +90,7 @@ class _Reader:
             self.budget.keep(stored.size, path)
         else:
             self.budget.check(2 * stored.size, path)
-        data = self._on_disk(path, stored) or await self._store.read(stored)
+        data = await self._verifier.read(path, stored, self._on_disk(path, stored))
         check_not_placeholder(data[:KIB], path)
         limits.check_json(data, path)
         if kept:
@@ -96,18 +101,27 @@ class _Reader:
         return parse_index(data, path)
 
     async def _read_header(self, path: str, stored: StoredObject) -> bytes:
+        if staged := self._on_disk(path, stored):
+            staged = staged[: self._charge_header(staged, path, stored)]
+            await self._store.probe(stored)  # Permissions can change while the object does not.
+        return await self._verifier.header(path, stored, lambda: self._fetch_header(path, stored), staged)
+
+    def _charge_header(self, start: bytes, path: str, stored: StoredObject) -> int:
+        """Returns its length. One that is read again is not charged again."""
+        length = header_length(start, stored.size, path)
+        more = max(0, length - self._charged.get(path, 0))
+        limits.check(self._header_bytes + more, limits.MAX_TOTAL_HEADER_BYTES, "header bytes in all shards")
+        self._header_bytes += more
+        self._charged[path] = self._charged.get(path, 0) + more
+        self.budget.keep(more, f"the header of {path}")
+        self.budget.step(length, f"the header of {path}")
+        return length
+
+    async def _fetch_header(self, path: str, stored: StoredObject) -> bytes:
         # Never the whole object, so that a store which ignores Range is always found out.
         first = min(_FIRST_READ, stored.size - 1) if stored.size > LENGTH_BYTES else stored.size
-        raw = self._on_disk(path, stored) or b""
-        staged = bool(raw)
-        raw = raw or await self._store.read(stored, 0, first)
-        length = header_length(raw, stored.size, path)
-        self._header_bytes += length
-        limits.check(self._header_bytes, limits.MAX_TOTAL_HEADER_BYTES, "header bytes in all shards")
-        self.budget.keep(length, f"the header of {path}")
-        self.budget.step(length, f"the header of {path}")
-        if staged:
-            await self._store.probe(stored)  # Permissions can change while the object does not.
+        raw = await self._store.read(stored, 0, first)
+        length = self._charge_header(raw, path, stored)
         if len(raw) >= length:
             return raw[:length]
         whole = io.BytesIO(raw.ljust(length))  # Buffers that grow side by side would leave holes in the heap.

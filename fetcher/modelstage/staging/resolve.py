@@ -1,14 +1,16 @@
 """From a request to exactly what the model consists of. Every command judges a model here."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
+from msgspec import UNSET
+
 from modelstage.errors import ModelstageError, Reason, abbreviate
-from modelstage.manifest import BUCKET_FORMAT, FOLDER_FORMAT, Manifest, Shard, StagedFile, check_revision
+from modelstage.manifest import FIRST_FORMAT, LATEST_FORMAT, Manifest, Shard, StagedFile, check_revision
 from modelstage.model import limits
-from modelstage.model.layout import Layout, choose_layout
+from modelstage.model.layout import HF_INDEX, MISTRAL_INDEX, Layout, choose_layout
 from modelstage.model.listing import Listing
-from modelstage.model.paths import folders_of
+from modelstage.model.paths import DIGEST_LIST, EVIDENCE_FILES, SIGNATURE, folders_of
 from modelstage.model.plan import Plan, revision_of
 from modelstage.model.skip_rules import filter_listing
 from modelstage.model.small_files import Read, bytes_to_check, check_small_files
@@ -21,6 +23,7 @@ from modelstage.staging.request import StageRequest
 from modelstage.staging.reuse import reader_of
 from modelstage.staging.sub_models import skip_other_models
 from modelstage.staging.suggestions import no_model
+from modelstage.staging.verifier import FileVerifier
 from modelstage.stores.connection import Connection
 from modelstage.stores.interface import Store, source_changed
 from modelstage.stores.location import Location
@@ -39,23 +42,36 @@ class ResolvedModel:
     plan: Plan
     index: dict[str, bytes]
     revisions: tuple[str, ...]
-    """The one to print, and any alias: see `Manifest.revision_alias`."""
+    """The one to print, and all others that satisfy a pin: see `Manifest.revision_alias`."""
+    digest: str | None
+    verifier: FileVerifier
+    """Read the small files through it."""
 
     def manifest(self, files: dict[str, StagedFile]) -> Manifest:
+        evidence = self.verifier.evidence
         return Manifest(
-            format=BUCKET_FORMAT if self.connection else FOLDER_FORMAT,
+            format=FIRST_FORMAT if self.connection and not self.request.demands else LATEST_FORMAT,
             source=str(self.request.source),
             name=self.folder.name,
             kind=self.plan.kind,
             revision=self.revisions[0],
-            revision_alias="".join(self.revisions[1:]),
+            revision_alias="".join(self.revisions[1:2]),
+            more_aliases=self.revisions[2:],
+            digest=self.digest,
+            signer=evidence.signer,
+            demands=self.request.demands,
             bucket=self.folder.bucket,
             connection=self.connection,
             selection=self.request.selection,
             files=dict(sorted(files.items())),
             shards={
                 path: Shard(
-                    key=s.stored.key, size=s.stored.size, etag=s.stored.etag, skip=s.skip, side=s.side
+                    key=s.stored.key,
+                    size=s.stored.size,
+                    etag=s.stored.etag,
+                    skip=s.skip,
+                    side=s.side,
+                    sha256=evidence.sha256(path, s.stored.size) or UNSET,
                 )
                 for path, s in self.plan.shards.items()
             },
@@ -101,21 +117,45 @@ async def resolve_layout(
     earlier: StagedModel | None,
 ) -> ResolvedModel:
     async with explained(store, folder, listing, request.selection):
-        plan, index = await read_plan(store, layout, reader_of(request, earlier))
+        on_disk, verifier = reader_of(request, earlier), FileVerifier(store)
+        if request.verify:
+            verifier = await FileVerifier.open(store, layout.files, request.demands, on_disk)
+        if layout.kind == "tokenizer" and (listed := verifier.evidence.listed):
+            layout = layout.without(
+                dict.fromkeys(_other_models_files(layout, listed), "not part of the tokenizer")
+            )
+        plan, index = await read_plan(store, layout, on_disk, verifier)
         unfinished = unfinished_files(listing, request.selection)
         plan.warnings.extend(check_finished(plan, unfinished, indexed=bool(layout.index)))
         _check_size(plan, request.max_staged_size)
-    revisions = dict.fromkeys([plan.revision, revision_of(layout.spare | plan.spare | plan.objects)])
+        sizes = {path: stored.size for path, stored in plan.objects.items()}
+        digest = await in_thread(
+            lambda: verifier.evidence.judge(sizes, plan.kind, request.selection, listing.objects)
+        )
+    revisions = dict.fromkeys(
+        revision_of({path: stored for path, stored in objects.items() if path not in added})
+        for added in ((), (DIGEST_LIST,), (SIGNATURE,), EVIDENCE_FILES)
+        for objects in (plan.objects, layout.spare | plan.spare | plan.objects)
+    )
     # The pinned one comes first, since a server of the first release knows no alias.
     ordered = sorted(revisions, key=lambda revision: not revision.startswith(request.expect_revision or ""))
     check_revision(ordered[0], request.expect_revision, folder)
-    return ResolvedModel(request, store.connection, folder, listing, plan, index, tuple(ordered))
+    return ResolvedModel(
+        request, store.connection, folder, listing, plan, index, tuple(ordered), digest, verifier
+    )
+
+
+def _other_models_files(layout: Layout, listed: Collection[str]) -> list[str]:
+    """What a model skips is not in its digest list, and its tokenizer has no need of it either."""
+    unlisted = (path for path in layout.files if path not in listed)
+    return [path for path in unlisted if "/" in path or path in (HF_INDEX, MISTRAL_INDEX, "params.json")]
 
 
 async def check_files(store: Store, model: ResolvedModel, read: Read) -> list[str]:
     """The last step, once the small files have been read. Returns the warnings about them."""
     await _confirm_unchanged(store, model)
     async with explained(store, model.folder, model.listing, model.request.selection):
+        await model.verifier.finish(model.plan)
         warnings = await in_thread(lambda: check_small_files(model.plan, read))
     return warnings + await encoding_warnings(store, model.listing, model.plan, read)
 

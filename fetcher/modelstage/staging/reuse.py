@@ -6,6 +6,7 @@ from pathlib import Path
 from modelstage.errors import ModelstageError
 from modelstage.manifest import StagedFile
 from modelstage.model.listing import StoredObject
+from modelstage.proof import prove
 from modelstage.staged import StagedModel, read_intact
 from modelstage.staging.request import StageRequest
 
@@ -17,10 +18,12 @@ def find_staged_model(request: StageRequest, dest: Path) -> StagedModel | None:
     """The intact model in `dest`, if this request may have made it. The store is not asked."""
     try:
         staged = StagedModel.open(dest)
+        prove(staged, verify=False)
     except ModelstageError:
         return None
     manifest, ours, theirs = staged.manifest, request.connection, staged.manifest.connection
     same = (manifest.source, manifest.selection) == (str(request.source), request.selection)
+    same = same and manifest.demands == request.demands
     same = same and (not ours or not theirs or ours.has_settings_of(theirs))
     same = same and request.shard_key in (None, *(shard.key for shard in manifest.shards.values()))
     return staged if same and manifest.satisfies(request.expect_revision) else None

@@ -1,20 +1,26 @@
 """Stages one model: resolve it, download what is new, check it, publish."""
 
 import asyncio
+import dataclasses
 import hashlib
 import os
 from collections import defaultdict
 from pathlib import Path
 
+from msgspec import UNSET
+
 from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.manifest import StagedFile
 from modelstage.model.listing import StoredObject
+from modelstage.model.paths import EVIDENCE_FILES
 from modelstage.model.plan import Plan
+from modelstage.proof import failed_check, prove
 from modelstage.staged import StagedModel, is_intact
 from modelstage.staging.destination import Destination, locked_destination, refuse_inside
 from modelstage.staging.request import StageRequest
 from modelstage.staging.resolve import ResolvedModel, check_files, resolve_model
 from modelstage.staging.reuse import find_staged_file
+from modelstage.staging.verifier import FileVerifier, Sink
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.stores.interface import Store
@@ -60,8 +66,8 @@ async def _stage(
     if folder := request.source.path:  # It may lie within the destination.
         written = {(destination.path / path).parent for path in plan.objects}
         await call_with_deadline(lambda: refuse_inside(folder, *written), request.source, request.timeout)
-    files = await in_thread(lambda: _reusable(model, destination))
-    in_hand = model.index | {path: shard.header.raw for path, shard in plan.shards.items()}
+    in_hand = model.index | model.verifier.contents | {path: s.header.raw for path, s in plan.shards.items()}
+    files = await in_thread(lambda: _reusable(model, in_hand, destination))
     wanted = {path: stored for path, stored in plan.objects.items() if path not in files}
     incoming = {path: destination.scratch / str(number) for number, path in enumerate(wanted)}
     if wanted:
@@ -70,7 +76,9 @@ async def _stage(
 
     async def receive(path: str) -> None:
         async with slots:
-            files[path] = await _receive(store, wanted[path], in_hand.get(path), incoming[path])
+            files[path] = await _receive(
+                model.verifier, path, wanted[path], in_hand.get(path), incoming[path]
+            )
 
     def read(path: str, count: int) -> bytes:
         with incoming.get(path, destination.path / path).open("rb") as file:
@@ -78,7 +86,17 @@ async def _stage(
 
     await gather_or_cancel(map(receive, wanted))
     warnings = plan.warnings + await check_files(store, model, read)
+    for path, file in files.items():
+        # An earlier run's copy has been held to the list or the signature again.
+        method = None if path in (*plan.shards, *EVIDENCE_FILES) else model.verifier.evidence.method
+        method = model.verifier.methods.get(path, method)
+        files[path] = dataclasses.replace(
+            file, header_only=path in plan.shards or UNSET, verified_by=method or UNSET
+        )
     manifest = destination.publish(model.manifest(files), incoming)
+    staged = StagedModel(destination.path, manifest)
+    if request.demands:  # The server would refuse a foreign file, and it is better to hear that now.
+        await in_thread(lambda: prove(staged))
 
     if foreign_files := destination.foreign_files(manifest):
         warnings.append(f"{destination.path} also holds {abbreviate(foreign_files)}, which vLLM may read.")
@@ -88,25 +106,43 @@ async def _stage(
         source=manifest.source,
         dest=destination.path,
         revision=manifest.revision,
+        digest=manifest.digest,
+        signer=manifest.signer,
         kind=manifest.kind,
         files=len(plan.files),
         shards=len(plan.shards),
         written=len(incoming),
     )
-    return StagedModel(destination.path, manifest)
+    return staged
 
 
-def _reusable(model: ResolvedModel, destination: Destination) -> dict[str, StagedFile]:
-    found, plan = {}, model.plan
-    for path, stored in plan.objects.items():
-        size = len(plan.shards[path].header.raw) if path in plan.shards else stored.size
-        staged = find_staged_file(model.request, destination.previous, path, stored)
-        if staged and staged.size == size and is_intact(destination.path / path, staged):
+def _reusable(
+    model: ResolvedModel, in_hand: dict[str, bytes], destination: Destination
+) -> dict[str, StagedFile]:
+    found, verifier = {}, model.verifier
+    for path, stored in model.plan.objects.items():
+        staged, place = (
+            find_staged_file(model.request, destination.previous, path, stored),
+            destination.path / path,
+        )
+        if not (staged and is_intact(place, staged)):
+            continue
+        if path in in_hand:
+            sound = staged.sha256 == hashlib.sha256(in_hand[path]).hexdigest()
+        elif verifier.evidence.method and path not in EVIDENCE_FILES:
+            sound = not failed_check(place, staged, verifier.evidence.file_checks(path, stored.size))
+        else:
+            sound = staged.size == stored.size and bool(staged.verified_by or not model.request.demands)
+        if sound:
             found[path] = staged
+            if staged.verified_by and not verifier.evidence.method:
+                verifier.methods.setdefault(path, staged.verified_by)
     return found
 
 
-async def _receive(store: Store, stored: StoredObject, in_hand: bytes | None, target: Path) -> StagedFile:
+async def _receive(
+    verifier: FileVerifier, path: str, stored: StoredObject, in_hand: bytes | None, target: Path
+) -> StagedFile:
     digest = hashlib.sha256()
     with target.open("wb") as file:
 
@@ -114,8 +150,14 @@ async def _receive(store: Store, stored: StoredObject, in_hand: bytes | None, ta
             digest.update(chunk)
             file.write(chunk)
 
+        def start() -> Sink:
+            nonlocal digest
+            digest = hashlib.sha256()
+            file.seek(0)
+            return sink
+
         if in_hand is None:
-            await store.copy(stored, sink)
+            await verifier.copy(path, stored, start)
         else:
             sink(in_hand)
         file.flush()

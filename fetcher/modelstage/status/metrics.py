@@ -38,6 +38,7 @@ def _series(status: Status) -> Iterator[Metric]:
     for model in status.models:
         info.add_metric([model["source"], model["revision"]], 1)
     yield info
+    yield from _integrity_series(status)
     yield _family("staged", "1 once the manifest is published.", None, {"": status.staged})
     current = {phase: phase == status.phase for phase in (*PHASES, FAILED)}
     yield _family("phase", "1 for the phase that the start is in.", "phase", current)
@@ -70,6 +71,22 @@ def _series(status: Status) -> Iterator[Metric]:
         ("errors_total", status.errors, "Faults that ended a process."),
     ):
         yield _family(name, text, "reason", {reason.slug: counts.get(reason.slug, 0) for reason in Reason})
+
+
+def _integrity_series(status: Status) -> Iterator[Metric]:
+    labels = ["source", "revision", "digest", "signer", "check"]
+    info = GaugeMetricFamily("modelstage_integrity_info", "What has been proved, and how.", labels=labels)
+    verified, unverified = (
+        GaugeMetricFamily(f"modelstage_{state}_bytes", f"Bytes that are {state}.", labels=["source", "part"])
+        for state in ("verified", "unverified")
+    )
+    for model in status.integrity:
+        info.add_metric([getattr(model, label) or "" for label in labels], 1)
+        verified.add_metric([model.source, "weights"], model.verified_bytes)
+        unverified.add_metric([model.source, "weights"], model.unverified_bytes)
+        verified.add_metric([model.source, "files"], model.verified_file_bytes)
+        unverified.add_metric([model.source, "files"], model.unverified_file_bytes)
+    yield from (info, verified, unverified)
 
 
 def _family(name: str, text: str, label: str | None, values: Mapping[str, float]) -> Metric:

@@ -12,7 +12,7 @@ import msgspec
 from modelstage.errors import ModelstageError, Reason
 from modelstage.status import clock
 from modelstage.status.logs import log
-from modelstage.status.records import MAX_COUNT, Failure, Load, Record, read_records, record_path
+from modelstage.status.records import MAX_COUNT, Failure, Load, Record, Verified, read_records, record_path
 from modelstage.status.summary import PHASES
 from modelstage.system.files import make_folder, write_whole
 
@@ -69,6 +69,17 @@ class Progress:
     def staged(self, source: str, revision: str) -> None:
         self._record.models[source] = revision
         self._record.staged = True
+
+    def verified_files(self, source: str, found: Verified) -> None:
+        self._record.verified_files[source] = found
+
+    def verified_weights(self, source: str, found: Verified) -> None:
+        """At the end of a stream. A draft in the same checkpoint, or a reload, adds to the same counts."""
+        total = msgspec.structs.replace(found, bytes_by_check=dict(found.bytes_by_check))
+        if (earlier := self._record.verified_weights.get(source)) and earlier.revision == found.revision:
+            for check, count in earlier.bytes_by_check.items():
+                total.add(check, count)
+        self._record.verified_weights[source] = total
 
     def warm_cache_was(self, result: str) -> None:
         self._record.warm_cache = result

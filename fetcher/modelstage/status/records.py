@@ -12,6 +12,7 @@ from modelstage.status import clock
 FETCHER = "fetcher"
 SERVER = "server"
 API = "api"
+NO_CHECK = "none"
 _SUFFIX = ".progress.json"
 _MAX_RECORD_BYTES = 1 << 20
 _MAX_SECONDS = 1e11
@@ -45,6 +46,31 @@ class Failure(msgspec.Struct):
         return ModelstageError(reason, self.problem, self.remedy, **self.facts)
 
 
+class Verified(msgspec.Struct):
+    """What one process has proved of one model: of the weights that it streamed, or of the small files."""
+
+    revision: Text
+    digest: Text | None = None
+    signer: Text | None = None
+    bytes_by_check: dict[Name, Count] = {}
+    """Those under `none` are unverified."""
+
+    def add(self, check: str, count: int) -> None:
+        self.bytes_by_check[check] = self.bytes_by_check.get(check, 0) + count
+
+    @property
+    def check(self) -> str:
+        return "+".join(sorted(self.bytes_by_check.keys() - {NO_CHECK})) or NO_CHECK
+
+    @property
+    def unverified_bytes(self) -> int:
+        return self.bytes_by_check.get(NO_CHECK, 0)
+
+    @property
+    def verified_bytes(self) -> int:
+        return sum(self.bytes_by_check.values()) - self.unverified_bytes
+
+
 class Load(msgspec.Struct):
     """One rank's weights. A draft model or a reload adds to the same counts."""
 
@@ -67,6 +93,9 @@ class Record(msgspec.Struct):
     """When each phase began."""
     models: dict[Text, Text] = {}
     """Revisions by source."""
+    verified_files: dict[Text, Verified] = {}
+    verified_weights: dict[Text, Verified] = {}
+    """Both by source."""
     staged: bool = False
     fetch_bytes: Count = 0
     head_start_bytes: Count = 0

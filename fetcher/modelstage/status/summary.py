@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from modelstage.status import clock
 from modelstage.status.control import first_final_failure, loads_of
-from modelstage.status.records import FETCHER, Load, Record
+from modelstage.status.records import FETCHER, Load, Record, Verified
 
 PHASES = (
     "starting",
@@ -45,6 +45,30 @@ class BootStatus:
     fallbacks: int
 
 
+@dataclass(frozen=True)
+class Integrity:
+    """What has been proved of one model. The bytes are those of weights, over the ranks that have ended."""
+
+    source: str
+    revision: str
+    digest: str | None
+    signer: str | None
+    check: str
+    verified_bytes: int
+    unverified_bytes: int
+    verified_file_bytes: int
+    unverified_file_bytes: int
+
+    @classmethod
+    def of(cls, source: str, files: Verified, weights: Verified) -> "Integrity":
+        """Until weights have streamed, and for an adapter, it tells of the small files."""
+        main = weights if weights.bytes_by_check else files
+        return cls(
+            *(source, main.revision, main.digest, main.signer, main.check),
+            *(weights.verified_bytes, weights.unverified_bytes, files.verified_bytes, files.unverified_bytes),
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Status:
     """The body of /status."""
@@ -52,6 +76,7 @@ class Status:
     phase: str
     staged: bool
     models: list[dict[str, str]]
+    integrity: list[Integrity]
     phase_seconds: dict[str, float]
     fetch_bytes: int
     head_start_bytes: int
@@ -83,6 +108,7 @@ def summarise(records: Mapping[str, Record]) -> Status:
         phase=FAILED if final else next(reversed(began), PHASES[0]),
         staged=any(record.staged for record in ordered),
         models=[{"source": source, "revision": revision} for source, revision in models.items()],
+        integrity=[found for source in models.items() if (found := _integrity(*source, ordered))],
         phase_seconds={
             phase: seconds for phase, seconds in _lengths(began, now).items() if phase != "serving"
         },
@@ -99,6 +125,18 @@ def summarise(records: Mapping[str, Record]) -> Status:
         boot=_boot_status(ordered, began.get("loading") or began.get("serving") or now),
         last_error={"reason": last.reason, "message": f"{last.problem} {last.remedy}"} if last else None,
     )
+
+
+def _integrity(source: str, revision: str, records: list[Record]) -> Integrity | None:
+    files, weights = None, Verified(revision)
+    for record in records:
+        if (found := record.verified_files.get(source)) and found.revision == revision:
+            files = found
+        if (found := record.verified_weights.get(source)) and found.revision == revision:
+            weights.digest, weights.signer = found.digest, found.signer
+            for check, count in found.bytes_by_check.items():
+                weights.add(check, count)
+    return Integrity.of(source, files, weights) if files else None
 
 
 def _phase_starts(records: list[Record], loads: list[Load]) -> dict[str, float]:

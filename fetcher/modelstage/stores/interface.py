@@ -6,7 +6,7 @@ import io
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Protocol, Self
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.integrity.checks import Check
@@ -17,6 +17,8 @@ from modelstage.stores.connection import Connection
 from modelstage.stores.location import Location
 
 SOURCE_CHANGED_REMEDY = "Wait for the upload to finish and start again. Give each revision its own folder."
+GIT_BLOB = "git-blob"
+"""An algorithm that only `Store.published_digest` names: SHA-1, with Git's prefix."""
 
 
 def source_changed(problem: str, uri: str = "") -> ModelstageError:
@@ -49,6 +51,20 @@ class StreamerAccess:
     variables: dict[str, str | None] = field(default_factory=dict)
 
 
+class KeyTaken(Exception):
+    """A write that must not replace anything has met an object. It may be its own, from an earlier try."""
+
+
+class Upload(Protocol):
+    """An object that is being written in parts. Nobody sees it until it is complete."""
+
+    async def send(self, number: int, data: memoryview) -> None:
+        """Parts count from 0 and may come in any order. One that is sent again replaces the earlier."""
+
+    async def complete(self) -> None:
+        """Raises KeyTaken instead of replacing an object, where the store can tell."""
+
+
 class Store(abc.ABC):
     """Objects by key. Each read is tied to the listed version, and each failure is a ModelstageError.
 
@@ -77,6 +93,11 @@ class Store(abc.ABC):
     def connection(self) -> Connection | None:
         """As the store's answers have corrected it. None for a store that needs no network."""
         return None
+
+    @property
+    def progress(self) -> Progress:
+        """Where its reads and retries are counted."""
+        return self._progress
 
     @property
     def credential_source(self) -> str | None:
@@ -123,6 +144,37 @@ class Store(abc.ABC):
     async def has_equal_parts(self, stored: StoredObject, size: int) -> bool:
         """Whether that assumption holds. It costs a request for each part, so ask only after a mismatch."""
         return False
+
+    def published_digest(self, stored: StoredObject) -> Check | None:
+        """A cryptographic digest that the listing gave, as the Hub's does."""
+        return None
+
+    async def put(self, key: str, data: memoryview, *, replace: bool = False) -> None:
+        """Store a small object. Without `replace` it raises KeyTaken, where the store can tell."""
+        raise NotImplementedError
+
+    def upload(self, key: str) -> contextlib.AbstractAsyncContextManager[Upload]:
+        """Only a bucket has these. One that is left before it is complete is aborted."""
+        raise NotImplementedError
+
+    async def abort_uploads(self, key: str) -> None:
+        """Free the parts that killed processes left for this key, as far as that is permitted."""
+        return None
+
+    async def check_writable(self, key: str) -> None:
+        """Fail as `put` would for want of permission, but write nothing."""
+        return None
+
+    async def read_into(self, stored: StoredObject, buffer: memoryview, start: int) -> None:
+        """Fill the buffer. After a failure or a cancellation, a thread may still be writing to it."""
+        filled = 0
+
+        def sink(chunk: bytes) -> None:
+            nonlocal filled
+            buffer[filled : filled + len(chunk)] = chunk
+            filled += len(chunk)
+
+        await self.copy(stored, sink, start, start + len(buffer))
 
     async def read(self, stored: StoredObject, start: int = 0, end: int | None = None) -> bytes:
         buffer = io.BytesIO()

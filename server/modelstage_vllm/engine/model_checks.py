@@ -28,6 +28,14 @@ def check_kind(staged: StagedModel, wanted: str) -> None:
         )
 
 
+def unverifiable(what: str) -> ModelstageError:
+    return ModelstageError(
+        Reason.EVIDENCE_MISSING,
+        f"{what} would not come through modelstage, so it cannot be verified as demanded.",
+        "Publish it with `modelstage push`, and name it by its URI.",
+    )
+
+
 def check_ranks(staged: StagedModel, *, stages: int, ranks: int) -> None:
     if staged.manifest.kind != "presharded":
         return

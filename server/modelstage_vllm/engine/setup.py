@@ -4,16 +4,26 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import msgspec
+
 from modelstage.errors import ModelstageError, Reason
+from modelstage.integrity.demand import Demands
 from modelstage.system.environment import tidy_environment
 from modelstage_vllm.engine.names import LOAD_FORMAT, PLUGIN
 
 _LOADER_OPTIONS = ("timeout", "state_dir", "head_start_dir", "device_ring")
+DEMANDS_KEY = "demands"
 
 
-def loader_options(given: Mapping[str, Any], revision: str, local_ranks: int) -> dict[str, str]:
+def loader_options(
+    given: Mapping[str, Any], revision: str, local_ranks: int, demands: Demands
+) -> dict[str, str]:
     """What goes under our key in `model_loader_extra_config`: the one route to vLLM's workers."""
     values = {name: str(given[name]) for name in _LOADER_OPTIONS if given.get(name) is not None}
+    if demands:  # With the keys themselves, since another node may lack their files.
+        values[DEMANDS_KEY] = msgspec.json.encode(demands).decode()
+    elif str(given.get("verify")).lower() == "off":
+        values["verify"] = "off"
     return values | {"expect_revision": revision, "local_ranks": str(local_ranks)}
 
 
@@ -26,6 +36,15 @@ def check_load_format(given: object) -> None:
         raise ModelstageError(
             Reason.BAD_SETTING,
             f"The load format is {given}, which cannot read a staged model: its shards are only headers.",
+            "Leave the load format out.",
+        )
+
+
+def check_loads_weights(given: object, demands: Demands) -> None:
+    if demands and not uses_our_loader(given):
+        raise ModelstageError(
+            Reason.BAD_SETTING,
+            f"Verified weights are demanded, but the load format {given} loads none.",
             "Leave the load format out.",
         )
 

@@ -4,22 +4,30 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Generator, Iterator
+from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from vllm.model_executor.model_loader.runai_streamer_loader import RunaiModelStreamerLoader
 from vllm.platforms import current_platform
 
 from modelstage.errors import ModelstageError, Reason
+from modelstage.integrity.demand import Demands, for_companions
+from modelstage.manifest import read_manifest
 from modelstage.options import Options
+from modelstage.proof import Proof, prove
 from modelstage.staged import ShardRead, StagedModel, is_staged
+from modelstage.staging.request import demands_of
 from modelstage.status.logs import log
 from modelstage.system.environment import tidy_environment
 from modelstage_vllm.engine.header_cache import open_cached
-from modelstage_vllm.engine.model_checks import check_kind
+from modelstage_vllm.engine.model_checks import check_kind, unverifiable
 from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY
+from modelstage_vllm.engine.setup import DEMANDS_KEY
 from modelstage_vllm.loader import completeness, filling, filters, presharded, weight_files
 from modelstage_vllm.loader.ranks import Ranks
+from modelstage_vllm.loader.redelivery import Redelivery
 from modelstage_vllm.streaming.settings import StreamSettings
 
 Weights = Generator[tuple[str, Any], None, None]
@@ -34,7 +42,10 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
         extra = dict(load_config.model_loader_extra_config or {})
         ours = dict(extra.pop(EXTRA_CONFIG_KEY, None) or {})
         self._pod_ranks = int(ours.pop("local_ranks", 1))
+        passed = ours.pop(DEMANDS_KEY, None)
         self._options = Options.read(ours)
+        self._demands = msgspec.json.decode(passed, type=Demands) if passed else demands_of(self._options)
+        self._proof: Proof | None = None
         self._tracks: bool | None = extra.pop(_TRACK, None)
         # The parent checks its own options, and exports them to the streamer.
         super().__init__(dataclasses.replace(load_config, model_loader_extra_config=extra))
@@ -55,7 +66,14 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
         self._is_main_checkpoint = (
             not self._is_draft or model_config.model == speculative.target_model_config.model
         )
+        if not self._is_main_checkpoint:
+            target = speculative.target_model_config.model
+            fetchers = read_manifest(Path(target)).demands if is_staged(target) else ()
+            self._demands = for_companions((*self._demands, *fetchers))
         if self._is_draft and not is_staged(model_config.model):
+            if self._demands:
+                with self._ranks.reporting():
+                    raise unverifiable(f"The draft model {model_config.model!r}")
             # A draft from the Hub or from a disk inherits our load format, but is none of ours.
             return weight_files.stock_loader(self.load_config).load_model(
                 vllm_config, model_config, *args, **kwargs
@@ -79,7 +97,7 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
     def get_all_weights(self, model_config: Any, model: Any) -> Weights:
         """vLLM reloads weights through this."""
         with self._ranks.reporting():
-            yield from self._weights(self._open(model_config), model_config, model)
+            yield from self._weights(self._open(model_config), model_config, model, Redelivery())
 
     def _open(self, model_config: Any) -> StagedModel:
         if model_config.model_weights:
@@ -93,14 +111,19 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
         if self._is_main_checkpoint:
             # vLLM has read the config by now, so it must not get the weights of a later staging.
             staged.manifest.check_pin(self._options.expect_revision, staged.path)
-        return staged
+        self._proof = prove(staged, self._demands, verify=self._options.verify != "off")
+        return self._proof.staged if self._proof else staged
 
     def _fill(self, staged: StagedModel, model: Any, model_config: Any) -> None:
-        with contextlib.closing(self._weights(staged, model_config, model)) as weights:
+        again = Redelivery(model)
+        with (
+            again.naming_failures(),
+            contextlib.closing(self._weights(staged, model_config, model, again)) as weights,
+        ):
             with _without_extra_config(self._shared_config), filling.watching(model) as slots:
                 # Wrapped, so that a model which drops its iterator early does not close ours.
                 loaded = model.load_weights(item for item in weights)
-            for _ in weights:  # Only the stream's end shows that the shards did not change.
+            for _ in weights:  # Only the stream's end shows that all is verified and unchanged.
                 pass
         if self._tracks is not None and not self._tracks:
             return
@@ -112,20 +135,28 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
             except ValueError as error:
                 raise completeness.incomplete(staged, model, str(error)) from None
 
-    def _weights(self, staged: StagedModel, model_config: Any, model: Any) -> Weights:
+    def _weights(self, staged: StagedModel, model_config: Any, model: Any, again: Redelivery) -> Weights:
         def stream(reads: list[ShardRead], primary: bool) -> Iterator[tuple[str, Any]]:
             if primary and not self._streams_together(staged):
                 reads = filters.needed(reads, model, model_config)
-            return self._stream(staged, reads)
+            return self._stream(staged, reads, again)
 
         return weight_files.all_weights(
-            staged, model, model_config, self.load_config, stream, draft=self._is_draft
+            staged,
+            model,
+            model_config,
+            self.load_config,
+            stream,
+            draft=self._is_draft,
+            demanded=bool(self._proof and self._proof.evidence.demands),
         )
 
     def _streams_together(self, staged: StagedModel) -> bool:
         return bool(self._is_distributed) and self._ranks.together and staged.manifest.kind == "model"
 
-    def _stream(self, staged: StagedModel, reads: list[ShardRead]) -> Weights:
+    def _stream(
+        self, staged: StagedModel, reads: list[ShardRead], again: Redelivery | None = None
+    ) -> Weights:
         # Late, as every vLLM process imports this module and only workers stream.
         from modelstage_vllm.streaming.stream import stream_tensors
 
@@ -143,7 +174,8 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
             rank=self._ranks.label,
             local_ranks=self._ranks.local,
         )
-        yield from stream_tensors(staged.manifest, reads, settings, self._ranks.progress)
+        guard = (again or Redelivery()).of
+        yield from stream_tensors(staged.manifest, reads, settings, self._ranks.progress, self._proof, guard)
         if on_device:
             torch.cuda.empty_cache()  # vLLM sizes its KV cache from what is free.
 

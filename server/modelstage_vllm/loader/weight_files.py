@@ -12,6 +12,7 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.staged import ShardRead, StagedModel
+from modelstage_vllm.engine.model_checks import unverifiable
 from modelstage_vllm.loader import flattened
 
 Stream = Callable[[list[ShardRead], bool], Iterator[tuple[str, Any]]]
@@ -25,7 +26,14 @@ def stock_loader(load_config: Any) -> Any:
 
 
 def all_weights(
-    staged: StagedModel, model: Any, model_config: Any, load_config: Any, stream: Stream, *, draft: bool
+    staged: StagedModel,
+    model: Any,
+    model_config: Any,
+    load_config: Any,
+    stream: Stream,
+    *,
+    draft: bool,
+    demanded: bool,
 ) -> Generator[tuple[str, Any], None, None]:
     """The main weights, then each of `secondary_weights`. The stock streaming loader ignores both hooks."""
     stock, overrides = stock_loader(load_config), getattr(model, "allow_patterns_overrides", None)
@@ -33,6 +41,10 @@ def all_weights(
     sources = [primary, *getattr(model, "secondary_weights", ())]
     # All are looked up first, so that a missing one is refused before the long load.
     chosen = [_paths(staged, source, stock, type(model).__name__) for source in sources]
+    if demanded and None in chosen:
+        raise unverifiable(
+            f"{sources[chosen.index(None)].model_or_path!r}, which {type(model).__name__} also loads,"
+        )
     if draft and overrides is None:
         chosen[0] = [*(chosen[0] or ()), *_side_files(staged)]
     is_flattened = flattened.is_flattened(model_config, load_config)

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelstage.errors import ModelstageError, Reason
+from modelstage.integrity.demand import Demands
 from modelstage.options import Options
+from modelstage.proof import prove
 from modelstage.staged import StagedModel
 from modelstage.staging.request import StageRequest
 from modelstage.staging.reuse import find_staged_model
@@ -21,13 +23,16 @@ class PinnedModel:
     request: StageRequest
     fetched: bool
     """A fetcher owns the directory on each node, so it is checked and never written."""
+    demands: Demands = ()
+    """The application's own. Those that the model was staged under are in its request."""
 
     @classmethod
-    def of(cls, staged: StagedModel, options: Options, *, fetched: bool) -> "PinnedModel":
+    def of(cls, staged: StagedModel, options: Options, demands: Demands, *, fetched: bool) -> "PinnedModel":
         return cls(
             path=staged.path,
             request=StageRequest.from_manifest(staged.manifest, options, pinned=True),
             fetched=fetched,
+            demands=demands,
         )
 
     async def stage(self) -> None:
@@ -36,6 +41,7 @@ class PinnedModel:
             if self.fetched:
                 staged = await in_thread(lambda: StagedModel.open(self.path))
                 staged.manifest.check_pin(self.request.expect_revision, self.path)
+                await in_thread(lambda: prove(staged, self.demands, verify=self.request.verify))
             elif not await in_thread(self._is_in_place):
                 await stage_model(self.request, self.path, Progress())
         except ModelstageError as error:

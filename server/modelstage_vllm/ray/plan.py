@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from modelstage.errors import ModelstageError, Reason
+from modelstage.integrity.demand import for_companions
 from modelstage.manifest import check_revision
 from modelstage.options import OPTION_NAMES, Options
 from modelstage.staged import StagedModel, is_staged
 from modelstage.stores.sources import is_uri
 from modelstage_vllm.api import engine_args
 from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY
-from modelstage_vllm.engine.prepare import was_fetched
+from modelstage_vllm.engine.prepare import all_demands, was_fetched
 from modelstage_vllm.engine.setup import with_our_plugin
 from modelstage_vllm.ray.pins import PinnedModel
 
@@ -51,10 +52,13 @@ def make_plan(
 
     options = Options.read({name: engine_kwargs[name] for name in OPTION_NAMES & engine_kwargs.keys()})
     arguments = engine_args(source, **engine_kwargs)
-    pins = {
-        path: PinnedModel.of(staged := StagedModel.open(path), options, fetched=was_fetched(given, staged))
-        for given, path in _staged_paths({**engine_kwargs, "model": source}, arguments)
-    }
+    demands, pins = all_demands(StagedModel.open(arguments["model"]), options), {}
+    for given, path in _staged_paths({**engine_kwargs, "model": source}, arguments):
+        staged, own = (
+            StagedModel.open(path),
+            demands if path == arguments["model"] else for_companions(demands),
+        )
+        pins[path] = PinnedModel.of(staged, options, own, fetched=was_fetched(given, staged))
     path = arguments.pop("model")
     if for_loader := arguments["model_loader_extra_config"].get(EXTRA_CONFIG_KEY):
         # Another job on this node may have staged a newer revision in between.

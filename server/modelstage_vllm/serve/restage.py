@@ -1,5 +1,6 @@
 """Catches up with a source that changed since the fetcher ran: a container restart does not rerun it."""
 
+import dataclasses
 import os
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from modelstage.staging.stage import stage_model
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.system.tasks import gather_or_cancel
+from modelstage_vllm.engine.prepare import accept, all_demands
 
 
 async def restage_if_changed(
@@ -51,7 +53,11 @@ async def restage_if_changed(
             "Recreate the pod, or give the server a writable --state-dir.",
         )
     log.warning("staging_again", message=f"{changed}.", dest=dest)
-    return await stage_model(request, dest, progress)
+    # The server's own demands too, so that nothing which fails them takes the place of what is staged.
+    request = dataclasses.replace(request, demands=all_demands(staged, options))
+    staged = await stage_model(request, dest, progress)
+    await accept(staged, (), options, progress)
+    return staged
 
 
 def _writable(dest: Path, state_dir: Path | None) -> Path | None:

@@ -9,6 +9,7 @@ from modelstage.errors import ModelstageError, Reason
 from modelstage.options import Options
 from modelstage.pieces.head_start import run_head_start
 from modelstage.staged import StagedModel
+from modelstage.staging.request import demands_of
 from modelstage.status.logs import log, report_failure
 from modelstage.status.monitor import monitored
 from modelstage.status.progress import Progress
@@ -23,8 +24,8 @@ from modelstage_vllm.engine.flags import Flags
 from modelstage_vllm.engine.header_cache import open_cached
 from modelstage_vllm.engine.model_checks import check_ranks
 from modelstage_vllm.engine.names import EXTRA_CONFIG_FLAG, EXTRA_CONFIG_KEY, LOAD_FORMAT, MIDDLEWARE
-from modelstage_vllm.engine.prepare import prepare_companion, prepare_model, was_fetched
-from modelstage_vllm.engine.setup import loader_options, uses_our_loader
+from modelstage_vllm.engine.prepare import all_demands, prepare_companion, prepare_model, was_fetched
+from modelstage_vllm.engine.setup import check_loads_weights, loader_options, uses_our_loader
 from modelstage_vllm.serve.child import VllmProcess
 from modelstage_vllm.serve.fallback import fast_boot_to_blame, may_try_again
 from modelstage_vllm.serve.front_end import takes_middleware, watch_port
@@ -91,7 +92,7 @@ async def _prepare(model: str, flags: Flags, options: Options, progress: Progres
     if was_fetched(model, staged):
         progress.enter("booting")  # The fetcher's phases are over; what follows is the server's own start.
         staged = await restage_if_changed(staged, options, progress, nodes=flags.count("nnodes"))
-    progress.staged(staged.manifest.source, staged.revision)
+    check_loads_weights(flags.value("load-format"), all_demands(staged, options))
     check_ranks(
         staged, stages=flags.count("pipeline-parallel-size"), ranks=flags.count("tensor-parallel-size")
     )
@@ -113,7 +114,7 @@ async def _check_memory(staged: StagedModel, flags: Flags, options: Options) -> 
 
 def _arguments(staged: StagedModel, flags: Flags, options: Options) -> list[str]:
     if uses_our_loader(flags.value("load-format")):
-        for_loader = loader_options(vars(options), staged.revision, flags.local_ranks)
+        for_loader = loader_options(vars(options), staged.revision, flags.local_ranks, demands_of(options))
         flags.replace_member(EXTRA_CONFIG_FLAG, EXTRA_CONFIG_KEY, for_loader)
     ours = {"load-format": LOAD_FORMAT, "served-model-name": staged.manifest.name}
     defaults = [f"--{name}={value}" for name, value in ours.items() if flags.values(name) is None]

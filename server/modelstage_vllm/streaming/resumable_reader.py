@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from modelstage.manifest import Manifest
 from modelstage.pieces.naming import buffered_bytes, pieces_in
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
-from modelstage.stores.factory import open_store
+from modelstage.stores.interface import Store
+from modelstage.system.tasks import BackgroundLoop
 from modelstage_vllm.streaming.attempts import Attempts
 from modelstage_vllm.streaming.head_start import map_buffered
 from modelstage_vllm.streaming.runai import Range, StreamerFailed, StreamerRun
@@ -27,20 +27,25 @@ class ResumableReader:
     """Each span with its bytes, once."""
 
     def __init__(
-        self, manifest: Manifest, spans: list[Span], settings: StreamSettings, progress: Progress
+        self,
+        store: Store,
+        loop: BackgroundLoop,
+        source: str,
+        spans: list[Span],
+        settings: StreamSettings,
+        progress: Progress,
     ) -> None:
-        self._source = manifest.source
+        self._source = source
         self._spans = spans
         self._settings = settings
         self._delivered = 0
-        self._store = open_store(manifest.location, manifest.connection, settings.timeout, progress)
-        self._versions = VersionCheck(self._store, list(dict.fromkeys(span.stored for span in spans)))
+        self._store = store
+        self._versions = VersionCheck(store, loop, list(dict.fromkeys(span.stored for span in spans)))
         self._progress = progress
 
-    def close(self) -> None:
-        self._versions.close()
-
     def run(self) -> Generator[tuple[Span, Any], None, None]:
+        if not self._spans:
+            return
         self._plan(self._versions.begin())
         read = self._read_together if self._settings.distributed else self._read_alone
         while self._delivered < len(self._spans):  # Again only if head start's buffer is lost.

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from modelstage.errors import ModelstageError, Reason
+from modelstage.integrity.demand import Demands
 from modelstage.options import Options
 
 
@@ -23,6 +24,8 @@ class StreamSettings:
     distributed: bool = False
     rank: str = "0"
     local_ranks: int = 1
+    verify: bool = True
+    demands: Demands = ()
 
 
 def settings_for(

@@ -20,6 +20,11 @@ class Span:
     """How many bytes at its start are in head start's buffer."""
 
 
+def filler(offset: int, size: int) -> Tensor:
+    """Bytes that are read only because a check covers them. No tensor has this empty dtype."""
+    return Tensor("", "", (), offset, size)
+
+
 def spans_of(reads: list[ShardRead], limit: int) -> Iterator[Span]:
     """In file order. Only a span of one tensor is larger than the limit."""
     for read in reads:

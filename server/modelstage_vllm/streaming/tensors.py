@@ -35,7 +35,7 @@ def copy_limit(spans: list[Span]) -> int:
     A view keeps a whole slot of the ring alive. Models hold on to small tensors, such as norms and scales,
     and those are cheap to copy.
     """
-    sizes = sorted(tensor.size for span in spans for tensor in span.tensors)
+    sizes = sorted(tensor.size for span in spans for tensor in span.tensors if tensor.dtype) or [0]
     totals = list(itertools.accumulate(sizes))
 
     def first_past(share: float) -> int:
@@ -49,6 +49,8 @@ def tensors_in(span: Span, data: Any, copy_below: int = 0) -> Iterator[tuple[str
     parts = data.split_with_sizes([tensor.size for tensor in span.tensors])
     address, position, least = data.data_ptr(), data.storage_offset(), 1 if data.is_cpu else _DEVICE_ALIGNMENT
     for (name, kind, shape, offset, size), part in zip(span.tensors, parts, strict=True):
+        if not kind:  # A filler.
+            continue
         dtype, at = safetensors_to_torch_dtype[kind], offset - span.offset
         if kind == _PACKED and shape:
             shape = (*shape[:-1], shape[-1] // 2)

@@ -9,13 +9,13 @@ from modelstage.system.tasks import BackgroundLoop, gather_or_cancel
 
 
 class VersionCheck:
-    """Asks the store for as long as one stream lasts, on one client. Close it afterwards."""
+    """Asks the store for as long as one stream lasts, on the loop that keeps its client."""
 
-    def __init__(self, store: Store, shards: list[StoredObject]) -> None:
+    def __init__(self, store: Store, loop: BackgroundLoop, shards: list[StoredObject]) -> None:
         self._store = store
         self._shards = shards
         self._modified: dict[StoredObject, str] = {}
-        self._loop = BackgroundLoop(store)
+        self._loop = loop
 
     def begin(self) -> float:
         """Check every shard before the first byte. Returns the store's latency."""
@@ -32,9 +32,6 @@ class VersionCheck:
     def ask(self, shards: list[StoredObject], *, once: bool = False) -> Future[float]:
         """Without waiting. The result is the quickest answer's seconds."""
         return self._loop.submit(self._ask(shards, once))
-
-    def close(self) -> None:
-        self._loop.close()
 
     async def _look_at(self, stored: StoredObject) -> None:
         try:

@@ -1,0 +1,26 @@
+"""What a user insists on. Whoever gets a demand proves it or refuses the model."""
+
+from dataclasses import dataclass, field, replace
+
+from modelstage.model.skip_rules import Selection
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demand:
+    """Even an empty one requires that all weights are verified. It holds no secret, and names no file."""
+
+    digest: str | None = None
+    trusted: str = ""
+    """Public keys and certificates in PEM, one of which must stand behind the signature."""
+    signers: tuple[str, ...] = ()
+    selection: Selection = field(default_factory=Selection)
+    """Which of the listed or signed files the user has chosen to do without."""
+
+
+Demands = tuple[Demand, ...]
+"""The fetcher and the server may each have their own, and all must hold."""
+
+
+def for_companions(demands: Demands) -> Demands:
+    """An adapter, a draft or a tokenizer needs the same signers, but has a digest and files of its own."""
+    return tuple(dict.fromkeys(replace(each, digest=None, selection=Selection()) for each in demands))

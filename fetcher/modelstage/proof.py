@@ -1,0 +1,162 @@
+"""Holds a staged directory to its evidence. Under a demand, nothing that the manifest says is believed."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelstage.errors import ModelstageError, Reason, abbreviate
+from modelstage.integrity.checks import CRCS, Check
+from modelstage.integrity.demand import Demands
+from modelstage.integrity.evidence import Evidence, no_evidence, read_evidence
+from modelstage.integrity.tally import first_failed
+from modelstage.manifest import RESTAGE, Manifest, StagedFile
+from modelstage.model import limits
+from modelstage.model.headers import parse_header
+from modelstage.model.layout import choose_layout, holds_weights
+from modelstage.model.listing import Listing, StoredObject
+from modelstage.model.paths import DIGEST_LIST, EVIDENCE_FILES, MANIFEST_NAME, SIGNATURE, WORK_FOLDER
+from modelstage.model.plan import make_plan
+from modelstage.model.skip_rules import Selection
+from modelstage.model.tensor_index import Header, parse_index
+from modelstage.staged import StagedModel
+from modelstage.status.progress import Progress
+from modelstage.status.records import NO_CHECK, Verified
+from modelstage.system.sizes import MIB
+
+_METHODS = (*CRCS, "md5", "digest_list", "signature")
+_NOT_THE_MODELS = (MANIFEST_NAME, WORK_FOLDER, "lost+found")
+
+
+@dataclass(frozen=True)
+class Proof:
+    """All that is staged has met the evidence. The shards are held to it as they stream."""
+
+    staged: StagedModel
+    evidence: Evidence
+    digest: str | None
+
+
+def report_small_files(manifest: Manifest, proof: Proof | None, progress: Progress) -> Verified:
+    """Without a proof, what the fetcher found is reported."""
+    found = Verified(manifest.revision, manifest.digest, manifest.signer)
+    if proof:
+        found = Verified(manifest.revision, proof.digest, proof.evidence.signer)
+    for path in manifest.files.keys() - manifest.shards.keys() - {*EVIDENCE_FILES}:
+        file = manifest.files[path]
+        recorded = file.verified_by if file.verified_by in _METHODS else NO_CHECK
+        found.add((proof and proof.evidence.method) or str(recorded), file.size)
+    progress.staged(manifest.source, manifest.revision)
+    progress.verified_files(manifest.source, found)
+    return found
+
+
+def prove(staged: StagedModel, demands: Demands = (), *, verify: bool = True) -> Proof | None:
+    """`demands` are this process's own, and the fetcher's hold too. None only if verification is off."""
+    manifest = staged.manifest
+    demands = tuple(dict.fromkeys((*demands, *manifest.demands)))
+    if not (verify or demands):
+        return None
+    if demands:  # It may have been opened on the word of another process, left in the state directory.
+        staged = StagedModel.holding(staged.path, manifest)
+    try:
+        evidence = read_evidence(_evidence_files(staged, demands), demands)
+        sizes = {path: (manifest.shards.get(path) or file).size for path, file in manifest.files.items()}
+        # Without a demand, the fetcher has seen that nothing is missing from the folder.
+        digest = evidence.judge(sizes, manifest.kind, manifest.selection, found=evidence.listed or ())
+        for path in manifest.files.keys() - EVIDENCE_FILES:
+            _check_file(staged, path, evidence)
+        if demands:
+            _refuse_foreign_files(staged)
+            _check_plan(staged, sizes)
+    except ModelstageError as error:
+        raise error.replace(f"In {staged.path}, staged from {manifest.source}: {error.problem}") from None
+    return Proof(staged, evidence, digest)
+
+
+def _evidence_files(staged: StagedModel, demands: Demands) -> dict[str, bytes]:
+    found = {}
+    for path in evidence_to_read(demands).keys() & staged.manifest.files.keys():
+        limits.check(staged.manifest.files[path].size, evidence_to_read(demands)[path], f"bytes in {path}")
+        found[path] = staged.content(path)
+    return found
+
+
+def evidence_to_read(demands: Demands) -> dict[str, int]:
+    """Each file with its largest size. A signature proves nothing until somebody is trusted."""
+    signed = any(demand.trusted for demand in demands)
+    return {DIGEST_LIST: limits.MAX_DIGEST_LIST_BYTES} | (
+        {SIGNATURE: limits.MAX_SIGNATURE_BYTES} if signed else {}
+    )
+
+
+def _check_file(staged: StagedModel, path: str, evidence: Evidence) -> None:
+    """Opening the directory has shown that each file has the SHA-256 that the manifest gives."""
+    file = staged.manifest.files[path]
+    if shard := staged.manifest.shards.get(path):
+        check = evidence.header_check(path, shard.size)
+        failed = check and (
+            check if check.end != file.size else first_failed([check], [staged.content(path)])
+        )
+    elif not evidence.method:
+        if evidence.demands and holds_weights(path) and not file.verified_by:
+            raise no_evidence([path])
+        return
+    else:
+        failed = failed_check(staged.path / path, file, evidence.file_checks(path, file.size))
+    if failed:
+        raise evidence.mismatch(f"the staged {path}", failed, path=path).replace(remedy=RESTAGE)
+
+
+def failed_check(path: Path, intact: StagedFile, checks: list[Check]) -> Check | None:
+    """The file is read only if its recorded SHA-256 does not settle that."""
+    if checks == [Check(0, intact.size, "sha256", bytes.fromhex(intact.sha256))]:
+        return None
+    with path.open("rb") as file:
+        failed = first_failed(checks, iter(lambda: file.read(4 * MIB), b""))
+    return failed or (checks[-1] if checks[-1].end != intact.size else None)
+
+
+def _refuse_foreign_files(staged: StagedModel) -> None:
+    """vLLM and transformers open whatever has a name that they know."""
+    foreign = []
+
+    def unreadable(error: OSError) -> None:
+        foreign.append(os.path.relpath(error.filename, staged.path))
+
+    for folder, folders, names in os.walk(staged.path, onerror=unreadable):
+        if folder == str(staged.path):
+            folders[:], names[:] = (
+                [n for n in each if n not in _NOT_THE_MODELS] for each in (folders, names)
+            )
+        links = [name for name in folders if os.path.islink(os.path.join(folder, name))]
+        paths = (os.path.relpath(os.path.join(folder, name), staged.path) for name in (*names, *links))
+        foreign += [path for path in paths if path not in staged.manifest.files]
+    if foreign:
+        raise ModelstageError(
+            Reason.FILE_UNSIGNED,
+            f"Nothing vouches for {abbreviate(sorted(foreign))}, which modelstage did not stage.",
+            "Remove it. Under a demand, a model needs a directory to itself.",
+            path=min(foreign),
+        )
+
+
+def _check_plan(staged: StagedModel, sizes: dict[str, int]) -> None:
+    """Make the plan again from the verified files: it says which tensors are loaded, and from where."""
+    manifest = staged.manifest
+    listing = Listing({path: StoredObject(path, size, "-") for path, size in sizes.items()})
+    layout = choose_layout(listing, Selection(include=("*",)), tokenizer=manifest.kind == "tokenizer")
+    planned = {}
+    if layout and layout.kind in ("model", "presharded"):
+        weight_map = parse_index(staged.content(layout.index), layout.index) if layout.index else None
+        headers = {}
+        for path in layout.candidates.keys() | manifest.shards.keys():
+            raw = staged.content(path)
+            headers[path] = Header.of(raw, parse_header(raw, sizes[path], path))
+        if set((weight_map or {}).values()) & sizes.keys() <= headers.keys():
+            planned = {p: (s.skip, s.side) for p, s in make_plan(layout, weight_map, headers).shards.items()}
+    recorded = {path: (shard.skip, shard.side) for path, shard in manifest.shards.items()}
+    keys = {shard.key for shard in manifest.shards.values()}
+    if not layout or (layout.kind, planned, len(keys)) != (manifest.kind, recorded, len(recorded)):
+        raise ModelstageError(
+            Reason.STAGE_DAMAGED, f"{MANIFEST_NAME} does not follow from the files.", RESTAGE
+        )

@@ -1,0 +1,203 @@
+"""Verifies what staging reads: small files, and the headers of shards. What fails is read once more."""
+
+import hashlib
+import io
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TypeVar
+
+from modelstage.errors import ModelstageError, Reason
+from modelstage.integrity.checks import Check
+from modelstage.integrity.demand import Demands
+from modelstage.integrity.evidence import Evidence, no_evidence, read_evidence
+from modelstage.integrity.tally import FileTally, first_failed
+from modelstage.model import limits
+from modelstage.model.layout import holds_weights
+from modelstage.model.listing import StoredObject
+from modelstage.model.paths import EVIDENCE_FILES
+from modelstage.model.plan import Plan
+from modelstage.proof import evidence_to_read
+from modelstage.staging.reuse import OnDisk
+from modelstage.status.progress import Progress
+from modelstage.status.records import NO_CHECK
+from modelstage.stores.interface import Checksum, Store
+from modelstage.stores.retry import note_retry
+from modelstage.system.sizes import MIB
+from modelstage.system.tasks import gather_or_cancel, in_thread
+
+T = TypeVar("T")
+Sink = Callable[[bytes], object]
+
+_MD5 = re.compile("[0-9a-f]{32}")
+_CHEAP_TO_READ = MIB  # Up to this size, trying the ETag is cheaper than asking the store about it.
+
+
+class FileVerifier:
+    """Without `evidence`, verification is off, and this only reads."""
+
+    def __init__(self, store: Store, evidence: Evidence | None = None) -> None:
+        self.evidence = evidence or Evidence()
+        self.methods: dict[str, str] = {}
+        """By path, what has verified each whole file."""
+        self.contents: dict[str, bytes] = {}
+        """The list and the signature, as they were judged."""
+        self._store = store
+        self._on = evidence is not None
+        self._doubted: dict[str, ModelstageError] = {}
+
+    @classmethod
+    async def open(
+        cls, store: Store, files: Mapping[str, StoredObject], demands: Demands, on_disk: OnDisk
+    ) -> "FileVerifier":
+        """Reads the list, and checks the signature, before any other file is staged."""
+        most = evidence_to_read(demands)
+        wanted = {path: files[path] for path in most if path in files}
+        for path, stored in wanted.items():
+            limits.check(stored.size, most[path], f"bytes in {path}")
+
+        async def attempt(again: bool) -> FileVerifier:
+            found = {p: (None if again else on_disk(p, s)) or await store.read(s) for p, s in wanted.items()}
+            verifier = cls(store, await in_thread(lambda: read_evidence(found, demands)))
+            verifier.contents = found
+            return verifier
+
+        return await _twice(store.progress, attempt) if wanted else await attempt(False)
+
+    async def copy(self, path: str, stored: StoredObject, start: Callable[[], Sink]) -> None:
+        """`start` gives an empty sink for each attempt."""
+        if not self._on:
+            await self._store.copy(stored, start())
+            return
+        checks = [] if path in EVIDENCE_FILES else self.evidence.file_checks(path, stored.size)
+        method = self.evidence.method if checks else None
+        if not checks:
+            by_etag = _MD5.fullmatch(stored.etag) and stored.size <= _CHEAP_TO_READ
+            if by_etag and not await self._copy(stored, start(), _store_checks(stored, Checksum(None, True))):
+                self.methods[path] = "md5"
+                return
+            checks = _store_checks(stored, await self._store.checksum(stored))
+
+        async def attempt(_: bool) -> None:
+            if failed := await self._copy(stored, start(), checks):
+                raise self._mismatch(path, stored, failed)
+
+        try:
+            await _twice(self._store.progress, attempt)
+        except ModelstageError as error:
+            if error.reason is not Reason.CONTENT_MISMATCH or method:
+                raise
+            if checks[0].algorithm == "md5":
+                self._doubted[path] = error
+            elif not checks[0].part_size or await self._store.has_equal_parts(stored, checks[0].part_size):
+                raise
+        else:
+            if checks:
+                self.methods[path] = method or checks[0].algorithm
+
+    async def read(self, path: str, stored: StoredObject, staged: bytes | None = None) -> bytes:
+        """`staged` is an earlier run's copy, which is taken unless the evidence speaks against it."""
+        checks = self.evidence.file_checks(path, stored.size)
+        if staged and not first_failed(checks, [staged]):
+            return staged
+        buffer = io.BytesIO()
+
+        def start() -> Sink:
+            buffer.seek(0)
+            return buffer.write
+
+        await self.copy(path, stored, start)
+        return buffer.getvalue()
+
+    async def header(
+        self, path: str, stored: StoredObject, read: Callable[[], Awaitable[bytes]], staged: bytes | None
+    ) -> bytes:
+        """Only a list has a digest of it. Otherwise it is verified with its shard, when that streams.
+
+        By then a damaged one would fail every restart, so it is also held to a second read now.
+        """
+        listed = path in (self.evidence.listed or ())  # Any other is a leftover, or is refused later.
+        check = self.evidence.header_check(path, stored.size) if listed else None
+        if staged and not (check and (len(staged) != check.end or first_failed([check], [staged]))):
+            return staged
+
+        async def attempt(_: bool) -> bytes:
+            try:
+                raw = await read()
+            except ModelstageError as error:  # Its length may be what is damaged.
+                if check and error.reason in (Reason.SHARD_CORRUPT, Reason.LIMIT_EXCEEDED):
+                    raise self._mismatch(path, stored, check) from None
+                raise
+            if check and (len(raw) != check.end or first_failed([check], [raw])):
+                raise self._mismatch(path, stored, check)
+            if not check and await self._copy(stored, len, [_sha256_of(raw)], len(raw)):
+                problem = (
+                    f"Bytes 0-{len(raw) - 1} of {self._store.describe(stored.key)} differ between reads."
+                )
+                raise self._mismatch(path, stored, _sha256_of(raw)).replace(problem)
+            return raw
+
+        return await _twice(self._store.progress, attempt) if self._on else await read()
+
+    async def finish(self, plan: Plan) -> None:
+        """Once all small files are read. An ETag is known to be an MD5 only where another one was."""
+        if self._doubted and "md5" in self.methods.values():
+            raise self._doubted[min(self._doubted)]
+        if self.evidence.demands and not self.evidence.method:
+            lacking = [
+                path for path, method in (await self.shard_methods(plan)).items() if method == NO_CHECK
+            ]
+            if lacking := lacking + [p for p in plan.files if holds_weights(p) and p not in self.methods]:
+                raise no_evidence(lacking)
+
+    async def shard_methods(self, plan: Plan) -> dict[str, str]:
+        """What a load would verify each shard by."""
+        if self.evidence.method or not self._on:
+            return dict.fromkeys(plan.shards, self.evidence.method or NO_CHECK)
+        found = await gather_or_cancel(self._store.checksum(shard.stored) for shard in plan.shards.values())
+        return {
+            p: each.crc.algorithm if each.crc else NO_CHECK
+            for p, each in zip(plan.shards, found, strict=True)
+        }
+
+    async def _copy(
+        self, stored: StoredObject, sink: Sink, checks: list[Check], end: int | None = None
+    ) -> Check | None:
+        """Returns the first check that failed."""
+        tally = FileTally(checks)
+
+        def tee(chunk: bytes) -> None:
+            tally.update(chunk)
+            sink(chunk)
+
+        await self._store.copy(stored, tee, 0, end)
+        return tally.failed()
+
+    def _mismatch(self, path: str, stored: StoredObject, check: Check) -> ModelstageError:
+        where = self._store.describe(stored.key)
+        return self.evidence.mismatch(where, check, uri=self._store.uri(stored.key), path=path)
+
+
+async def _twice(progress: Progress, attempt: Callable[[bool], Awaitable[T]]) -> T:
+    """Any fault in the content may have come about on the way. It counts as a retry only if it did."""
+    try:
+        return await attempt(False)
+    except ModelstageError as error:
+        if (
+            error.reason.exit_code != Reason.CONTENT_MISMATCH.exit_code
+            or error.reason is Reason.SOURCE_CHANGED
+        ):
+            raise
+        first = error.replace()
+    result = await attempt(True)
+    note_retry(first, progress)
+    return result
+
+
+def _store_checks(stored: StoredObject, checksum: Checksum) -> list[Check]:
+    if checksum.crc:
+        return [checksum.crc]
+    return [Check(0, stored.size, "md5", bytes.fromhex(stored.etag))] if checksum.etag_may_be_md5 else []
+
+
+def _sha256_of(data: bytes) -> Check:
+    return Check(0, len(data), "sha256", hashlib.sha256(data).digest())

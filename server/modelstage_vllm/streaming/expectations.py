@@ -1,0 +1,94 @@
+"""Chooses the checks for the shards of one stream, from the best evidence there is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from modelstage.integrity.checks import Check
+from modelstage.integrity.evidence import no_evidence
+from modelstage.model.headers import Tensor
+from modelstage.model.listing import StoredObject
+from modelstage.proof import Proof
+from modelstage.staged import ShardRead
+from modelstage.stores.interface import Store
+from modelstage.system.tasks import gather_or_cancel
+from modelstage_vllm.streaming.spans import filler
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """What one shard's bytes must hash to. The header and the stream cover each check entirely."""
+
+    path: str
+    header: bytes
+    checks: list[Check]
+    method: str
+
+
+Expectations = dict[StoredObject, Expectation]
+
+
+async def store_checks(store: Store, proof: Proof, reads: list[ShardRead]) -> dict[StoredObject, Check]:
+    """The store is not asked where there is better evidence."""
+    if proof.evidence.method:
+        return {}
+    shards = [read.shard.stored for read in reads if read.tensors]
+    found = await gather_or_cancel(map(store.checksum, shards))
+    crcs = {stored: each.crc for stored, each in zip(shards, found, strict=True) if each.crc}
+    if proof.evidence.demands and (lacking := [stored.key for stored in shards if stored not in crcs]):
+        raise no_evidence(lacking)
+    return crcs
+
+
+def expect(
+    proof: Proof, reads: list[ShardRead], crcs: dict[StoredObject, Check], limit: int
+) -> tuple[list[ShardRead], Expectations]:
+    """The reads come back with fillers for the other bytes that their checks need, of up to `limit` each."""
+    evidence, manifest = proof.evidence, proof.staged.manifest
+    paths = {shard.key: path for path, shard in manifest.shards.items()}
+    widened, expectations = [], {}
+    for read in reads:
+        stored, path, tensors = read.shard.stored, paths[read.shard.key], read.tensors
+        checks = [crcs[stored]] if stored in crcs else evidence.part_checks(path, stored.size)
+        header = proof.staged.content(path) if checks else b""
+        # Even where no tensor is wanted, only a signature's check shows that the header is right to say so.
+        checks = _touched(checks, len(header) if evidence.method else 0, tensors)
+        gaps = _gaps(checks, len(header), tensors)
+        if checks and (not gaps or evidence.method or evidence.demands):
+            expectations[stored] = Expectation(path, header, checks, evidence.method or checks[0].algorithm)
+            fillers = [
+                filler(at, min(limit, end - at)) for start, end in gaps for at in range(start, end, limit)
+            ]
+            tensors = sorted([*tensors, *fillers], key=lambda t: (t.offset, t.size)) if gaps else tensors
+        widened.append(ShardRead(read.shard, tensors))
+    return widened, expectations
+
+
+def _touched(checks: list[Check], header_size: int, tensors: Sequence[Tensor]) -> list[Check]:
+    found: list[Check] = []
+    ranges = iter([(0, header_size), *((t.offset, t.offset + t.size) for t in tensors if t.size)])
+    start = end = 0
+    for check in checks:
+        while end <= check.start:
+            if not (following := next(ranges, None)):
+                return found
+            start, end = following
+        if start < check.end:
+            found.append(check)
+    return found
+
+
+def _gaps(checks: list[Check], header_size: int, tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
+    """The ranges of the checks that neither the header nor a tensor has."""
+    gaps, number = [], 0
+    at = header_size  # All before it is accounted for.
+    for check in checks:
+        at = max(at, check.start)
+        while number < len(tensors) and tensors[number].offset < check.end:
+            tensor = tensors[number]
+            if tensor.offset > at:
+                gaps.append((at, tensor.offset))
+            at, number = max(at, tensor.offset + tensor.size), number + 1
+        if at < check.end:
+            gaps.append((at, check.end))
+            at = check.end
+    return gaps
