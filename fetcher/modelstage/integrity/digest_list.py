@@ -96,14 +96,18 @@ def encode_list(files: Mapping[str, ListedFile]) -> bytes:
     entries = (b"%b:%b" % (msgspec.json.encode(p), msgspec.json.encode(files[p])) for p in sorted(files))
     start = b'{"format":%d,"digest":"%b","files":{\n' % (FORMAT, digest_of(files).encode())
     data = start + b",\n".join(entries) + b"\n}}\n"
-    limits.check(len(data), limits.MAX_DIGEST_LIST_BYTES, f"bytes in {DIGEST_LIST}")
+    _check_limits(data)
     return data
 
 
-def parse_list(data: bytes) -> dict[str, ListedFile]:
+def _check_limits(data: bytes) -> None:
     limits.check(len(data), limits.MAX_DIGEST_LIST_BYTES, f"bytes in {DIGEST_LIST}")
     limits.check(data.count(b"{") - 2, limits.MAX_KEYS, f"files in {DIGEST_LIST}")
     limits.check(data.count(b","), limits.MAX_TENSORS, f"parts in {DIGEST_LIST}")
+
+
+def parse_list(data: bytes) -> dict[str, ListedFile]:
+    _check_limits(data)
     data = data.removeprefix(b"\xef\xbb\xbf")
     try:
         if (version := msgspec.json.decode(data, type=_Format).format) != FORMAT:
@@ -112,7 +116,8 @@ def parse_list(data: bytes) -> dict[str, ListedFile]:
     except (ValueError, RecursionError) as error:
         raise _invalid(str(error)) from None
     for path, file in found.files.items():
-        if not is_safe(path) or path in EVIDENCE_FILES or not _is_sound(file):
+        too_long = len(path) > limits.MAX_SHARD_NAME  # Splitting it would take many times its size.
+        if too_long or not is_safe(path) or path in EVIDENCE_FILES or not _is_sound(file):
             raise _invalid(f"its entry for {path[:300]!r} is malformed")
     if digest_of(found.files) != found.digest:
         raise _invalid("its entries do not give the digest that it states")

@@ -29,6 +29,7 @@ MAX_SIGNATURES = 8
 MAX_CERTIFICATES = 8
 MAX_CERTIFICATE_BYTES = 64 * KIB
 MAX_OBJECTS = 1000  # The files are listed in the payload, which is one string.
+_PREDICATE_BEFORE_OMS = b'"https://model_signing/Digests/v0.1"'
 _MEDIA_TYPES = (MEDIA_TYPE, *(f"application/vnd.dev.sigstore.bundle+json;version=0.{n}" for n in (1, 2, 3)))
 
 
@@ -129,6 +130,9 @@ def _open_bundle(data: bytes) -> tuple[trust.Claim, bytes]:
     limits.check(len(envelope.signatures), MAX_SIGNATURES, f"signatures in {SIGNATURE}")
     signatures = [_from_base64(each.sig, "signature") for each in envelope.signatures]
     payload = _from_base64(envelope.payload, "payload")
+    # That version signed other bytes than DSSE's, so it would be reported as altered.
+    if _PREDICATE_BEFORE_OMS in payload:
+        raise invalid("it has the format of model-signing 0.2, which came before OMS 1.0")
 
     @functools.cache  # So that a large payload is not hashed again for each trusted key.
     def digest(algorithm: str) -> bytes:
