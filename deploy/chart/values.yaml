@@ -5,6 +5,16 @@ model:
   servedName: ""
   # Refuse any other revision. `modelstage check` prints it.
   expectRevision: ""
+  # auto checks the bytes by the best evidence there is, require refuses weights that have none, and off
+  # checks nothing. Empty means auto, unless extraEnv says otherwise. See docs/integrity.md.
+  verify: ""
+  # Refuse any other content: sha256:HEX, as `modelstage push` and `modelstage check` print it.
+  expectDigest: ""
+  # Refuse a model that none of these public keys or CAs stands behind. A list of {pem: TEXT},
+  # {configMap: NAME, key: KEY} or {secret: NAME, key: KEY}. Only a change of a pem replaces the pods.
+  signedBy: []
+  # With a CA in signedBy: the names, one of which the signing certificate must have.
+  signers: []
 
 s3:
   # A Secret whose keys become variables of both containers: AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and,
@@ -44,7 +54,8 @@ fetcher:
   # sidecar: stays up, reports the load, and prefetches while the server's image is pulled.
   # init: stages and exits. The server then reports and prefetches by itself.
   mode: sidecar
-  # Flags of `modelstage fetch`.
+  # Flags of `modelstage fetch`. With model.expectDigest, model.signedBy or model.verify: require, the server
+  # also gets those that choose files: --include, --exclude, --weights and --ignore-index.
   extraArgs: []
   # Unless you name memory here, the request and the limit are 512Mi, plus headStart.size for a sidecar.
   resources:

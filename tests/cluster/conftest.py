@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import re
 import secrets
 import signal
 from pathlib import Path
@@ -10,11 +11,12 @@ import pytest
 from botocore.exceptions import BotoCoreError, ClientError
 
 from testbed.models import smollm2
-from testbed.process import Process, free_port, wait_until
+from testbed.process import Process, free_port, modelstage, wait_until
+from testbed.signatures import key_pair
 from testbed.stores import Credentials, Store, program
 from testbed.tls import Authority
 from tests.cluster.kube import Namespace, run
-from tests.cluster.settings import MODEL, Images, setting
+from tests.cluster.settings import MODEL, Images, Published, setting
 
 CRDS = [
     "leaderworkerset.x-k8s.io_leaderworkersets",
@@ -75,9 +77,20 @@ def cluster_store(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def model_uri(cluster_store):
+def published(cluster_store, tmp_path_factory):
     """Shared, so leave it as it is."""
-    return cluster_store.bucket("models").upload(smollm2(), MODEL)
+    private, public = key_pair(tmp_path_factory.mktemp("keys"))
+    uri = cluster_store.bucket("models").uri(MODEL)
+    result = modelstage("push", smollm2(), uri, "--sign-key", private, env=cluster_store.env, timeout=180)
+    assert result.code == 0, result
+    return Published(
+        uri, re.search("--expect-digest[ =](sha256:[0-9a-f]{64})", result.stdout)[1], public.read_text()
+    )
+
+
+@pytest.fixture(scope="session")
+def model_uri(published):
+    return published.uri
 
 
 @pytest.fixture(scope="session")

@@ -38,6 +38,15 @@ class Images:
     server: str
 
 
+@dataclass(frozen=True)
+class Published:
+    """A signed model in the store."""
+
+    uri: str
+    digest: str
+    public_key: str
+
+
 def chart_values(images: Images, uri: str, changes: Manifest | None = None) -> Manifest:
     """Values for a namespace that has the Secret `s3-credentials` and the ConfigMap `store-ca`."""
     values = {

@@ -4,6 +4,7 @@ import pytest
 
 from testbed.checkpoints import shard_name
 from testbed.models import smollm2
+from testbed.signatures import key_pair
 from tests.cluster.pods import Pod
 from tests.cluster.settings import chart_values
 
@@ -41,6 +42,14 @@ def test_a_missing_shard(namespace, images, cluster_store, mode):
     code, message = refusal(namespace, chart_values(images, uri, {"fetcher": {"mode": mode}}))
     assert (code, message.partition(":")[0]) == (4, "shard_missing")
     assert shard_name(2, 4) in message
+
+
+def test_a_signer_who_is_not_trusted(namespace, images, model_uri, tmp_path):
+    _, other = key_pair(tmp_path)
+    namespace.secret("keys", {"other.pub": other.read_text()})
+    changes = {"model": {"signedBy": [{"secret": "keys", "key": "other.pub"}]}}
+    code, message = refusal(namespace, chart_values(images, model_uri, changes))
+    assert (code, message.partition(":")[0]) == (4, "signer_untrusted")
 
 
 @pytest.mark.slow

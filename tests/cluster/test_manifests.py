@@ -13,7 +13,18 @@ LEAST = {"model": {"uri": "s3://models/llm"}, "s3": {"credentialsSecret": "s3"}}
 OPENSHIFT = ("--values", CHART / "values-openshift.yaml")
 KSERVE = ("storage-container", "serving-runtime", "inference-service")
 EVERYTHING = {
-    "model": {"servedName": "a: b", "expectRevision": "0123"},
+    "model": {
+        "servedName": "a: b",
+        "expectRevision": "0123",
+        "verify": "require",
+        "expectDigest": "sha256:" + "0" * 64,
+        "signedBy": [
+            {"pem": "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n"},
+            {"configMap": "keys", "key": "a.pub"},
+            {"secret": "keys", "key": "b.pub"},
+        ],
+        "signers": ["Example, Inc."],
+    },
     "s3": {
         "endpoint": "https://store.example:9000",
         "region": "eu-west-1",

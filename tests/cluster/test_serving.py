@@ -1,5 +1,6 @@
 """One `helm install`, and a monitored server. The tests share its pod, and those that harm it come last."""
 
+import hashlib
 import json
 import re
 import urllib.error
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 import pytest
 
 from testbed.models import smollm2
+from testbed.signatures import key_pair
 from tests.cluster.dashboard import DASHBOARD, expand, panel_queries
 from tests.cluster.kube import CHART, CommandError, eventually, run
 from tests.cluster.pods import Pod
@@ -27,11 +29,18 @@ class Release:
 
 
 @pytest.fixture(scope="module")
-def release(new_namespace, images, model_uri, tmp_path_factory):
+def release(new_namespace, images, published, tmp_path_factory):
     with new_namespace() as namespace:
         namespace.secret("api", {"api-key": API_KEY})
-        changes = {"server": {"apiKey": {"secret": "api"}}, "warmCache": WARM_CACHE}
-        namespace.install("llm", chart_values(images, model_uri, changes))
+        _, retired = key_pair(tmp_path_factory.mktemp("retired"))
+        namespace.config_map("keys", {"retired.pub": retired.read_text()})
+        trusted = [{"configMap": "keys", "key": "retired.pub"}, {"pem": published.public_key}]
+        changes = {
+            "model": {"expectDigest": published.digest, "signedBy": trusted},
+            "server": {"apiKey": {"secret": "api"}},
+            "warmCache": WARM_CACHE,
+        }
+        namespace.install("llm", chart_values(images, published.uri, changes))
         pod = Pod.of_release(namespace, "llm")
         monitor, rules = namespace.get("podmonitor/llm"), namespace.get("prometheusrule/llm")
         with prometheus_for(monitor, rules, tmp_path_factory.mktemp("prometheus")) as prometheus:
@@ -113,6 +122,18 @@ def test_prometheus_has_the_load_throughput_from_both_ports(release, weight_byte
     assert sorted(labels["endpoint"] for labels, _ in rows) == ["http", "status"]
     seconds = release.pod.status()["ranks"]["0"]["seconds"]
     assert [value for _, value in rows] == pytest.approx([weight_bytes / seconds] * 2, rel=0.01)
+
+
+def test_prometheus_has_the_digest_and_the_signer_of_what_is_served(release, published, weight_bytes):
+    signer = f"key:sha256:{hashlib.sha256(published.public_key.encode()).hexdigest()}"
+
+    def rows(query):
+        return eventually(lambda: release.prometheus.query(query), query)
+
+    ((labels, _),) = rows('max by (source, digest, signer) (modelstage_integrity_info{check="digest_list"})')
+    assert labels == {"source": published.uri, "digest": published.digest, "signer": signer}
+    assert rows('max(modelstage_verified_bytes{part="weights"})') == [({}, weight_bytes)]
+    assert rows("max(modelstage_unverified_bytes)") == [({}, 0)]
 
 
 def test_prometheus_saw_the_start_before_vllm_had_a_port(release):

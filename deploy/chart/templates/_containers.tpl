@@ -33,6 +33,9 @@ envFrom:
 {{- if ne (include "modelstage.headStartMiB" .) "0" }}
 - {name: head-start, mountPath: /mnt/head-start}
 {{- end }}
+{{- if .Values.model.signedBy }}
+- {name: signed-by, mountPath: /etc/modelstage/signed-by, readOnly: true}
+{{- end }}
 {{- range .Values.extraVolumeMounts }}
 - {{ toJson . }}
 {{- end }}
@@ -70,6 +73,9 @@ args:
   {{- end }}
   {{- range $index, $_ := $bundles }}
   - --ca-bundle=/etc/modelstage/ca/{{ $index }}.crt
+  {{- end }}
+  {{- range include "modelstage.verifyArgs" . | fromJsonArray }}
+  - {{ quote . }}
   {{- end }}
   {{- range .Values.fetcher.extraArgs }}
   - {{ quote . }}
@@ -135,6 +141,12 @@ args:
   {{- if $.Values.warmCache.readOnly }}
   - --warm-cache-read-only
   {{- end }}
+  {{- end }}
+  {{- range include "modelstage.verifyArgs" . | fromJsonArray }}
+  - {{ quote . }}
+  {{- end }}
+  {{- range include "modelstage.selectionArgs" . | fromJsonArray }}
+  - {{ quote . }}
   {{- end }}
   {{- range .Values.server.extraArgs }}
   - {{ quote . }}

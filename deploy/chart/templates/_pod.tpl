@@ -3,7 +3,7 @@
 {{- with .role }}{{ $labels = set $labels "app.kubernetes.io/component" . }}{{ end -}}
 metadata:
   labels: {{- merge $labels .Values.podLabels | toYaml | nindent 4 }}
-  annotations: {{- merge (dict) .Values.podAnnotations (dict "kubectl.kubernetes.io/default-container" "server") | toYaml | nindent 4 }}
+  annotations: {{- merge (include "modelstage.inlineKeys" . | fromJson) .Values.podAnnotations (dict "kubectl.kubernetes.io/default-container" "server") | toYaml | nindent 4 }}
 spec:
   # A Service named vllm would set VLLM_PORT=tcp://..., which breaks vLLM.
   enableServiceLinks: false
@@ -47,6 +47,24 @@ spec:
               name: {{ $bundle.secret | default $bundle.configMap | quote }}
               items:
                 - {key: {{ quote $bundle.key }}, path: {{ $index }}.crt}
+          {{- end }}
+    {{- end }}
+    {{- with .Values.model.signedBy }}
+    - name: signed-by
+      projected:
+        sources:
+          {{- range $index, $trusted := . }}
+          {{- if hasKey $trusted "pem" }}
+          - downwardAPI:
+              items:
+                - path: {{ $index }}.pem
+                  fieldRef: {fieldPath: "metadata.annotations['modelstage/signed-by-{{ $index }}']"}
+          {{- else }}
+          - {{ ternary "secret" "configMap" (hasKey $trusted "secret") }}:
+              name: {{ $trusted.secret | default $trusted.configMap | quote }}
+              items:
+                - {key: {{ quote $trusted.key }}, path: {{ $index }}.pem}
+          {{- end }}
           {{- end }}
     {{- end }}
     {{- range .Values.extraVolumes }}

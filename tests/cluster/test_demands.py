@@ -1,0 +1,168 @@
+"""What the chart makes of `model.verify`, `expectDigest`, `signedBy` and `signers`. Only helm is needed."""
+
+import re
+
+import pytest
+
+from modelstage import StagedModel
+from modelstage.cli import commands
+from modelstage.options import OPTION_NAMES, Options
+from modelstage.proof import prove
+from modelstage.staging.request import demands_of
+from testbed.checkpoints import checkpoint, write_files
+from testbed.evidence import sealed
+from testbed.process import modelstage
+from testbed.signatures import key_pair
+from tests.cluster.kube import CommandError, merged, only, render
+
+pytestmark = pytest.mark.cluster
+
+DIGEST = "sha256:" + "0123456789abcdef" * 4
+KEYS = "/etc/modelstage/signed-by"
+IN_A_SECRET = {"secret": "keys", "key": "a.pub"}
+
+
+def pem(body):
+    return f"-----BEGIN PUBLIC KEY-----\n{body}\n-----END PUBLIC KEY-----\n"
+
+
+def pods(model, **changes):
+    manifests = render(merged({"model": {"uri": "s3://models/llm"} | model}, changes))
+    if "nodes" not in changes:
+        return [only("Deployment", manifests)["spec"]["template"]]
+    group = only("LeaderWorkerSet", manifests)["spec"]["leaderWorkerTemplate"]
+    return [group["leaderTemplate"], group["workerTemplate"]]
+
+
+def containers(pod):
+    return [*pod["spec"]["initContainers"], *pod["spec"]["containers"]]
+
+
+def options_of(container, keys=KEYS):
+    """As modelstage reads them, once the kubelet has made one $ of two."""
+    command = commands.commands[{"fetcher": "fetch", "server": "serve"}[container["name"]]]
+    arguments = [each.replace("$$", "$").replace(KEYS, str(keys)) for each in container["args"]]
+    given = command.make_context(command.name, arguments).params
+    return Options.read({name: given[name] for name in OPTION_NAMES & given.keys()})
+
+
+def key_files(pod):
+    """What the kubelet would write: the text of an annotation, or where else it comes from."""
+    (volume,) = (each for each in pod["spec"]["volumes"] if each["name"] == "signed-by")
+    files = {}
+    for source in volume["projected"]["sources"]:
+        ((kind, fields),) = source.items()
+        (item,) = fields["items"]
+        if kind == "downwardAPI":
+            name = re.fullmatch(r"metadata\.annotations\['(.+)']", item["fieldRef"]["fieldPath"])[1]
+            files[item["path"]] = {"pem": pod["metadata"]["annotations"][name]}
+        else:
+            files[item["path"]] = {kind: fields["name"], "key": item["key"]}
+    return files
+
+
+@pytest.mark.parametrize("mode", ["sidecar", "init"])
+@pytest.mark.parametrize("group", [{}, {"nodes": 2}], ids=["deployment", "group"])
+def test_every_container_gets_the_whole_demand_as_flags(mode, group):
+    trusted = [{"configMap": "123", "key": "true"}, {"pem": pem("AAAA")}, IN_A_SECRET]
+    signers = ("Example, Inc.", "*")
+    model = {"verify": "require", "expectDigest": DIGEST, "signedBy": trusted, "signers": signers}
+    for pod in pods(model, fetcher={"mode": mode}, **group):
+        for container in containers(pod):
+            options = options_of(container)
+            assert (options.verify, options.expect_digest, options.signer) == ("require", DIGEST, signers)
+            assert [key_files(pod)[str(path.relative_to(KEYS))] for path in options.signed_by] == trusted
+            assert {"name": "signed-by", "mountPath": KEYS, "readOnly": True} in container["volumeMounts"]
+
+
+def test_without_these_values_an_older_image_is_told_nothing_new():
+    (pod,) = pods({}, fetcher={"extraArgs": ["--exclude=*.txt"]})
+    fetcher, server = containers(pod)
+    assert fetcher["args"] == ["s3://models/llm", "/mnt/models", "--sidecar", "--exclude=*.txt"]
+    assert server["args"] == ["/mnt/models", "--port=8000"]
+    assert "signed-by" not in str(pod)
+    # `helm upgrade --reuse-values` leaves them out altogether.
+    absent = dict.fromkeys(["verify", "expectDigest", "signedBy", "signers"])
+    assert pods(absent, fetcher={"extraArgs": ["--exclude=*.txt"]}) == [pod]
+
+
+@pytest.mark.parametrize("value", ["off", False])
+def test_off_means_off_although_yaml_reads_it_as_false(value):
+    (pod,) = pods({"verify": value})
+    assert [options_of(each).verify for each in containers(pod)] == ["off", "off"]
+
+
+@pytest.mark.parametrize(
+    ("model", "complaint"),
+    [
+        ({"verify": True}, "model.verify"),
+        ({"expectDigest": DIGEST[:-1]}, "model.expectDigest"),
+        ({"expectDigest": DIGEST.removeprefix("sha256:")}, "model.expectDigest"),
+        ({"verify": False, "expectDigest": DIGEST}, "model.verify is off"),
+        ({"verify": "off", "signedBy": [IN_A_SECRET]}, "model.verify is off"),
+        ({"signers": ["Example"]}, "model.signedBy must have their CA"),
+        ({"signers": [" "], "signedBy": [IN_A_SECRET]}, "model.signers"),
+        ({"signedBy": [{}]}, "model.signedBy"),
+        ({"signedBy": [{"secret": "keys"}]}, "model.signedBy"),
+        ({"signedBy": [{"pem": pem("AAAA"), "secret": "keys", "key": "a.pub"}]}, "model.signedBy"),
+        ({"signedBy": [{"pem": ""}]}, "is not PEM text"),
+        ({"signedBy": [{"pem": "keys/release.pub"}]}, "use --set-file"),
+    ],
+)
+def test_what_could_not_be_checked_is_not_rendered(model, complaint):
+    with pytest.raises(CommandError, match=complaint):
+        pods(model)
+
+
+def test_a_private_key_is_refused_and_not_repeated(tmp_path):
+    text = key_pair(tmp_path)[0].read_text()
+    with pytest.raises(CommandError, match="holds a private key") as caught:
+        pods({"signedBy": [{"pem": text}]})
+    assert text.splitlines()[1] not in str(caught.value)
+
+
+def test_an_inline_key_is_part_of_the_pod_template_so_a_new_one_replaces_the_pods():
+    (old,), (new,) = (pods({"signedBy": [{"pem": pem(body)}]}) for body in ("AAAA", "BBBB"))
+    assert old != new
+    # Copied from a running pod, say.
+    (kept,) = pods({"signedBy": [{"pem": pem("BBBB")}]}, podAnnotations=old["metadata"]["annotations"])
+    assert kept == new
+
+
+def test_names_and_keys_stay_text():
+    text = 'a: "b" #c \\ {{ fail "d" }} <é> %s\n---\nkind: Secret'
+    trusted = {"pem": f"  {text}\r\n{pem('AAAA')}"}
+    (pod,) = pods({"signedBy": [trusted], "signers": [text, "$(AWS_SECRET_ACCESS_KEY)"]})
+    assert key_files(pod) == {"0.pem": trusted}
+    for container in containers(pod):
+        assert container["args"][-2:] == [f"--signer={text}", "--signer=$$(AWS_SECRET_ACCESS_KEY)"]
+
+
+@pytest.mark.parametrize("demand", [{"verify": "require"}, {"expectDigest": DIGEST}])
+def test_under_a_demand_the_server_gets_the_fetchers_choice_of_files_and_no_other_flag(demand):
+    flags = ["--exclude", "a", "--timeout", "7", "--exclude=b,c", "--include", "d", "--weights", "hf"]
+    (pod,) = pods(demand, fetcher={"extraArgs": [*flags, "--ignore-index"]})
+    fetcher, server = map(options_of, containers(pod))
+    assert demands_of(server) == demands_of(fetcher)
+    assert (server.exclude, server.ignore_index, server.timeout) == (("a", "b,c"), True, Options.timeout)
+
+
+def test_the_server_accepts_what_the_fetcher_stages_of_a_signed_model(tmp_path):
+    private, public = key_pair(tmp_path)
+    source = write_files(sealed(checkpoint() | {"notes.json": b"{}"}, private), tmp_path / "source")
+    model = {"uri": source.as_uri(), "signedBy": [{"pem": public.read_text()}]}
+    (pod,) = pods(model, fetcher={"mode": "init", "extraArgs": ["--exclude", "notes.json"]})
+    keys = write_files(
+        {name: each["pem"].encode() for name, each in key_files(pod).items()}, tmp_path / "keys"
+    )
+    (fetcher, server), staged = containers(pod), tmp_path / "staged"
+
+    arguments = [
+        each.replace(KEYS, str(keys)).replace("/mnt/models", str(staged)) for each in fetcher["args"]
+    ]
+    result = modelstage("fetch", *arguments)
+
+    assert result.code == 0, result
+    (demand,) = demands_of(options_of(server, keys))
+    assert demand.trusted == public.read_text()
+    assert prove(StagedModel.open(staged), (demand,)).evidence.signer
