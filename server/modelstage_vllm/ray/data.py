@@ -6,6 +6,7 @@ from typing import Any
 import ray
 
 from modelstage.errors import ModelstageError, Reason
+from modelstage_vllm.engine.model_checks import unverifiable
 from modelstage_vllm.ray.nodes import stage_on_nodes
 from modelstage_vllm.ray.pins import PinnedModel
 from modelstage_vllm.ray.plan import make_plan
@@ -30,6 +31,9 @@ def build_processor(config: Any, *args: Any, **kwargs: Any) -> Any:
             "Pass a ray.data.llm.vLLMEngineProcessorConfig.",
         )
     plan = make_plan(config.model_source, config.engine_kwargs, config.runtime_env)
+    plan.check_adapters(config.dynamic_lora_loading_path)
+    if plan.demanded:
+        _refuse_other_tokenizers(config)
     changes = {name: getattr(plan, name) for name in ("model_source", "engine_kwargs", "runtime_env")}
     processor = llm.build_processor(config.model_copy(update=changes, deep=True), *args, **kwargs)
 
@@ -42,6 +46,15 @@ def build_processor(config: Any, *args: Any, **kwargs: Any) -> Any:
         # A copy, because assigning to a stage validates it again, which forgets its placement.
         processor.stages[name] = stage.model_copy(update={"fn": _staging_first(stage.fn, plan.pins)})
     return processor
+
+
+def _refuse_other_tokenizers(config: Any) -> None:
+    for name in ("chat_template_stage", "tokenize_stage", "detokenize_stage"):
+        stage = getattr(config, name)  # A bool, a dict, or Ray's class.
+        if not isinstance(stage, bool) and dict(stage).get("model_source"):
+            raise unverifiable(f"The model_source of {name}").replace(
+                remedy="Leave it out, and give the tokenizer's URI as tokenizer in engine_kwargs."
+            )
 
 
 def _staging_first(actor: Any, pins: Sequence[PinnedModel]) -> Any:

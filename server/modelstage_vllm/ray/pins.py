@@ -1,6 +1,6 @@
 """What one node has staged, in a form from which any other node can stage exactly the same."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from modelstage.errors import ModelstageError, Reason
@@ -21,19 +21,17 @@ class PinnedModel:
 
     path: Path
     request: StageRequest
+    """With the application's demands, and those that the builder's copy was staged under."""
     fetched: bool
     """A fetcher owns the directory on each node, so it is checked and never written."""
-    demands: Demands = ()
-    """The application's own. Those that the model was staged under are in its request."""
 
     @classmethod
     def of(cls, staged: StagedModel, options: Options, demands: Demands, *, fetched: bool) -> "PinnedModel":
-        return cls(
-            path=staged.path,
-            request=StageRequest.from_manifest(staged.manifest, options, pinned=True),
-            fetched=fetched,
-            demands=demands,
-        )
+        request = StageRequest.from_manifest(staged.manifest, options, pinned=True)
+        # The manifest may lack ours: a fetcher wrote it, or another job on this node has staged since.
+        demands = tuple(dict.fromkeys((*request.demands, *demands)))
+        request = replace(request, demands=demands, verify=request.verify or bool(demands))
+        return cls(path=staged.path, request=request, fetched=fetched)
 
     async def stage(self) -> None:
         """Make this node hold the pinned revision, at the pinned path."""
@@ -41,7 +39,7 @@ class PinnedModel:
             if self.fetched:
                 staged = await in_thread(lambda: StagedModel.open(self.path))
                 staged.manifest.check_pin(self.request.expect_revision, self.path)
-                await in_thread(lambda: prove(staged, self.demands, verify=self.request.verify))
+                await in_thread(lambda: prove(staged, self.request.demands, verify=self.request.verify))
             elif not await in_thread(self._is_in_place):
                 await stage_model(self.request, self.path, Progress())
         except ModelstageError as error:

@@ -12,9 +12,10 @@ from modelstage.options import OPTION_NAMES, Options
 from modelstage.staged import StagedModel, is_staged
 from modelstage.stores.sources import is_uri
 from modelstage_vllm.api import engine_args
+from modelstage_vllm.engine.model_checks import unverifiable
 from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY
 from modelstage_vllm.engine.prepare import all_demands, was_fetched
-from modelstage_vllm.engine.setup import with_our_plugin
+from modelstage_vllm.engine.setup import loader_options, with_our_plugin
 from modelstage_vllm.ray.pins import PinnedModel
 
 _SECRETS = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_CONTAINER_AUTHORIZATION_TOKEN")
@@ -33,6 +34,14 @@ class RaySettings:
     engine_kwargs: dict[str, Any]
     runtime_env: dict[str, Any] | None
     pins: tuple[PinnedModel, ...]
+    demanded: bool
+    """Whether all that the engine loads must be verified."""
+
+    def check_adapters(self, dynamic_lora_loading_path: str | None) -> None:
+        if self.demanded and dynamic_lora_loading_path:
+            raise unverifiable("An adapter from dynamic_lora_loading_path").replace(
+                remedy="Leave it out, or merge the adapter into the model and publish that."
+            )
 
 
 def make_plan(
@@ -62,13 +71,17 @@ def make_plan(
     path = arguments.pop("model")
     if for_loader := arguments["model_loader_extra_config"].get(EXTRA_CONFIG_KEY):
         # Another job on this node may have staged a newer revision in between.
-        check_revision(pins[path].request.expect_revision or "", for_loader["expect_revision"], path)
+        revision, ranks = for_loader["expect_revision"], int(for_loader["local_ranks"])
+        check_revision(pins[path].request.expect_revision or "", revision, path)
+        # The fetcher's demands too, since a worker's own manifest may not have them.
+        for_loader |= loader_options({}, revision, ranks, demands)
     del arguments["served_model_name"]
     return RaySettings(
         model_source=path,
         engine_kwargs=arguments,
         runtime_env=_allowing_our_plugin(runtime_env),
         pins=tuple(pins.values()),
+        demanded=bool(demands),
     )
 
 

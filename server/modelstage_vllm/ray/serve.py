@@ -37,6 +37,7 @@ def llm_config(config: Any) -> Any:
         )
     refuse_secrets(given.deployment_config.get("ray_actor_options", {}).get("runtime_env"))
     plan = make_plan(given.model_loading_config.model_source, given.engine_kwargs, given.runtime_env)
+    plan.check_adapters(given.lora_config and given.lora_config.dynamic_lora_loading_path)
     changes = {
         "model_loading_config": dict(given.model_loading_config) | {"model_source": plan.model_source},
         "engine_kwargs": plan.engine_kwargs,

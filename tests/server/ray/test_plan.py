@@ -1,22 +1,46 @@
 """What the builders decide and what a node makes of it. Ray is not started."""
 
 import asyncio
+import hashlib
+import json
 import pickle
 import shutil
 import sys
 
+import msgspec
 import pytest
 
 from modelstage import ModelstageError, StagedModel, stage
+from modelstage.integrity.demand import Demands
+from modelstage.options import Options
+from modelstage.staging.request import demands_of
+from modelstage_vllm.ray.pins import PinnedModel
 from modelstage_vllm.ray.plan import make_plan
 from testbed.checkpoints import checkpoint, read_files, shard_names, small_files, write_files
+from testbed.evidence import digest, sealed
 from testbed.process import run
+from testbed.signatures import authority, key_pair, reference_sign
 
 
 @pytest.fixture
 def uri(bucket, relay, setenv):
     setenv(relay.env)
     return bucket.upload(checkpoint())
+
+
+@pytest.fixture
+def keys(tmp_path):
+    return key_pair(tmp_path / "keys")
+
+
+@pytest.fixture
+def signed(uri, bucket, keys):
+    return bucket.upload(sealed(checkpoint(), keys[0]))
+
+
+def demands_for_the_loader(plan):
+    ours = plan.engine_kwargs["model_loader_extra_config"]["modelstage"]
+    return msgspec.json.decode(ours.get("demands", "[]"), type=Demands)
 
 
 def on_a_new_node(plan):
@@ -151,3 +175,106 @@ def test_a_folder_that_every_node_has_is_staged_on_each_and_pinned(tmp_path):
     assert StagedModel.open(plan.model_source).manifest.source == source.as_uri()
     write_files(checkpoint(shards=2), source)
     assert refusal(on_a_new_node, plan).startswith("revision_mismatch")
+
+
+def test_a_node_without_the_key_file_holds_the_model_and_its_companions_to_the_demand(signed, bucket, keys):
+    private, public = keys
+    given = {
+        "tokenizer": bucket.upload(sealed(small_files(), private), "tokenizer"),
+        "speculative_config": {"model": bucket.upload(sealed(checkpoint(shards=1), private), "draft")},
+        "verify": "require",
+        "expect_digest": digest(checkpoint()),
+        "signed_by": public,
+    }
+    plan, key = make_plan(signed, given, None), public.read_text()
+    public.unlink()
+
+    on_a_new_node(plan)
+
+    assert len(plan.pins) == 3
+    for pin in plan.pins:
+        manifest = StagedModel.open(pin.path).manifest
+        assert manifest.signer
+        expected = given["expect_digest"] if str(pin.path) == plan.model_source else None
+        assert [(each.trusted, each.digest) for each in manifest.demands] == [(key, expected)]
+    (demand,) = demands_for_the_loader(plan)
+    assert (demand.trusted, demand.digest) == (key, given["expect_digest"])
+    assert not {"verify", "expect_digest", "signed_by"} & plan.engine_kwargs.keys()
+
+
+def test_a_signers_name_travels_with_the_ca(tmp_path):
+    root, source = authority(tmp_path / "ca"), write_files(checkpoint(), tmp_path / "tiny")
+    reference_sign(source, root.leaf("Example, Inc."))
+    given = {"signed_by": root.certificate, "signer": "Example, Inc."}
+    assert refusal(make_plan, str(source), given | {"signer": "Example"}, None).startswith("signer_untrusted")
+    plan = make_plan(str(source), given, None)
+    root.certificate.unlink()
+    on_a_new_node(plan)
+    assert StagedModel.open(plan.model_source).manifest.signer == "Example, Inc."
+    assert [each.signers for each in demands_for_the_loader(plan)] == [("Example, Inc.",)]
+
+
+def test_an_unsigned_companion_is_refused_by_the_builder(signed, bucket, keys):
+    given = {"tokenizer": bucket.upload(sealed(small_files()), "tokenizer"), "signed_by": keys[1]}
+    assert refusal(make_plan, signed, given, None).startswith("signature_missing")
+
+
+def test_what_an_earlier_job_staged_without_the_demand_is_staged_again(signed, keys):
+    (pin,) = make_plan(signed, {"signed_by": keys[1]}, None).pins
+    assert not stage(signed, pin.path).manifest.signer
+    asyncio.run(pin.stage())
+    assert StagedModel.open(pin.path).manifest.signer
+
+
+def test_a_pin_keeps_the_demand_if_another_job_stages_while_it_is_made(signed, keys, tmp_path):
+    stranger = key_pair(tmp_path, "stranger")[1]
+    demands = demands_of(Options.read({"signed_by": stranger}))
+    pin = PinnedModel.of(stage(signed, tmp_path / "cache"), Options(), demands, fetched=False)
+    assert refusal(asyncio.run, pin.stage()).startswith("signer_untrusted")
+
+
+def edit_config(folder):
+    """With the manifest made to agree, and cleared of its demands."""
+    config = (folder / "config.json").read_bytes().replace(b"llama", b"other")
+    manifest = json.loads((folder / "modelstage.json").read_text()) | {"demands": []}
+    manifest["files"]["config.json"]["sha256"] = hashlib.sha256(config).hexdigest()
+    write_files({"config.json": config, "modelstage.json": json.dumps(manifest).encode()}, folder)
+    StagedModel.open(folder)
+
+
+def test_a_node_mends_its_edited_cache_and_refuses_a_file_that_was_added(signed, keys):
+    (pin,) = make_plan(signed, {"signed_by": keys[1]}, None).pins
+    edit_config(pin.path)
+    asyncio.run(pin.stage())
+    assert (pin.path / "config.json").read_bytes() == checkpoint()["config.json"]
+    (pin.path / "chat_template.jinja").write_text("added")
+    assert refusal(asyncio.run, pin.stage()).startswith("file_unsigned")
+
+
+@pytest.mark.parametrize("whose", ["application", "fetcher"])
+def test_a_fetchers_directory_is_held_to_the_builders_demand_on_a_node_that_has_none(
+    signed, keys, tmp_path, whose
+):
+    demand, folder = {"signed_by": keys[1]}, tmp_path / "staged"
+    stage(signed, folder, **(demand if whose == "fetcher" else {}))
+    plan = make_plan(str(folder), demand if whose == "application" else {}, None)
+    assert [each.trusted for each in demands_for_the_loader(plan)] == [keys[1].read_text()]
+    (pin,) = plan.pins
+    stage(signed, folder)
+    asyncio.run(pin.stage())
+    edit_config(folder)
+    assert refusal(asyncio.run, pin.stage()).startswith("content_mismatch")
+
+
+def test_a_fetched_companion_is_held_to_the_applications_demand(signed, bucket, keys, tmp_path):
+    draft = stage(bucket.upload(sealed(checkpoint(shards=1), keys[0]), "draft"), tmp_path / "draft").path
+    plan = make_plan(signed, {"speculative_config": {"model": str(draft)}, "signed_by": keys[1]}, None)
+    (pin,) = (pin for pin in plan.pins if pin.path == draft)
+    edit_config(draft)
+    assert refusal(asyncio.run, pin.stage()).startswith("content_mismatch")
+
+
+def test_verification_that_is_off_is_off_on_every_node(uri):
+    plan = make_plan(uri, {"verify": "off"}, None)
+    assert [pin.request.verify for pin in plan.pins] == [False]
+    assert plan.engine_kwargs["model_loader_extra_config"]["modelstage"]["verify"] == "off"

@@ -6,6 +6,7 @@ import yaml
 from modelstage import ModelstageError, stage
 from modelstage_vllm.ray import llm_config
 from testbed.checkpoints import checkpoint
+from testbed.evidence import sealed
 from tests.server.ray.examples import kuberay
 
 # Importing Ray Serve gives dozens.
@@ -72,3 +73,14 @@ def test_the_callers_config_stays_as_it_is(uri):
 def test_what_would_be_lost_or_logged_is_refused(uri, changes, named):
     with pytest.raises(ModelstageError, match=f"bad_setting.*{named}"):
         llm_config({"model_loading_config": {"model_id": "m", "model_source": uri}, **changes})
+
+
+def test_adapters_that_ray_would_download_are_refused_only_under_a_demand(uri, bucket):
+    bucket.upload(sealed(checkpoint()))
+    config = {
+        "model_loading_config": {"model_id": "m", "model_source": uri},
+        "lora_config": {"dynamic_lora_loading_path": bucket.uri("adapters")},
+    }
+    assert llm_config(config).lora_config.dynamic_lora_loading_path == bucket.uri("adapters")
+    with pytest.raises(ModelstageError, match=r"evidence_missing.*dynamic_lora_loading_path"):
+        llm_config(config | {"engine_kwargs": {"verify": "require"}})
