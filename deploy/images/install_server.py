@@ -14,7 +14,7 @@ import tempfile
 import venv
 from pathlib import Path
 
-# With the fetcher's dependencies, these are all that may be replaced.
+# With the fetcher's dependencies, these are all that may be replaced. pip keeps one that is new enough.
 OURS = {"modelstage", "runai-model-streamer", "runai-model-streamer-s3", "boto3", "s3transfer"}
 
 PIP_SETTINGS = {

@@ -42,6 +42,16 @@ def test_what_modelstage_itself_needs_is_moved(tmp_path):
     assert not base.pins() & {"click==7.0", "boto3==1.0.0", "botocore==1.0.0"}
 
 
+def test_the_bases_cryptography_and_blake3_are_replaced_only_if_too_old(tmp_path):
+    base = Base.of(
+        tmp_path, SOUND | {"cryptography==45.0.1": ["cffi"], "cffi==1.17.1": [], "blake3==0.4.1": []}
+    )
+    result = install(base)
+    assert result.code == 0, result
+    assert base.pins() >= {"cryptography==45.0.1", "cffi==1.17.1"}
+    assert "blake3==0.4.1" not in base.pins()
+
+
 def test_an_unsupported_vllm_fails_the_build_and_an_old_complaint_does_not(tmp_path):
     base = Base.of(tmp_path, {"vllm==0.9.0": [], "torch==2.13.0": [], "legacy==1": ["never-installed"]})
     result = install(base)
