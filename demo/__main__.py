@@ -14,8 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from testbed import engine, models
-from testbed.process import Process, free_port, http, start_modelstage, wait_for_http, wait_until
+from testbed.process import Process, free_port, http, modelstage, start_modelstage, wait_for_http, wait_until
 from testbed.stores import moto_server
+
+PUSH_TIMEOUT = 300
 
 
 def say(text: str) -> None:
@@ -61,14 +63,20 @@ def run(question: str) -> None:
     model = models.smollm2()
     with contextlib.ExitStack() as stack:
         store = stack.enter_context(moto_server())
-        source = store.bucket("models").upload(model, models.SMOLLM2)
-        say(f"Uploaded it to {source}, in an embedded S3 at {store.endpoint}")
+        source = store.bucket("models").uri(models.SMOLLM2)
+        say(f"$ modelstage push {model} {source}")
+        pushed = modelstage("push", model, source, env=store.env, timeout=PUSH_TIMEOUT)
+        if pushed.code != 0:
+            raise RuntimeError(f"The push failed: {pushed}")
+        digest = pushed.stdout.splitlines()[0]
+        say(f"Uploaded it to {source}, in an embedded S3 at {store.endpoint}. Its digest is {digest}")
 
         shared = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="modelstage-demo-")))
         # Head start needs a volume in memory, as `emptyDir: {medium: Memory}` is in a pod.
         state = stack.enter_context(tempfile.TemporaryDirectory(prefix="modelstage-demo-", dir="/dev/shm"))
         sidecar, port = f"127.0.0.1:{free_port()}", free_port()
         fetch = ["fetch", source, str(shared / "model"), "--sidecar", "--listen", sidecar]
+        fetch += ["--expect-digest", digest]
         serve = ["serve", str(shared / "model"), *engine.engine_flags(port)]
         # The server is given credentials only. It learns the endpoint and the region from the manifest.
         server_env = store.credentials.env | engine.engine_environment() | {"HOME": str(shared)}

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import click
 
 from modelstage import __version__
 from modelstage.errors import ModelstageError, Reason, as_failure
-from modelstage.options import Options, flag_of, variable_of
+from modelstage.options import OPTION_NAMES, Options, flag_of, variable_of
 from modelstage.status.logs import report_failure
 from modelstage.system.descriptors import raise_file_limit
 from modelstage.system.environment import variable
@@ -98,6 +99,36 @@ def bench(src: str, device: str, sample: int, **given: Any) -> None:
     from modelstage_vllm.bench.command import bench
 
     asyncio.run(bench(src, options, device=device, sample=sample))
+
+
+@commands.command()
+@click.argument("src")
+@click.argument("dest")
+@_with_options
+def push(src: str, dest: str, **given: Any) -> None:
+    """Publish a folder or hf://ORG/NAME[@REVISION] to a bucket, with its digests."""
+    options = _read_only_own(given)
+    from modelstage.commands.push import push
+
+    push(src, dest, options, [name for name, value in given.items() if value])
+
+
+@commands.command()
+@click.argument("src")
+@_with_options
+def seal(src: str, **given: Any) -> None:
+    """Add digests to a model that is already in a bucket or a folder."""
+    options = _read_only_own(given)
+    from modelstage.commands.seal import seal
+
+    seal(src, options, [name for name, value in given.items() if value])
+
+
+def _read_only_own(given: dict[str, Any]) -> Options:
+    """The same shell may hold a server's variables, such as the digest of an earlier model."""
+    for name in OPTION_NAMES - given.keys():
+        os.environ.pop(variable_of(name), None)
+    return _read(given)
 
 
 def _read(given: dict[str, Any]) -> Options:

@@ -5,12 +5,16 @@ from modelstage.status.progress import Progress
 from modelstage.stores.connection import Connection
 from modelstage.stores.folder.store import FolderStore
 from modelstage.stores.interface import Store
-from modelstage.stores.location import FILE, Location
+from modelstage.stores.location import FILE, HUB, Location
 
 
 def store_class(location: Location) -> type[Store]:
     if location.scheme == FILE:
         return FolderStore
+    if location.scheme == HUB:
+        from modelstage.stores.hub.store import HubStore
+
+        return HubStore
     from modelstage.stores.s3.store import S3Store  # Late, because its client takes half a second to import.
 
     return S3Store

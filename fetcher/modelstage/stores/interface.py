@@ -159,11 +159,11 @@ class Store(abc.ABC):
 
     async def abort_uploads(self, key: str) -> None:
         """Free the parts that killed processes left for this key, as far as that is permitted."""
-        return None
+        raise NotImplementedError
 
     async def check_writable(self, key: str) -> None:
         """Fail as `put` would for want of permission, but write nothing."""
-        return None
+        raise NotImplementedError
 
     async def read_into(self, stored: StoredObject, buffer: memoryview, start: int) -> None:
         """Fill the buffer. After a failure or a cancellation, a thread may still be writing to it."""

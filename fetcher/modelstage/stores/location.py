@@ -5,6 +5,8 @@ from pathlib import Path
 from urllib.parse import quote, unquote, unquote_plus
 
 FILE = "file"
+HUB = "hf"
+"""Its bucket is ORG/NAME, or ORG/NAME@REVISION."""
 
 
 @dataclass(frozen=True)

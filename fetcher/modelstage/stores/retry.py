@@ -72,6 +72,10 @@ class RequestDeadline:
     def answered(self) -> None:
         self._limit.reschedule(asyncio.get_running_loop().time() + self._window)
 
+    def sending(self) -> None:
+        """Some of the request has left. The last of it may lie in buffers for long, so this wait grows."""
+        self._limit.reschedule(asyncio.get_running_loop().time() + self._first_wait)
+
     def progressed(self) -> None:
         self._budget.renew()
         self.answered()

@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.options import StrPath
-from modelstage.stores.location import FILE, Location
+from modelstage.stores.location import FILE, HUB, Location
 from modelstage.stores.s3.uri import parse_s3_uri
 from modelstage.system.environment import clean
 
@@ -14,9 +14,10 @@ _URI = re.compile(r".*://|(s3[an]?|file):/|arn:aws", re.IGNORECASE | re.DOTALL)
 _FILE_URI = re.compile(r"file:(?://(?:localhost)?|(?!//))(/.*)", re.IGNORECASE | re.DOTALL)
 _NO_PATH = re.compile("[\\0\\ud800-\\udfff]")  # An argument that is not UTF-8 arrives as surrogates.
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.@:-]*")
+_HUB_URI = re.compile(r"(?i:hf)://(\w[\w.-]*(?:/\w[\w.-]*)?(?:@[^\s@?#\ud800-\udfff]+?)?)/*", re.ASCII)
 _FROM_THE_HUB = (
-    "modelstage does not download from the Hugging Face Hub: run `hf download ORG/NAME --local-dir DIR`, "
-    "and name DIR or upload it to a bucket."
+    "To copy a model from the Hugging Face Hub, run `modelstage push hf://ORG/NAME s3://BUCKET/FOLDER`. "
+    "Or run `hf download ORG/NAME --local-dir DIR`, and name DIR."
 )
 _ADVICE = {
     r"hf://.*|https?://(huggingface|hf)\.co/.*": _FROM_THE_HUB,
@@ -59,6 +60,19 @@ def parse_source(given: StrPath) -> Location:
     if not (is_uri(text) or text.startswith(("/", ".", "~")) or os.path.lexists(text)):
         raise _not_a_source(text)
     return parse_location(text)
+
+
+def parse_push_source(given: StrPath) -> Location:
+    """The same, or hf://ORG/NAME[@REVISION]. No other command reads from the Hub."""
+    if uri := _HUB_URI.fullmatch(_text(given)):
+        return Location(HUB, uri[1], "")
+    return parse_source(given)
+
+
+def parse_bucket_folder(given: StrPath) -> Location | None:
+    """A folder to write to, spelled as a reader will first look for it."""
+    location = parse_s3_uri(_text(given))
+    return location.spellings()[0] if location else None
 
 
 def is_hub_name(given: StrPath) -> bool:

@@ -63,6 +63,16 @@ def read_range(key: str, start: int, count: int) -> tuple[bytes, StoredObject, i
     return data, StoredObject(key, details.st_size, _etag(key, details)), details.st_ctime_ns
 
 
+def read_into(key: str, buffer: memoryview, start: int) -> tuple[int, StoredObject]:
+    """How many bytes came, and afterwards the file's version."""
+    filled = 0
+    with _open(key) as file:
+        while filled < len(buffer) and (count := os.preadv(file.fileno(), [buffer[filled:]], start + filled)):
+            filled += count
+        details = os.fstat(file.fileno())
+    return filled, StoredObject(key, details.st_size, _etag(key, details))
+
+
 def _etag(key: str, details: os.stat_result) -> str:
     """The same on every node that mounts the file, and for a copy that keeps its time."""
     etag = f"{details.st_mtime_ns:x}"

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import os
 import shutil
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -15,9 +16,9 @@ from modelstage.model import limits
 from modelstage.model.listing import Page, StoredObject
 from modelstage.stores.folder import files
 from modelstage.stores.folder.diagnosis import explain_os_error
-from modelstage.stores.interface import Probe, Store, StreamerAccess, source_changed
+from modelstage.stores.interface import KeyTaken, Probe, Store, StreamerAccess, source_changed
 from modelstage.stores.retry import RetryBudget, call_with_deadline
-from modelstage.system.files import make_folder, replacing
+from modelstage.system.files import make_folder, replacing, write_whole
 from modelstage.system.sizes import MIB
 from modelstage.system.tasks import gather_or_cancel, in_thread
 
@@ -30,7 +31,7 @@ _PEEK_NAMES = 1000
 
 
 class FolderStore(Store):
-    """Only `write` changes anything, and a model's source never gets that call."""
+    """Only `write` and `put` change anything, and only `seal` does that to a model's source."""
 
     def streamer_access(self) -> contextlib.AbstractContextManager[StreamerAccess]:
         return contextlib.nullcontext(StreamerAccess("/"))
@@ -76,13 +77,39 @@ class FolderStore(Store):
         return Probe(str(changed), time.monotonic() - began)
 
     async def write(self, key: str, path: Path) -> None:
-        def write_whole(target: Path) -> None:
+        def copy_to(target: Path) -> None:
             with volume_errors(target.parent):
                 make_folder(target.parent)
                 with path.open("rb") as source, replacing(target) as file:
                     shutil.copyfileobj(source, file)
 
-        await in_thread(lambda: write_whole(Path("/", key)))
+        await in_thread(lambda: copy_to(Path("/", key)))
+
+    async def put(self, key: str, data: memoryview, *, replace: bool = False) -> None:
+        def write(target: Path) -> None:
+            if not replace and os.path.lexists(target):
+                raise KeyTaken
+            with volume_errors(target.parent):
+                make_folder(target.parent)
+                write_whole(target, bytes(data), durable=True)
+
+        await in_thread(lambda: write(Path("/", key)))
+
+    async def check_writable(self, key: str) -> None:
+        def try_in(folder: Path) -> None:
+            with volume_errors(folder):
+                try:
+                    tempfile.TemporaryFile(dir=folder).close()
+                except OSError as error:  # It would name the temporary file.
+                    raise OSError(error.errno, error.strerror, f"/{key}") from None
+
+        await in_thread(lambda: try_in(Path("/", key).parent))
+
+    async def read_into(self, stored: StoredObject, buffer: memoryview, start: int) -> None:
+        count, found = await self._call(stored.key, lambda: files.read_into(stored.key, buffer, start))
+        if found != stored or count != len(buffer):
+            raise self._changed(stored)
+        self._progress.fetched(count)
 
     async def _read(
         self, stored: StoredObject, start: int, count: int, *, once: bool = False
@@ -91,10 +118,12 @@ class FolderStore(Store):
             stored.key, lambda: files.read_range(stored.key, start, count), once=once
         )
         if found != stored or (count and not data):
-            raise source_changed(
-                f"/{stored.key} was written or replaced since it was listed.", self.uri(stored.key)
-            )
+            raise self._changed(stored)
         return data, changed
+
+    def _changed(self, stored: StoredObject) -> ModelstageError:
+        problem = f"/{stored.key} was written or replaced since it was listed."
+        return source_changed(problem, self.uri(stored.key))
 
     @functools.cached_property
     def _threads(self) -> asyncio.Semaphore:

@@ -27,6 +27,7 @@ _BAD_CREDENTIALS = (
 _BUSY = re.compile(
     r"SlowDown|Throttl|TooManyRequests|(Request|Rate)LimitExceeded|Timeout|Internal|Unavailable"
 )
+_DAMAGED = re.compile(r"BadDigest|(Checksum|SHA256)Mismatch|IncompleteBody")
 # Refusals that have no code of their own, by what the code and the text say.
 _OBSTACLES = {
     r"^InvalidObjectState ": "The object is archived: restore it first.",
@@ -80,20 +81,27 @@ class ErrorResponse(Exception):
 
 
 def explain_response(
-    response: ErrorResponse, action: str, connection: Connection, credentials: Credentials | None
+    response: ErrorResponse,
+    action: str,
+    connection: Connection,
+    credentials: Credentials | None,
+    *,
+    writing: bool = False,
 ) -> ModelstageError:
     code, text = response.field("Code"), response.field("Message")
     answer = f"{response.status} {code}".strip()
     # Masked before it is shortened, or the cut could leave half a secret unrecognised.
     answer = safe_text(answer + (f" ({text})" if text else ""))[:400]
-    reason, remedy = _classify(response, code, text, connection)
+    reason, remedy = _classify(response, code, text, connection, writing)
     if credentials and reason in (Reason.CREDENTIALS_REJECTED, Reason.ACCESS_DENIED):
         remedy += f" The credentials came from: {credentials.origin}."
     problem = f"Could not {action} at {connection.url}: it answered {answer}."
     return ModelstageError(reason, problem, remedy, http_status=response.status, store_code=code)
 
 
-def _classify(response: ErrorResponse, code: str, text: str, connection: Connection) -> tuple[Reason, str]:
+def _classify(
+    response: ErrorResponse, code: str, text: str, connection: Connection, writing: bool
+) -> tuple[Reason, str]:
     status = response.status
     if _WANTS_TLS.search(response.body):
         return Reason.SCHEME_MISMATCH, "That port speaks TLS: begin the endpoint with https://."
@@ -114,6 +122,8 @@ def _classify(response: ErrorResponse, code: str, text: str, connection: Connect
         return Reason.SIGNATURE_UNSUPPORTED, "The streamer needs Signature Version 4: enable it on the store."
     if code == "NoSuchBucket":
         return Reason.BUCKET_NOT_FOUND, "Check the bucket's name, and that this is the right endpoint."
+    if writing and (found := _classify_write(status, code)):
+        return found
     if status == 403:
         who = "anonymous readers" if connection.anonymous else "these credentials"
         return Reason.ACCESS_DENIED, (
@@ -130,6 +140,23 @@ def _classify(response: ErrorResponse, code: str, text: str, connection: Connect
         "Check that the endpoint is the S3 API (not a web console, and without the bucket's name), "
         "and try --addressing and --region."
     )
+
+
+def _classify_write(status: int, code: str) -> tuple[Reason, str] | None:
+    if _DAMAGED.search(code):
+        return Reason.STORE_UNAVAILABLE, "The bytes did not arrive as sent: check the network and any proxy."
+    if code in ("ConditionalRequestConflict", "OperationAborted"):
+        return Reason.STORE_UNAVAILABLE, "Something else is writing the same key: wait for it to end."
+    if code == "NoSuchUpload":
+        return Reason.STORE_REFUSED, "Another writer or a lifecycle rule ended the upload: run this again."
+    if re.search("Quota|EntityTooLarge", code):
+        return Reason.STORE_REFUSED, "Check the bucket's quota, and the store's limit on an object's size."
+    if status == 403:
+        return Reason.ACCESS_DENIED, (
+            "Use credentials that have s3:PutObject on all below the folder "
+            "(and kms:GenerateDataKey and kms:Decrypt, if the bucket encrypts with KMS)."
+        )
+    return None
 
 
 def _skew(response: ErrorResponse) -> str:

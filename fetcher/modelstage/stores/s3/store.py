@@ -19,7 +19,7 @@ from modelstage.options import Options
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.stores.connection import Connection
-from modelstage.stores.interface import Checksum, Probe, Store, StreamerAccess
+from modelstage.stores.interface import Checksum, Probe, Store, StreamerAccess, Upload
 from modelstage.stores.location import Location
 from modelstage.stores.retry import RequestDeadline, RetryBudget, note_retry
 from modelstage.stores.s3 import responses
@@ -32,6 +32,8 @@ from modelstage.stores.s3.settings import resolve_connection
 from modelstage.stores.s3.slots import Slots
 from modelstage.stores.s3.streamer import streamer_access
 from modelstage.stores.s3.transport import explain_transport
+from modelstage.stores.s3.uploads import abort_uploads, multipart_upload
+from modelstage.stores.s3.writes import Writes
 from modelstage.system.sizes import KIB, MIB
 from modelstage.system.tasks import gather_or_cancel, in_thread
 
@@ -41,6 +43,7 @@ _Attempt = Callable[[Any, RequestDeadline], Awaitable[T]]
 _MIN_BYTES_PER_WINDOW = 16 * KIB  # A body that brings less than this in one stall window is trickling.
 _MIN_UPLOAD_RATE = MIB
 _MAX_REFUSALS = 2
+_CHECKSUM_ATTEMPTS = 6  # A gateway may serve every read, and fail on each HEAD.
 
 
 class S3Store(Store):
@@ -57,6 +60,7 @@ class S3Store(Store):
         self._regions_tried = {connection.region}
         self._slots = Slots()
         self._reads = Reads(self._bucket)
+        self._writes = Writes(self._bucket, self._request)
 
     async def __aexit__(self, *_: object) -> None:
         await self._clients.close()
@@ -132,7 +136,18 @@ class S3Store(Store):
         return await self._request("read", stored.key, attempt, once=once)
 
     async def checksum(self, stored: StoredObject) -> Checksum:
-        return await self._request("read", stored.key, lambda s3, _: ask_checksum(s3, self._bucket, stored))
+        for _ in range(_CHECKSUM_ATTEMPTS):
+            try:
+                return await self._request(
+                    "read", stored.key, lambda s3, _: ask_checksum(s3, self._bucket, stored), once=True
+                )
+            except ModelstageError as error:
+                if not error.reason.transient:
+                    raise
+                problem = error.problem
+            await self.probe(stored)  # It waits out an outage, or names it.
+        log.warning("checksum_unusable", key=stored.key, why=problem)
+        return Checksum()
 
     async def has_equal_parts(self, stored: StoredObject, size: int) -> bool:
         async def size_of(number: int) -> int | None:
@@ -148,6 +163,19 @@ class S3Store(Store):
                 await client.put_object(Bucket=self._bucket, Key=key, Body=file)
 
         await self._request("write", key, attempt, extra=path.stat().st_size / _MIN_UPLOAD_RATE)
+
+    async def put(self, key: str, data: memoryview, *, replace: bool = False) -> None:
+        await self._writes.put(key, data, replace=replace)
+
+    def upload(self, key: str) -> contextlib.AbstractAsyncContextManager[Upload]:
+        return multipart_upload(self._writes, key)
+
+    async def abort_uploads(self, key: str) -> None:
+        await abort_uploads(self._writes, key)
+
+    async def check_writable(self, key: str) -> None:
+        async with self.upload(key):  # Beginning one takes the permission that a PUT takes.
+            pass
 
     async def _list(self, prefix: str, token: str | None, once: bool) -> Page:
         async def attempt(client: Any, _: RequestDeadline) -> Page:
@@ -172,7 +200,7 @@ class S3Store(Store):
                 try:
                     client = await self._clients.current(self.connection)
                     try:
-                        return await self._attempt(client, f"{verb} {uri}", attempt, deadline)
+                        return await self._attempt(client, verb, uri, attempt, deadline)
                     except ModelstageError as error:
                         if error.reason not in (Reason.CREDENTIALS_REJECTED, Reason.ACCESS_DENIED):
                             raise
@@ -191,9 +219,9 @@ class S3Store(Store):
                     await asyncio.sleep(budget.pause_after(error.replace(uri=uri)))
 
     async def _attempt(
-        self, client: Client, action: str, attempt: _Attempt[T], deadline: RequestDeadline
+        self, client: Client, verb: str, uri: str, attempt: _Attempt[T], deadline: RequestDeadline
     ) -> T:
-        connection = client.connection
+        connection, action = client.connection, f"{verb} {uri}"
         try:
             async with deadline.running():
                 return await attempt(client.s3, deadline)
@@ -205,7 +233,9 @@ class S3Store(Store):
                 log.info("region_corrected", region=region)
             if self.connection != connection:
                 raise _ConnectionCorrected from None
-            raise explain_response(response, action, connection, client.credentials) from None
+            raise explain_response(
+                response, action, connection, client.credentials, writing=verb == "write"
+            ) from None
         except ResponseParserError:
             raise responses.not_s3(
                 f"Could not {action} at {connection.url}: the answer is not S3's."

@@ -1,0 +1,171 @@
+"""Copies a model to a bucket, in an order that never shows a reader half of one."""
+
+from collections.abc import Collection
+
+from modelstage.errors import ModelstageError, Reason, abbreviate
+from modelstage.integrity.digest_list import ListedFile, digest_of, parse_list
+from modelstage.model.listing import Listing, StoredObject
+from modelstage.model.paths import DIGEST_LIST, EVIDENCE_FILES, SIGNATURE
+from modelstage.publishing.contents import Contents, read_evidence
+from modelstage.publishing.destination import Destination
+from modelstage.publishing.meter import Meter
+from modelstage.publishing.reader import Reader, for_each_file
+from modelstage.publishing.signatures import Signer, digests_to_sign, unsigned_paths, why_outdated
+from modelstage.status.logs import log
+from modelstage.stores.interface import KeyTaken, Store
+
+# Without these a folder is no model. Of a model that has two, the first already gives it its right kind.
+_MARKERS = ("params.json", "config.json", "adapter_config.json")
+
+
+async def push_model(source: Store, contents: Contents, dest: Destination, signer: Signer | None) -> str:
+    """Returns the digest."""
+    model = contents.model
+    offered = {p: s for p, s in model.listing.objects.items() if not model.request.selection.excludes(p)}
+    sealed = _sealed_files(contents, await read_evidence(source, offered, DIGEST_LIST))
+    signature = await read_evidence(source, offered, SIGNATURE)
+    meter = Meter("pushing", sum(stored.size for stored in contents.files.values()))
+    push = _Push(contents, Reader(source, contents, meter, sealed), dest, signer, signature)
+    async with meter.shown():
+        return await push.run()
+
+
+def _sealed_files(contents: Contents, digest_list: bytes | None) -> dict[str, ListedFile]:
+    """The source's own list. Files that it names may be skipped, but must not be gone."""
+    if digest_list is None:
+        return {}
+    sealed, model = parse_list(digest_list), contents.model
+    selection = model.request.selection
+    changed = [p for p, s in contents.listed.items() if p not in sealed or sealed[p].size != s.size]
+    gone = [
+        path
+        for path in sealed.keys() - model.listing.objects.keys()
+        if not (selection.excludes(path) or path.startswith(tuple(model.listing.skipped_folders)))
+    ]
+    if paths := sorted(changed + gone):
+        raise ModelstageError(
+            Reason.DIGEST_LIST_STALE,
+            f"{DIGEST_LIST} in {model.folder} no longer matches: {abbreviate(paths)} came, went or changed.",
+            "Restore the folder. If the change was meant, run `modelstage seal` on it first.",
+            uri=str(model.folder),
+            path=paths[0],
+        )
+    return sealed
+
+
+class _Push:
+    """One push. All that is in the destination is judged before the first write."""
+
+    def __init__(
+        self,
+        contents: Contents,
+        reader: Reader,
+        dest: Destination,
+        signer: Signer | None,
+        source_signature: bytes | None,
+    ) -> None:
+        self._contents = contents
+        self._reader = reader
+        self._dest = dest
+        self._signer = signer
+        self._source_signature = source_signature
+
+    async def run(self) -> str:
+        files = self._contents.files
+        found = (await self._dest.survey()).objects
+        missing = sorted(files.keys() - found.keys(), key=lambda path: (-files[path].size, path))
+        markers = [path for path in _MARKERS if path in missing]
+        await self._judge(found, missing)
+
+        body = [path for path in missing if path not in markers]
+        if body:  # The smallest goes alone. It finds out what the store permits, takes and checks.
+            await self._send(body.pop())
+        await for_each_file(body, self._send)
+        await for_each_file(markers, self._reader.read)
+        await self._write_evidence(await self._dest.survey())
+        for path in markers:
+            await self._send(path)
+
+        # Only now is it certain that nobody can use those parts: every key is taken.
+        large = [path for path in files if self._reader.buffers.parts_in(files[path].size) > 1]
+        await for_each_file([*map(self._dest.key, large)], self._dest.store.abort_uploads)
+        digest = digest_of(self._contents.entries(self._reader.hashed))
+        log.info(
+            "pushed",
+            source=self._contents.model.folder,
+            dest=self._dest.folder,
+            digest=digest,
+            sent_files=len(missing),
+            sent_bytes=sum(files[path].size for path in missing),
+            kept_files=len(files) - len(missing),
+        )
+        return digest
+
+    async def _judge(self, found: dict[str, StoredObject], missing: Collection[str]) -> None:
+        evidence = {path: await read_evidence(self._dest.store, found, path) for path in EVIDENCE_FILES}
+        if self._signer and (signature := evidence[SIGNATURE]) is not None:
+            self._signer.check_may_replace(signature, self._dest.store.uri(found[SIGNATURE].key))
+        lacking = self._contents.listed.keys() & missing
+        if lacking and DIGEST_LIST not in found and found.keys() & _MARKERS:
+            await self._dest.refuse_whole_model(lacking)
+        present = sorted(found.keys() & self._contents.files, key=lambda path: found[path].size)
+        await for_each_file(present, lambda path: self._compare(path, found[path]))
+        if found.keys() & EVIDENCE_FILES:
+            await for_each_file(missing, self._reader.read)
+            for path, data in evidence.items():
+                self._judge_evidence(path, data)
+
+    async def _compare(self, path: str, copy: StoredObject) -> None:
+        if not await self._reader.is_same(path, self._dest.store, copy):
+            raise self._dest.conflict(f"its {path} has other content", path)
+
+    def _judge_evidence(self, path: str, data: bytes | None) -> None:
+        if data is None:
+            return
+        if path == DIGEST_LIST and data != self._contents.digest_list(self._reader.hashed):
+            raise self._dest.conflict(f"its {path} is not this model's", path)
+        if path == SIGNATURE and (why := self._why_outdated(data)):
+            raise self._dest.conflict(why.removesuffix("."), path)
+        if path == SIGNATURE and self._signer:
+            self._signer.check_may_replace(data, self._dest.store.uri(self._dest.key(path)))
+
+    async def _send(self, path: str) -> None:
+        store, key = self._dest.store, self._dest.key(path)
+        try:
+            if self._reader.buffers.parts_in(self._contents.files[path].size) == 1:
+                await self._reader.read(path, lambda _, data: store.put(key, data))
+            else:
+                async with store.upload(key) as upload:
+                    await self._reader.read(path, upload.send)
+                    await upload.complete()
+        except KeyTaken as taken:
+            await self._compare(path, await self._dest.winner(path, taken))
+
+    async def _write_evidence(self, listing: Listing) -> None:
+        dest = self._dest
+        there = await read_evidence(dest.store, listing.objects, DIGEST_LIST)
+        if there is None:
+            there = await dest.put_evidence(DIGEST_LIST, self._contents.digest_list(self._reader.hashed))
+        self._judge_evidence(DIGEST_LIST, there)
+
+        there = await read_evidence(dest.store, listing.objects, SIGNATURE)
+        self._judge_evidence(SIGNATURE, there)
+        signature = self._signature(listing, there)
+        if signature and there is None:
+            self._judge_evidence(SIGNATURE, await dest.put_evidence(SIGNATURE, signature))
+        elif signature and signature != there and self._signer:  # The same key and model, with a new README.
+            await dest.store.put(dest.key(SIGNATURE), memoryview(signature), replace=True)
+
+    def _signature(self, listing: Listing, there: bytes | None) -> bytes | None:
+        if (theirs := self._source_signature) is not None:
+            why = "--sign-key takes its place." if self._signer else self._why_outdated(theirs)
+            if not why:
+                return theirs
+            log.warning("signature_not_copied", message=f"The source's signature is left out: {why}")
+        if not self._signer:
+            return None
+        digests = digests_to_sign(self._reader.hashed, self._contents.digest_list(self._reader.hashed))
+        return self._signer.sign(self._dest.folder.name, digests, unsigned_paths(listing, digests), there)
+
+    def _why_outdated(self, signature: bytes) -> str | None:
+        return why_outdated(signature, self._contents, self._reader.hashed, self._dest.selection)

@@ -1,0 +1,103 @@
+"""Whether a signature that is there can stay, and making a new one."""
+
+import codecs
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+
+from modelstage.errors import ModelstageError, Reason
+from modelstage.integrity.digest_list import ListedFile
+from modelstage.integrity.evidence import Evidence
+from modelstage.integrity.statement import WHOLE, parse_statement
+from modelstage.model.listing import Listing
+from modelstage.model.paths import DIGEST_LIST, SIGNATURE, folders_of, is_safe
+from modelstage.model.skip_rules import Selection
+from modelstage.publishing.contents import Contents
+
+
+class _Envelope(msgspec.Struct):
+    """msgspec undoes the base64."""
+
+    payload: bytes
+
+
+class _Bundle(msgspec.Struct, rename="camel"):
+    """As much of a signature as says what it claims. Nothing here tells who claims it."""
+
+    dsse_envelope: _Envelope
+
+
+class Signer:
+    """The key of --sign-key. Its methods import cryptography late, because most pushes have no key."""
+
+    def __init__(self, path: Path) -> None:
+        from modelstage.integrity.signing import read_signing_key
+
+        self._key = read_signing_key(path)
+
+    def check_may_replace(self, signature: bytes, uri: str) -> None:
+        from modelstage.integrity.signature import verify_signature
+        from modelstage.integrity.signing import public_pem
+
+        try:
+            verify_signature(signature, public_pem(self._key), ())
+        except ModelstageError:
+            raise ModelstageError(
+                Reason.DESTINATION_CONFLICT,
+                f"{uri} was not made with this key, and a folder has room for only one signature.",
+                "Move it away if yours is to take its place, or leave out --sign-key.",
+                uri=uri,
+                path=SIGNATURE,
+            ) from None
+
+    def sign(
+        self, name: str, digests: Mapping[str, str], others: Sequence[str], earlier: bytes | None
+    ) -> bytes:
+        """Two signatures of one statement differ, so this key's `earlier` is returned if it says the same."""
+        from modelstage.integrity.signing import sign
+
+        signature = sign(name, digests, self._key, others)
+        return earlier if earlier and _payload(earlier) == _payload(signature) else signature
+
+
+def digests_to_sign(hashed: Mapping[str, ListedFile], digest_list: bytes) -> dict[str, str]:
+    digests = {path: file.sha256 for path, file in hashed.items()}
+    return digests | {DIGEST_LIST: hashlib.sha256(digest_list).hexdigest()}
+
+
+def unsigned_paths(listing: Listing, digests: Mapping[str, str]) -> list[str]:
+    """What else lies in the folder. The reference tool refuses a copy that has it, unless it is named."""
+    used = {folder for path in digests for folder in folders_of(path)}
+    ignored = tuple(folder for folder in listing.skipped_folders if folder not in used)
+    files = (path for path in listing.objects if path not in digests and not path.startswith(ignored))
+    return [path for path in (*ignored, *files) if is_safe(path.removesuffix("/"))]
+
+
+def why_outdated(
+    signature: bytes, contents: Contents, hashed: Mapping[str, ListedFile], selection: Selection
+) -> str | None:
+    """Why a server that trusts its signer would refuse it. Of its digests, only plain SHA-256 is compared."""
+    entries = contents.entries(hashed)
+    sizes = {path: entry.size for path, entry in entries.items()}
+    try:
+        claims = parse_statement(_payload(signature))
+        evidence = Evidence(signed=claims, listed=entries, by_list=DIGEST_LIST in claims)
+        evidence.judge(sizes, contents.model.plan.kind, selection, sizes)
+    except ModelstageError as error:
+        return error.problem
+    for path, digest in digests_to_sign(entries, contents.digest_list(hashed)).items():
+        for check in claims.get(path, ()):
+            if (check.algorithm, check.end) == ("sha256", WHOLE) and check.value.hex() != digest:
+                return f"{SIGNATURE} has other content for {path}."
+    return None
+
+
+def _payload(signature: bytes) -> bytes:
+    try:
+        return msgspec.json.decode(
+            signature.removeprefix(codecs.BOM_UTF8), type=_Bundle
+        ).dsse_envelope.payload
+    except (ValueError, RecursionError):
+        return b""

@@ -1,0 +1,1 @@
+"""The Hugging Face Hub, as a store that `push` reads from."""

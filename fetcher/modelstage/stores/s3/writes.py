@@ -1,0 +1,121 @@
+"""Writes that carry a checksum and replace nothing, as far as the store lets them."""
+
+import base64
+import itertools
+import re
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+from modelstage.errors import ModelstageError, Reason
+from modelstage.integrity.checks import CRCS, HASHES
+from modelstage.status.logs import log
+from modelstage.stores.interface import KeyTaken
+from modelstage.stores.retry import RequestDeadline
+from modelstage.stores.s3.body import Body
+from modelstage.stores.s3.diagnosis import ErrorResponse
+from modelstage.system.tasks import in_thread
+
+CRC = CRCS["crc64nvme"]
+CHECKSUM = "ChecksumCRC64NVME"
+Parameters = dict[str, Any]
+NEW_KEY: Parameters = {"IfNoneMatch": "*"}
+_NO_MATTER_OF_HEADERS = re.compile("InvalidPart|EntityToo|Quota")
+
+
+class Sent(NamedTuple):
+    """A body that the store has taken."""
+
+    etag: str
+    size: int
+    crc: int
+
+
+class Writes:
+    """The writes to one bucket. They learn which headers the store refuses, and whether it checks a CRC."""
+
+    def __init__(self, bucket: str, request: Callable[..., Awaitable[Any]]) -> None:
+        self._bucket = bucket
+        self._request = request
+        self._refused: set[str] = set()
+        self._checks_crc = False
+
+    async def put(self, key: str, data: memoryview, *, replace: bool) -> None:
+        await self.send("put_object", key, data, {}, condition={} if replace else NEW_KEY)
+
+    async def send(
+        self, operation: str, key: str, data: memoryview, fixed: Parameters, *, condition: Parameters
+    ) -> Sent:
+        """MD5 is thirty times slower, and is added only until the store has shown that it checks the CRC."""
+        crc = await in_thread(lambda: CRC.of(data, 0))
+
+        async def call(offered: Parameters) -> Any:
+            if not (self._checks_crc and CHECKSUM in offered):
+                offered["ContentMD5"] = await in_thread(lambda: _md5(data))
+            return await self.call(operation, key, fixed | offered, data)
+
+        answer = await self.offering(call, checksum={CHECKSUM: crc_text(crc)}, condition=condition)
+        # Some stores take the header and do nothing with it.
+        self._checks_crc |= answer.get(CHECKSUM) == crc_text(crc)
+        return Sent(answer.get("ETag", ""), len(data), crc)
+
+    async def offering(self, call: Callable[[Parameters], Awaitable[Any]], **features: Parameters) -> Any:
+        """Call with the parameters of as many features as the store takes. Its refusals seldom say which."""
+        names = [name for name in features if features[name] and name not in self._refused]
+        refusals = []
+        for count in range(len(names) + 1):
+            for dropped in itertools.combinations(names, count):
+                offered = {k: v for name in names if name not in dropped for k, v in features[name].items()}
+                try:
+                    answer = await call(offered)
+                except ModelstageError as error:
+                    if not _may_be_about_a_header(error):
+                        raise
+                    refusals.append(error)
+                    continue
+                for name in set(dropped) - self._refused:
+                    self._refused.add(name)
+                    log.warning("write_feature_refused", feature=name, message=refusals[0].problem)
+                return answer
+        raise refusals[-1]
+
+    async def call(
+        self, operation: str, key: str, parameters: Parameters, data: memoryview | None = None, **how: Any
+    ) -> Any:
+        furthest = 0
+
+        async def attempt(client: Any, deadline: RequestDeadline) -> Any:
+            def on_sent(count: int) -> None:
+                nonlocal furthest
+                if count > furthest:  # Sending the same bytes again is no progress.
+                    furthest = count
+                    deadline.progressed()
+                deadline.sending()
+
+            where = {"Bucket": self._bucket} | ({} if "Prefix" in parameters else {"Key": key})
+            body = {"Body": Body(data, on_sent), "ContentLength": len(data)} if data else {}
+            try:
+                return await getattr(client, operation)(**where, **parameters, **body)
+            except ErrorResponse as response:
+                if response.status == 412 or response.field("Code") == "PreconditionFailed":
+                    raise KeyTaken from None
+                raise
+
+        return await self._request("write", key, attempt, **how)
+
+
+def crc_text(crc: int) -> str:
+    return base64.b64encode(crc.to_bytes(CRC.size, "big")).decode()
+
+
+def _md5(data: memoryview) -> str:
+    md5 = HASHES["md5"]()
+    md5.update(data)
+    return base64.b64encode(md5.digest()).decode()
+
+
+def _may_be_about_a_header(error: ModelstageError) -> bool:
+    return (
+        error.reason is Reason.STORE_REFUSED
+        and error.facts.get("http_status") in (400, 501)
+        and not _NO_MATTER_OF_HEADERS.search(error.facts.get("store_code", ""))
+    )
