@@ -7,10 +7,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks.lab import Lab, Sample, WrongOutputError, s5cmd_copy, succeeded
+from benchmarks.lab import Lab, Sample, WrongOutputError, confirm_check, s5cmd_copy, succeeded
 from benchmarks.reference import PROMPTS, acceptable_tokens, check_tokens, next_tokens
 from testbed import engine
-from testbed.process import BIN, MODELSTAGE, Process, descendants, free_port, http, run, wait_until
+from testbed.process import (
+    BIN,
+    MODELSTAGE,
+    Process,
+    descendants,
+    free_port,
+    http,
+    modelstage,
+    run,
+    wait_until,
+)
 from testbed.stores import Store
 
 PHASES = ("download", "boot", "weights", "warm-up", "first request")
@@ -43,6 +53,19 @@ class Starts:
     def defaults(self, lab: Lab, store: Store) -> Callable[[], Sample]:
         command = [MODELSTAGE, "serve", lab.llama_uri]
         return lambda: self._start(lab, command, lab.wipe() | store.env)
+
+    def pushed(self, lab: Lab, store: Store, verify: str = "auto") -> Callable[[], Sample]:
+        """The defaults, for a model with a digest list."""
+        succeeded(modelstage("push", lab.llama, uri := lab.bucket.uri("pushed"), env=store.env, timeout=900))
+        command = [MODELSTAGE, "serve", uri, "--verify", verify]
+
+        def confirm(server: Process, _: int) -> None:
+            confirm_check(server.result(), "none" if verify == "off" else "digest_list")
+
+        return lambda: self._start(lab, command, lab.wipe() | store.env, then=confirm)
+
+    def unverified(self, lab: Lab, store: Store) -> Callable[[], Sample]:
+        return self.pushed(lab, store, "off")
 
     def everything(self, lab: Lab, store: Store) -> Callable[[], Sample]:
         """Head start, which is on by default, and a warm cache in the store that an earlier pod published."""

@@ -35,6 +35,13 @@ def succeeded(result: Result) -> Result:
     return result
 
 
+def confirm_check(result: Result, check: str) -> None:
+    """That the load verified every byte in this way, or with `none`, no byte."""
+    (event,) = result.named("loaded")
+    if event["check"] != check or (check != "none" and event["unverified_bytes"]):
+        raise WrongOutputError(f"The load was not verified by {check}: {event}")
+
+
 def s5cmd_copy(store: Store, uri: str, directory: Path) -> list[str]:
     return [program("s5cmd"), "--endpoint-url", store.endpoint, "cp", f"{uri}/*", f"{directory}/"]
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from benchmarks.fingerprints import fingerprints_in
-from benchmarks.lab import Lab, Sample, WrongOutputError, s5cmd_copy, succeeded
+from benchmarks.lab import Lab, Sample, WrongOutputError, confirm_check, s5cmd_copy, succeeded
 from benchmarks.timing import timed
 from testbed.process import ROOT, Env, free_port, modelstage, run, start_modelstage
 from testbed.stores import Store
@@ -36,12 +36,12 @@ class Streams:
 
     def modelstage(self, lab: Lab, store: Store) -> Callable[[], Sample]:
         folder, uri = lab.many_tensors if self.many else lab.weights
-        return self._ours(lab, store, uri, fingerprints_in(folder))
+        return self.ours(lab, store, uri, fingerprints_in(folder))
 
     def modelstage_tenfold(self, lab: Lab, store: Store) -> Callable[[], Sample]:
         once = fingerprints_in(lab.weights[0])
         expected = {f"{copy}.{name}": value for copy in range(10) for name, value in once.items()}
-        return self._ours(lab, store, lab.repeat_weights(10), expected)
+        return self.ours(lab, store, lab.repeat_weights(10), expected)
 
     def buffered(self, lab: Lab, store: Store) -> Callable[[], Sample]:
         """A sidecar has fetched all of it into the head start buffer."""
@@ -65,22 +65,38 @@ class Streams:
 
         return copy
 
-    def _ours(self, lab: Lab, store: Store, uri: str, expected: Fingerprints) -> Callable[[], Sample]:
+    def ours(
+        self,
+        lab: Lab,
+        store: Store,
+        uri: str,
+        expected: Fingerprints,
+        more: Env | None = None,
+        check: str = "",
+    ) -> Callable[[], Sample]:
         def stream() -> Sample:
-            env = lab.wipe() | store.env | {"MODELSTAGE_DEVICE_RING": str(self.device_ring)}
+            env = lab.wipe() | store.env | {"MODELSTAGE_DEVICE_RING": str(self.device_ring), **(more or {})}
             # In another process, as for a worker of vLLM, so that nothing of the S3 client is warm.
             succeeded(modelstage("fetch", uri, lab.home / "staged", env=env))
-            return self._probe(["modelstage", lab.home / "staged"], env, expected)
+            return self._probe(["modelstage", lab.home / "staged"], env, expected, check=check)
 
         return stream
 
     def _probe(
-        self, args: list[object], env: Env, expected: Fingerprints, *, all_buffered: bool = False
+        self,
+        args: list[object],
+        env: Env,
+        expected: Fingerprints,
+        *,
+        all_buffered: bool = False,
+        check: str = "",
     ) -> Sample:
         command = [sys.executable, "-m", "benchmarks.stream_probe", self.device, *args]
         result = succeeded(run(command, env=env, cwd=ROOT, timeout=TIMEOUT))
         if all_buffered and (event := result.named("streaming")[0])["head_start_bytes"] != event["bytes"]:
             raise WrongOutputError(f"The buffer did not hold the whole model: {event}")
+        if check:
+            confirm_check(result, check)
         sample = json.loads(result.stdout.splitlines()[-1])
         return _checked(sample, sample.pop("fingerprints"), expected)
 

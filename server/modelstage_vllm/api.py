@@ -16,8 +16,8 @@ from modelstage.system.tasks import run_blocking
 from modelstage_vllm.engine.model_checks import check_kind, check_ranks
 from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY, LOAD_FORMAT
 from modelstage_vllm.engine.setup import (
+    check_keeps_demands,
     check_load_format,
-    check_loads_weights,
     expected_local_ranks,
     loader_options,
     prepare_environment,
@@ -122,7 +122,7 @@ async def _engine_args(
     staged = await prepare_model(model, options, progress)
     stages, ranks = arguments.get("pipeline_parallel_size", 1), arguments.get("tensor_parallel_size", 1)
     check_ranks(staged, stages=stages, ranks=ranks)
-    check_loads_weights(arguments.get("load_format"), all_demands(staged, options))
+    check_keeps_demands(arguments.get, all_demands(staged, options))
 
     arguments = await stage_companions(
         arguments, lambda name, kind: prepare_companion(name, kind, staged, options, progress)

@@ -4,6 +4,7 @@ vLLM is imported once and each job is forked from there, which saves ten seconds
 """
 
 import asyncio
+import hashlib
 import json
 import os
 import sys
@@ -55,6 +56,18 @@ def reread(model, **extra):
             worker.model_config, worker.get_model()
         )
         return sum(tensor.nbytes for _, tensor in weights)
+
+    return LLM(**arguments(model, extra)).collective_rpc(read)
+
+
+def embedding_sha256(model, **extra):
+    """Of what each rank's model holds, which shows a flipped bit that no token would."""
+
+    def read(worker):
+        import torch
+
+        weight = worker.get_model().model.embed_tokens.weight
+        return hashlib.sha256(weight.data.view(torch.uint8).numpy()).hexdigest()
 
     return LLM(**arguments(model, extra)).collective_rpc(read)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from modelstage import ModelstageError, StagedModel, stage
+from modelstage.proof import prove
 from testbed.checkpoints import read_files
 from tests.fetcher.outcomes import on_disk, staged_form
 
@@ -70,6 +71,16 @@ def test_a_directory_of_format_2_opens_and_names_its_folder(dest):
         "mnt/models/tiny/model.safetensors",
         ["a", "b"],
     )
+
+
+def test_a_directory_of_format_2_keeps_its_demands(dest):
+    model = StagedModel.open(shutil.copytree(Path(__file__).with_name("format-2-signed"), dest))
+    proof = prove(model, verify=False)
+    assert proof.digest == "sha256:83864092d6e4fa3833d017ae7b52c762f32971e1fa1dd82bde092c3ec2ea2eca"
+    assert proof.evidence.signer == model.manifest.signer
+    (dest / "added.py").touch()
+    with pytest.raises(ModelstageError, match=r"^file_unsigned: "):
+        prove(model, verify=False)
 
 
 def test_a_bucket_is_still_staged_in_format_1_for_the_released_server(old, uri, tmp_path):

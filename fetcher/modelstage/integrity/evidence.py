@@ -4,7 +4,9 @@ The fetcher judges a store's folder with this, and the server a staged directory
 """
 
 import dataclasses
+import hashlib
 import itertools
+import posixpath
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -12,6 +14,7 @@ from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.integrity.checks import CRCS, Check
 from modelstage.integrity.demand import Demands
 from modelstage.integrity.digest_list import PART_HASH, ListedFile, digest_of, parse_list
+from modelstage.integrity.statement import WHOLE
 from modelstage.integrity.tally import first_failed
 from modelstage.model.layout import HF_INDEX, MISTRAL_INDEX, Kind, holds_weights
 from modelstage.model.paths import DIGEST_LIST, EVIDENCE_FILES, SIGNATURE
@@ -102,14 +105,18 @@ class Evidence:
     def _signed(self, path: str, size: int) -> list[Check]:
         if self.signed is None:
             return []
-        if not (checks := self.signed.get(path)):
+        checks = self.signed.get(path)
+        if not (checks or size) and posixpath.basename(path) == "__init__.py":
+            # A signature by ranges names no empty file. Any other one could change what the model does.
+            checks = [Check(0, 0, "sha256", hashlib.sha256().digest())]
+        if not checks:
             raise ModelstageError(
                 Reason.FILE_UNSIGNED,
                 f"{path} would be used, but {SIGNATURE} does not cover it.",
                 "Delete it, --exclude it, or sign the model again.",
                 path=path,
             )
-        if len(checks) == 1 and checks[0].end > 2**62:  # A whole file, whose size the signature lacks.
+        if len(checks) == 1 and checks[0].end == WHOLE:  # A whole file, whose size the signature lacks.
             checks = [dataclasses.replace(checks[0], end=size)]
         edges = [(0, 0), *((check.start, check.end) for check in checks), (size, size)]
         if any(before[1] != after[0] for before, after in itertools.pairwise(edges)):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -30,8 +31,8 @@ async def stage_companions(arguments: Mapping[str, Any], prepare: Prepare) -> di
             places += [(result[name], each, kind) for each in ([key] if key else result[name])]
 
     async def replace(holder: dict[str, Any], key: str, kind: str) -> None:
-        if isinstance(holder.get(key), str):
-            holder[key] = await prepare(holder[key], kind)
+        if isinstance(holder.get(key), str | os.PathLike):
+            holder[key] = await prepare(os.fspath(holder[key]), kind)
 
     await gather_or_cancel(replace(*place) for place in places)
     return result

@@ -26,7 +26,8 @@ _LONG = """
     data-parallel-a|ddress  data-parallel-b|ackend  data-parallel-m|ulti-port-external-lb
     data-parallel-size|  data-parallel-size-|local  default-m|m-loras  distributed-e|xecutor-backend
     distributed-t|imeout-seconds  ec-t|ransfer-config  enable-fa|ult-tolerance  grpc|  hea|dless  hel|p
-    hf-t|oken  ho|st  kv-offloading-s|ize  kv-t|ransfer-config  loa|d-format  lora-m|odules  master-a|ddr
+    hf-c|onfig-path  hf-t|oken  ho|st  kv-offloading-s|ize  kv-t|ransfer-config  loa|d-format
+    lora-m|odules  master-a|ddr
     mm-t|ensor-ipc  model-l|oader-extra-config  nn|odes  no-enable-fa|ult-tolerance  no-n|uma-bind
     nod|e-rank  numa-bind|  numa-bind-c|pus  numa-bind-n|odes  ot|lp-traces-endpoint
     pi|peline-parallel-size  por|t  ser|ved-model-name  spec-me|thod  spec-mo|del  specu|lative-config

@@ -40,13 +40,18 @@ def check_load_format(given: object) -> None:
         )
 
 
-def check_loads_weights(given: object, demands: Demands) -> None:
-    if demands and not uses_our_loader(given):
-        raise ModelstageError(
-            Reason.BAD_SETTING,
-            f"Verified weights are demanded, but the load format {given} loads none.",
-            "Leave the load format out.",
-        )
+def check_keeps_demands(setting: Callable[[str], object], demands: Demands) -> None:
+    """Refuses those of vLLM's settings that would have it load something else than what is verified."""
+    for name, bypasses in (
+        ("load_format", not uses_our_loader(setting("load_format"))),
+        ("hf_config_path", setting("hf_config_path")),
+    ):
+        if demands and bypasses:
+            raise ModelstageError(
+                Reason.BAD_SETTING,
+                f"A verified model is demanded, but with {name} {setting(name)}, vLLM would not load that.",
+                "Leave that setting out.",
+            )
 
 
 def prepare_environment() -> None:

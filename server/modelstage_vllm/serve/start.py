@@ -25,7 +25,7 @@ from modelstage_vllm.engine.header_cache import open_cached
 from modelstage_vllm.engine.model_checks import check_ranks
 from modelstage_vllm.engine.names import EXTRA_CONFIG_FLAG, EXTRA_CONFIG_KEY, LOAD_FORMAT, MIDDLEWARE
 from modelstage_vllm.engine.prepare import all_demands, prepare_companion, prepare_model, was_fetched
-from modelstage_vllm.engine.setup import check_loads_weights, loader_options, uses_our_loader
+from modelstage_vllm.engine.setup import check_keeps_demands, loader_options, uses_our_loader
 from modelstage_vllm.serve.child import VllmProcess
 from modelstage_vllm.serve.fallback import fast_boot_to_blame, may_try_again
 from modelstage_vllm.serve.front_end import takes_middleware, watch_port
@@ -92,7 +92,7 @@ async def _prepare(model: str, flags: Flags, options: Options, progress: Progres
     if was_fetched(model, staged):
         progress.enter("booting")  # The fetcher's phases are over; what follows is the server's own start.
         staged = await restage_if_changed(staged, options, progress, nodes=flags.count("nnodes"))
-    check_loads_weights(flags.value("load-format"), all_demands(staged, options))
+    check_keeps_demands(lambda name: flags.value(name.replace("_", "-")), all_demands(staged, options))
     check_ranks(
         staged, stages=flags.count("pipeline-parallel-size"), ranks=flags.count("tensor-parallel-size")
     )

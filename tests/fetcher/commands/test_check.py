@@ -46,6 +46,7 @@ def test_a_sound_model_is_read_by_both_clients_and_described(uri, files, bucket,
     assert json.loads(result.stdout)["model"] == {
         "kind": "model",
         "revision": staged.revision,
+        "digest": None,
         "weight_bytes": 12 * 1024,
         "tensors": 12,
         "bytes_by_dtype": {"F32": 12 * 1024},

@@ -33,7 +33,8 @@ def test_small_files_are_staged_whole_and_shards_as_headers(store, bucket, relay
         path: (f"org/llama/{path}", len(files[path]), hashlib.md5(files[path]).hexdigest())
         for path in shard_names(files)
     }
-    assert relay.bytes_sent(faults.reads("-of-")) <= 3 * 65536
+    headers = sum(len(header_of(files[path])) for path in shard_names(files))  # Each is read twice.
+    assert relay.bytes_sent(faults.reads("-of-")) <= 3 * 65536 + headers
     assert len(result.events) == len(result.stderr.splitlines())
 
 

@@ -39,7 +39,7 @@ def test_damaged_files_are_named_and_only_they_are_read_again(uri, files, relay,
     assert stage(uri, dest) == first
 
     assert on_disk(dest) == staged_form(files)
-    read = [r.path.rpartition("/")[2] for r in filter(faults.reads(), relay.requests) if r.sent > 1]
+    read = {r.path.rpartition("/")[2] for r in filter(faults.reads(), relay.requests) if r.sent > 1}
     assert sorted(read) == damaged
 
 

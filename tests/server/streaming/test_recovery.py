@@ -171,7 +171,7 @@ def test_a_shard_that_goes_missing_ahead_of_the_stream_is_named(staged, relay, b
 )
 def test_large_reads_that_hang_are_named_within_a_few_timeouts(fault, staged, relay):
     model = staged(checkpoint(shards=1, tensors_per_shard=1, tensor_bytes=96 * MIB))
-    rule = relay.inject(fault, when=lambda r: r.range[1] - r.range[0] > MIB)
+    rule = relay.inject(fault, when=lambda r: bool(r.range) and r.range[1] - r.range[0] > MIB)
     with start_load(model.path, relay.env, timeout=2) as process:
         result = process.wait(90)
     assert (result.code, result.reason) == (5, "store_stalled"), result

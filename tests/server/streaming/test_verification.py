@@ -1,0 +1,315 @@
+"""The bytes that are handed over are the ones that the evidence names, whatever happened on the way."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import random
+import sys
+
+import pytest
+import safetensors.numpy
+from numpy.random import default_rng
+
+from modelstage import ModelstageError, Reason, stage
+from modelstage.pieces.naming import PIECE, piece_name
+from modelstage.proof import prove
+from modelstage.staged import ShardRead
+from modelstage.status.progress import Progress
+from modelstage.status.summary import summarise
+from modelstage.system.sizes import KIB, MIB
+from modelstage_vllm import stream_weights
+from modelstage_vllm.streaming import verifier
+from modelstage_vllm.streaming.settings import StreamSettings
+from modelstage_vllm.streaming.stream import stream_model, stream_tensors
+from testbed import faults
+from testbed.checkpoints import (
+    checkpoint,
+    hash_tensors,
+    header_of,
+    read_files,
+    shard_names,
+    small_files,
+    tensor_hashes,
+    write_files,
+)
+from testbed.evidence import digest, flip_in_transit, flipped, reads_byte, sealed, upload_with_crc
+from testbed.process import ROOT, Process
+from testbed.signatures import key_pair, reference_sign
+
+CHECKS = {
+    "crc64nvme": "crc64nvme",
+    "crc32c": "crc32c",
+    "composite": "crc32",
+    "list": "digest_list",
+    "signed list": "digest_list",
+    "signature": "signature",
+    "signed ranges": "signature",
+}
+MAIN = ["composite", "list", "signature"]
+SHARD, BYTE = "model-00002-of-00002.safetensors", 7 * MIB
+
+
+@pytest.fixture(scope="module")
+def files():
+    return checkpoint(shards=2, tensors_per_shard=4, tensor_bytes=3 * MIB)
+
+
+@pytest.fixture
+def publish(minio, bucket, relay, setenv, tmp_path):
+    """publish(files, kind) stages a model with that evidence. `stored` is put in place of the files."""
+    setenv(relay.env)
+    private, public = key_pair(tmp_path)
+
+    def publish(files, kind, stored=None, **options):
+        if kind in ("signature", "signed ranges"):
+            size = 5 * MIB if kind == "signed ranges" else None
+            reference_sign(write_files(files, tmp_path / "signed"), private, shard_size=size)
+            files = read_files(tmp_path / "signed")
+        elif "list" in kind:
+            files = sealed(files, private if "sign" in kind else None)
+        if "sign" in kind:
+            options["signed_by"] = public
+        plain = kind == "none" or "list" in kind or "sign" in kind
+        uri = bucket.upload(files | (stored or {})) if plain else upload_with_crc(bucket, files, kind)
+        staged = stage(uri, tmp_path / "model", **options)
+        relay.requests.clear()
+        return staged
+
+    return publish
+
+
+def load(staged, wanted=lambda name: True, **settings):
+    """The tensors in the order that they came, and what /status says of them."""
+    reads = [ShardRead(read.shard, [t for t in read.tensors if wanted(t.name)]) for read in staged.reads()]
+    progress = Progress()
+    tensors = list(
+        stream_tensors(staged.manifest, reads, StreamSettings(**settings), progress, prove(staged))
+    )
+    return tensors, summarise(progress.all_records())
+
+
+def counts(status):
+    (found,) = status.integrity
+    return found.check, found.verified_bytes, found.unverified_bytes
+
+
+@pytest.mark.parametrize("kind", CHECKS)
+def test_a_bit_that_flips_once_in_transit_is_read_again(kind, publish, files, relay):
+    staged = publish(files, kind)
+    rule = relay.inject(flip_in_transit(BYTE), when=reads_byte(SHARD, BYTE), times=1)
+    tensors, status = load(staged)
+    assert (rule.hits, hash_tensors(tensors)) == (1, tensor_hashes(files))
+    assert counts(status) == (CHECKS[kind], 24 * MIB, 0)
+    assert status.retries == {"content_mismatch": 1}
+    assert relay.bytes_sent(faults.from_streamer) == 24 * MIB
+
+
+@pytest.mark.parametrize("kind", MAIN)
+def test_a_bit_that_flips_each_time_is_named_and_never_delivered(kind, publish, files, relay, bucket):
+    staged, delivered = publish(files, kind), []
+    relay.inject(flip_in_transit(BYTE), when=reads_byte(SHARD, BYTE))
+    with pytest.raises(ModelstageError) as caught:
+        delivered.extend(stream_model(staged))
+    error, start = caught.value, len(header_of(files[SHARD]))
+    first, last = (start + 6 * MIB, start + 9 * MIB - 1) if kind == "list" else (0, len(files[SHARD]) - 1)
+    assert (error.reason, error.reason.exit_code) == (Reason.CONTENT_MISMATCH, 4)
+    assert error.facts == {
+        "uri": bucket.uri(f"model/{SHARD}"),
+        "path": SHARD,
+        "byte_range": f"{first}-{last}",
+    }
+    assert f"Bytes {first}-{last} of {bucket.uri(f'model/{SHARD}')}" in error.problem
+    assert hash_tensors(delivered).items() < tensor_hashes(files).items()
+
+
+@pytest.mark.parametrize("kind", ["list", "signature"])
+def test_a_bit_that_is_flipped_in_the_bucket_ends_the_load(kind, publish, files):
+    staged = publish(files, kind, {SHARD: flipped(files[SHARD], -1)})
+    with pytest.raises(ModelstageError, match=rf"^content_mismatch: .*{SHARD}.* A second read did not match"):
+        load(staged)
+
+
+def test_under_a_third_partys_signature_a_header_is_verified_even_if_no_tensor_is_wanted(publish, files):
+    staged = publish(files, "signature", {SHARD: files[SHARD].replace(b"F32", b"I32", 1)})
+    with pytest.raises(ModelstageError, match=rf"^content_mismatch: .*{SHARD}"):
+        load(staged, lambda name: ".0." in name)
+
+
+@pytest.mark.parametrize("kind", MAIN)
+def test_a_damaged_piece_in_the_buffer_is_read_from_the_store(kind, publish, files, relay, tmp_path):
+    staged = publish(files, kind)
+    for path, shard in staged.manifest.shards.items():
+        data = flipped(files[path], BYTE) if path == SHARD else files[path]
+        pieces = {piece_name(shard.stored, at): data[at : at + PIECE] for at in range(0, len(data), PIECE)}
+        write_files(pieces, tmp_path / "buffer")
+    tensors, status = load(staged, buffer_dir=tmp_path / "buffer")
+    assert hash_tensors(tensors) == tensor_hashes(files)
+    assert (status.ranks["0"].head_start_bytes, relay.bytes_sent(faults.from_streamer)) == (24 * MIB, 0)
+    assert relay.bytes_sent() < (3.01 if kind == "list" else 12.01) * MIB
+
+
+@pytest.mark.parametrize("kind", ["crc64nvme", "signature"])
+def test_of_a_shard_too_large_to_hold_back_only_the_damaged_tensor_comes_again(kind, publish, relay):
+    files = checkpoint(shards=1, tensors_per_shard=20, tensor_bytes=4 * MIB, index=False)
+    assert len(files["model.safetensors"]) > verifier.HELD
+    staged = publish(files, kind)
+    relay.inject(flip_in_transit(MIB), when=reads_byte("model.safetensors", MIB), times=1)
+    tensors, status = load(staged)
+    names = [name for name, _ in tensors]
+    assert (len(names), names.count(names[0])) == (21, 2)
+    assert hash_tensors(dict(tensors).items()) == tensor_hashes(files)
+    assert (status.loaded_bytes, counts(status)) == (80 * MIB, (kind, 80 * MIB, 0))
+
+
+@pytest.mark.parametrize(
+    ("kind", "verify", "read", "expected"),
+    [
+        ("crc32c", "auto", 15, ("crc32c", 12 * MIB, 3 * MIB)),
+        ("crc32c", "require", 24, ("crc32c", 24 * MIB, 0)),
+        ("list", "auto", 15, ("digest_list", 15 * MIB, 0)),
+        ("signed list", "auto", 15, ("digest_list", 15 * MIB, 0)),
+        ("signature", "auto", 24, ("signature", 24 * MIB, 0)),
+        ("none", "auto", 15, ("none", 0, 15 * MIB)),
+    ],
+)
+def test_a_rank_that_skips_reads_more_only_to_meet_a_demand(
+    kind, verify, read, expected, publish, files, relay
+):
+    def wanted(name):
+        return int(name.split(".")[2]) in (0, 1, 2, 3, 6)
+
+    tensors, status = load(publish(files, kind, verify=verify), wanted)
+    assert hash_tensors(tensors) == {
+        name: value for name, value in tensor_hashes(files).items() if wanted(name)
+    }
+    assert (relay.bytes_sent(faults.from_streamer), counts(status)) == (read * MIB, expected)
+
+
+def test_a_model_that_writes_to_its_tensors_is_not_taken_for_damage(publish, files):
+    progress = Progress()
+    for _, tensor in stream_model(publish(files, "signature"), progress=progress):
+        tensor.zero_()
+    status = summarise(progress.all_records())
+    assert (counts(status), status.retries) == (("signature", 24 * MIB, 0), {})
+
+
+def test_a_stream_that_resumes_is_still_verified(publish, files, relay, setenv):
+    staged = publish(files, "composite")
+    setenv({"RUNAI_STREAMER_MEMORY_LIMIT": 6 * MIB})
+    relay.inject(faults.error(403, "AccessDenied"), when=faults.from_streamer, skip=2, times=1)
+    tensors, status = load(staged)
+    assert hash_tensors(tensors) == tensor_hashes(files)
+    assert (counts(status), status.retries) == (("crc32", 24 * MIB, 0), {"stream_failed": 1})
+
+
+def test_a_composite_of_unequal_parts_refuses_no_sound_model(minio, bucket, setenv, tmp_path):
+    files = checkpoint(shards=1, tensors_per_shard=6, tensor_bytes=3 * MIB)
+    setenv(minio.env)
+    uri = upload_with_crc(bucket, files, "composite", parts=(7 * MIB, 5 * MIB, 7 * MIB))
+    tensors, status = load(stage(uri, tmp_path))
+    assert (hash_tensors(tensors), counts(status)) == (tensor_hashes(files), ("none", 0, 18 * MIB))
+    with pytest.raises(ModelstageError, match=r"^evidence_missing: "):
+        list(stream_weights(tmp_path, verify="require"))
+
+
+@pytest.mark.parametrize(("name", "check"), [("seaweedfs", "none"), ("moto", "crc32")])
+def test_stores_that_drop_or_mislabel_a_composite_refuse_nothing(
+    name, check, request, files, setenv, tmp_path
+):
+    store = request.getfixturevalue(name)
+    setenv(store.env)
+    tensors, status = load(stage(upload_with_crc(store.bucket(), files, "composite"), tmp_path))
+    assert (hash_tensors(tensors), counts(status)[0], status.retries) == (tensor_hashes(files), check, {})
+
+
+def test_a_list_finds_a_flipped_bit_on_seaweedfs_and_in_a_folder(seaweedfs, files, setenv, tmp_path):
+    setenv(seaweedfs.env)
+    damaged = sealed(files) | {SHARD: flipped(files[SHARD], BYTE)}
+    for source in (seaweedfs.bucket().upload(damaged), write_files(damaged, tmp_path)):
+        with pytest.raises(
+            ModelstageError, match=rf"^content_mismatch: .*{SHARD}.*modelstage\.digests\.json"
+        ):
+            list(stream_weights(source))
+        assert hash_tensors(stream_weights(source, verify="off")) == tensor_hashes(damaged)
+
+
+def test_each_load_ends_with_one_event_that_says_what_was_proved(publish, files, capsys):
+    staged = publish(files, "signed list")
+    capsys.readouterr()
+    list(stream_model(staged))
+    (event,) = (e for e in map(json.loads, capsys.readouterr().err.splitlines()) if e["event"] == "loaded")
+    assert event.pop("signer").startswith("key:sha256:")
+    assert event.pop("timestamp")
+    assert event == {
+        "event": "loaded",
+        "level": "info",
+        "rank": "0",
+        "source": staged.manifest.source,
+        "revision": staged.revision,
+        "digest": digest(files),
+        "check": "digest_list",
+        "verified_bytes": 24 * MIB,
+        "unverified_bytes": 0,
+        "unverified_file_bytes": 0,
+        "verified_file_bytes": sum(
+            len(data) for path, data in files.items() if path not in shard_names(files)
+        ),
+    }
+
+
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 14))])
+def test_any_sizes_and_any_skipping_find_any_flip(seed, publish, relay):
+
+    rng = random.Random(seed)
+    sizes = [rng.choice([0, 1, 700, 40 * KIB, 64 * KIB, 300 * KIB]) for _ in range(150)] + [17 * MIB]
+    rng.shuffle(sizes)
+    arrays = {f"t{n:03}": default_rng(n).integers(0, 255, size, "uint8") for n, size in enumerate(sizes)}
+    files = small_files() | {"model.safetensors": safetensors.numpy.save(arrays)}
+    staged = publish(files, ["list", "signed ranges"][seed % 2])
+    wanted = {name for name in arrays if rng.random() < 0.6}
+    victim = rng.choice([t for t in staged.reads()[0].tensors if t.size and t.name in wanted])
+    at = victim.offset + rng.randrange(victim.size)
+    rule = relay.inject(flip_in_transit(at), when=reads_byte("model.safetensors", at), times=1)
+    tensors, status = load(staged, wanted.__contains__)
+    assert hash_tensors(tensors) == {
+        name: value for name, value in tensor_hashes(files).items() if name in wanted
+    }
+    assert (rule.hits, status.retries, counts(status)[2]) == (1, {"content_mismatch": 1}, 0)
+
+
+def test_a_staged_header_that_is_not_the_stores_is_named(publish, files):
+    staged = publish(files, "crc32c")
+    path, manifest = staged.path / SHARD, staged.manifest
+    path.write_bytes(header := path.read_bytes().replace(b"F32", b"I32", 1))
+    entry = dataclasses.replace(manifest.files[SHARD], sha256=hashlib.sha256(header).hexdigest())
+    edited = dataclasses.replace(manifest, files=manifest.files | {SHARD: entry})
+    with pytest.raises(
+        ModelstageError, match=r"^content_mismatch: .* staged header is not the one in the store"
+    ):
+        load(dataclasses.replace(staged, manifest=edited))
+
+
+@pytest.mark.parametrize("kind", ["list", *(pytest.param(k, marks=pytest.mark.slow) for k in MAIN[::2])])
+def test_two_ranks_that_stream_together_each_mend_what_one_of_them_read(
+    kind, publish, files, relay, tmp_path
+):
+    staged = publish(files, kind)
+    relay.inject(flip_in_transit(BYTE), when=reads_byte(SHARD, BYTE), times=1)
+    env = relay.env | {"RUNAI_STREAMER_DIST": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, "-m", "tests.server.streaming.collective", staged.path]
+    with contextlib.ExitStack() as stack:
+        ranks = [
+            stack.enter_context(Process([*command, rank, tmp_path / "meeting"], env=env, cwd=ROOT))
+            for rank in range(2)
+        ]
+        results = [rank.wait(180) for rank in ranks]
+    for result in results:
+        assert json.loads(result.stdout.splitlines()[-1]) == tensor_hashes(files), result
+        assert [(e["check"], e["verified_bytes"]) for e in result.named("loaded")] == [
+            (CHECKS[kind], 24 * MIB)
+        ]
+    # A signature alone needs each shard in order, so there each rank reads for itself.
+    copies, mended = (2, 1) if kind == "signature" else (1, 2)
+    assert relay.bytes_sent(faults.from_streamer) == copies * 24 * MIB
+    assert sum(len(result.named("retrying")) for result in results) == mended
