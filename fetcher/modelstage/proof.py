@@ -1,6 +1,7 @@
-"""Holds a staged directory to its evidence. Under a demand, nothing that the manifest says is believed."""
+"""Holds a staged directory to its evidence. A demanded digest or signature leaves the manifest no say."""
 
 import os
+from collections.abc import Set
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,11 +13,13 @@ from modelstage.integrity.tally import first_failed
 from modelstage.manifest import RESTAGE, Manifest, StagedFile
 from modelstage.model import limits
 from modelstage.model.headers import parse_header
+from modelstage.model.json_files import read_modules
 from modelstage.model.layout import choose_layout, holds_weights
 from modelstage.model.listing import Listing, StoredObject
 from modelstage.model.paths import DIGEST_LIST, EVIDENCE_FILES, MANIFEST_NAME, SIGNATURE, WORK_FOLDER
 from modelstage.model.plan import make_plan
 from modelstage.model.skip_rules import Selection
+from modelstage.model.small_files import check_modules
 from modelstage.model.tensor_index import Header, parse_index
 from modelstage.staged import StagedModel
 from modelstage.status.progress import Progress
@@ -34,6 +37,8 @@ class Proof:
     staged: StagedModel
     evidence: Evidence
     digest: str | None
+    unlisted: Set[str]
+    """What a fetcher that did not read the digest list has staged beyond it, as the first release does."""
 
 
 def report_small_files(manifest: Manifest, proof: Proof | None, progress: Progress) -> Verified:
@@ -44,7 +49,8 @@ def report_small_files(manifest: Manifest, proof: Proof | None, progress: Progre
     for path in manifest.files.keys() - manifest.shards.keys() - {*EVIDENCE_FILES}:
         file = manifest.files[path]
         recorded = file.verified_by if file.verified_by in _METHODS else NO_CHECK
-        found.add((proof and proof.evidence.method) or str(recorded), file.size)
+        method = proof.evidence.method if proof and path not in proof.unlisted else None
+        found.add(method or str(recorded), file.size)
     progress.staged(manifest.source, manifest.revision)
     progress.verified_files(manifest.source, found)
     return found
@@ -60,17 +66,24 @@ def prove(staged: StagedModel, demands: Demands = (), *, verify: bool = True) ->
         staged = StagedModel.holding(staged.path, manifest)
     try:
         evidence = read_evidence(_evidence_files(staged, demands), demands)
-        sizes = {path: (manifest.shards.get(path) or file).size for path, file in manifest.files.items()}
+        unlisted: set[str] = set()
+        if evidence.listed and not (demands or manifest.digest):
+            unlisted = manifest.files.keys() - {*evidence.listed, *staged.main_shards, *EVIDENCE_FILES}
+        sizes = {
+            p: (manifest.shards.get(p) or f).size for p, f in manifest.files.items() if p not in unlisted
+        }
         # Without a demand, the fetcher has seen that nothing is missing from the folder.
         digest = evidence.judge(sizes, manifest.kind, manifest.selection, found=evidence.listed or ())
-        for path in manifest.files.keys() - EVIDENCE_FILES:
+        for path in sizes.keys() - EVIDENCE_FILES:
             _check_file(staged, path, evidence)
         if demands:
-            _refuse_foreign_files(staged)
+            refuse_foreign_files(staged)
             _check_plan(staged, sizes)
+            if manifest.kind == "model" and "modules.json" in sizes:
+                check_modules(read_modules(staged.content("modules.json"), "modules.json"), sizes)
     except ModelstageError as error:
         raise error.replace(f"In {staged.path}, staged from {manifest.source}: {error.problem}") from None
-    return Proof(staged, evidence, digest)
+    return Proof(staged, evidence, None if unlisted else digest, unlisted)
 
 
 def _evidence_files(staged: StagedModel, demands: Demands) -> dict[str, bytes]:
@@ -116,7 +129,7 @@ def failed_check(path: Path, intact: StagedFile, checks: list[Check]) -> Check |
     return failed or (checks[-1] if checks[-1].end != intact.size else None)
 
 
-def _refuse_foreign_files(staged: StagedModel) -> None:
+def refuse_foreign_files(staged: StagedModel) -> None:
     """vLLM and transformers open whatever has a name that they know."""
     foreign = []
 
@@ -134,7 +147,7 @@ def _refuse_foreign_files(staged: StagedModel) -> None:
     if foreign:
         raise ModelstageError(
             Reason.FILE_UNSIGNED,
-            f"Nothing vouches for {abbreviate(sorted(foreign))}, which modelstage did not stage.",
+            f"Nothing vouches for {abbreviate(sorted(foreign))}, which was not staged in {staged.path}.",
             "Remove it. Under a demand, a model needs a directory to itself.",
             path=min(foreign),
         )

@@ -76,9 +76,9 @@ class StagedModel:
         """What to stream for these shards; by default, the main ones."""
         return [self._read(path) for path in (self.main_shards if paths is None else paths)]
 
-    def content(self, path: str) -> bytes:
-        """Of weights, the header. Checked again, as another revision's offsets give wrong tensors."""
-        data = read_intact(self.path / path, self.manifest.files[path])
+    def content(self, path: str, *, whole: bool = False) -> bytes:
+        """Of weights, the header unless `whole`. It is checked again, as the directory may have changed."""
+        data = read_intact(self.path / path, self.manifest.files[path], whole=whole)
         if data is None:
             raise _damaged(self.path / path)
         return data
@@ -103,14 +103,14 @@ def is_intact(path: Path, expected: StagedFile) -> bool:
         return False
 
 
-def read_intact(path: Path, expected: StagedFile) -> bytes | None:
-    """The content, if the file is as it was staged. Of weights that were staged whole, only the header."""
+def read_intact(path: Path, expected: StagedFile, *, whole: bool = False) -> bytes | None:
+    """The content, if the file is as it was staged. Of weights, only the header unless `whole`."""
     try:
         if not path.is_file() or path.stat().st_size != expected.size:
             return None
         with path.open("rb") as file:
             length = expected.size
-            if path.suffix == ".safetensors":
+            if path.suffix == ".safetensors" and not whole:
                 length = min(length, LENGTH_BYTES + int.from_bytes(file.read(LENGTH_BYTES), "little"))
                 file.seek(0)
             data = file.read(length)

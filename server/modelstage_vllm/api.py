@@ -122,7 +122,9 @@ async def _engine_args(
     staged = await prepare_model(model, options, progress)
     stages, ranks = arguments.get("pipeline_parallel_size", 1), arguments.get("tensor_parallel_size", 1)
     check_ranks(staged, stages=stages, ranks=ranks)
-    check_keeps_demands(arguments.get, all_demands(staged, options))
+    check_keeps_demands(
+        arguments.get, arguments.get("speculative_config") or {}, all_demands(staged, options)
+    )
 
     arguments = await stage_companions(
         arguments, lambda name, kind: prepare_companion(name, kind, staged, options, progress)

@@ -1,5 +1,6 @@
 """A real engine turns healthy only on the right bytes, with one rank and with two."""
 
+import contextlib
 import json
 
 import pytest
@@ -9,7 +10,7 @@ from modelstage.system.sizes import MIB
 from modelstage_vllm.streaming.verifier import HELD
 from testbed import faults, models
 from testbed.checkpoints import header_of, read_files, shard_names, tensor_hashes
-from testbed.engine import START_TIMEOUT, engine_environment, engine_flags
+from testbed.engine import START_TIMEOUT, ask, engine_environment, engine_flags
 from testbed.evidence import digest, flip_in_transit, flipped, reads_byte, sealed, upload_with_crc
 from testbed.process import BIN, Process, free_port, http, modelstage, start_modelstage, wait_for_http
 from testbed.signatures import key_pair
@@ -89,6 +90,22 @@ def test_an_engine_takes_a_tensor_again_that_a_shards_crc_showed_to_be_damaged(b
     job = {"do": "embedding_sha256", "model": upload_with_crc(bucket, files, "composite")}
     assert run_jobs({"load": job}, **relay.env)["load"] == {"value": [tensor_hashes(files)[name]]}
     assert rule.hits == 1
+
+
+@pytest.mark.slow
+def test_a_reload_that_fails_a_check_stops_the_server(bucket, relay, engine_env):
+    files, port = sealed(read_files(models.llama())), free_port()
+    env = env_for(relay, engine_env, 1) | {"VLLM_SERVER_DEV_MODE": "1"}
+    with start_modelstage("serve", bucket.upload(files), *engine_flags(port), env=env) as server:
+        server.wait_for_event("serving", START_TIMEOUT)
+        wait_for_http(f"http://127.0.0.1:{port}/health", START_TIMEOUT, process=server)
+        path = shard_names(files)[0]
+        at = len(header_of(files[path]))
+        relay.inject(flip_in_transit(at), when=reads_byte(path, at))
+        with contextlib.suppress(Exception):  # It answers with an error, or not at all.
+            ask(port, "/collective_rpc", {"method": "reload_weights"})
+        result = server.wait(60)
+    assert (result.code, result.reason) == (4, "content_mismatch"), result
 
 
 @pytest.mark.slow

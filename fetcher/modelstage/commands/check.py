@@ -7,6 +7,7 @@ from typing import Any
 
 from modelstage.commands.check_report import STEPS, EvidenceSummary, ModelSummary, Report
 from modelstage.errors import ModelstageError, Reason, as_failure
+from modelstage.integrity.checks import CRCS
 from modelstage.manifest import Manifest
 from modelstage.model.layout import Layout
 from modelstage.model.paths import EVIDENCE_FILES, SIGNATURE
@@ -107,7 +108,10 @@ async def _check_files(report: Report, store: Store, model: ResolvedModel) -> No
     plan, verifier = model.plan, model.verifier
     weights, files = Verified(model.revisions[0]), Verified(model.revisions[0])
     for path, method in (await verifier.shard_methods(plan)).items():
-        weights.add(method, plan.shards[path].stored.size - len(plan.shards[path].header.raw))
+        shard = plan.shards[path]
+        # A CRC needs the tensors that the index overrules too, and only a demand has them read.
+        partly_read = shard.skip and method in CRCS and not model.request.demands
+        weights.add(NO_CHECK if partly_read else method, shard.stored.size - len(shard.header.raw))
     for path in plan.files.keys() - {*EVIDENCE_FILES}:
         files.add(verifier.methods.get(path, NO_CHECK), plan.files[path].size)
     report.evidence = EvidenceSummary(

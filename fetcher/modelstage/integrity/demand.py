@@ -22,5 +22,5 @@ Demands = tuple[Demand, ...]
 
 
 def for_companions(demands: Demands) -> Demands:
-    """An adapter, a draft or a tokenizer needs the same signers, but has a digest and files of its own."""
-    return tuple(dict.fromkeys(replace(each, digest=None, selection=Selection()) for each in demands))
+    """An adapter, a draft or a tokenizer needs the same signers, but has a digest of its own."""
+    return tuple(dict.fromkeys(replace(each, digest=None) for each in demands))

@@ -19,7 +19,7 @@ from modelstage.integrity.tally import first_failed
 from modelstage.model.layout import HF_INDEX, MISTRAL_INDEX, Kind, holds_weights
 from modelstage.model.paths import DIGEST_LIST, EVIDENCE_FILES, SIGNATURE
 from modelstage.model.skip_rules import Selection
-from modelstage.model.text_files import is_template
+from modelstage.model.text_files import is_standard_vocabulary, is_template
 from modelstage.model.vllm_files import may_be_read
 
 RESTART = "Start again. With digests from `modelstage seal`, damage is mended before vLLM gets it."
@@ -97,7 +97,10 @@ class Evidence:
         entry = (self.listed or {}).get(path)
         if entry is None:
             self._signed(path, size)  # Of a file that was added, that is the graver fault.
-            raise _stale(f"{path} is not in it", path)
+            error = _stale(f"{path} is not in it", path)
+            raise error.replace(
+                remedy=f"{_RESEAL} Seal it with the --include and --weights that you load it with."
+            )
         if entry.size != size:
             raise _stale(f"{path} has {size} bytes, where it lists {entry.size}", path)
         return entry
@@ -130,7 +133,9 @@ class Evidence:
 
     def _refuse_missing(self, present: Collection[str], kind: Kind, selection: Selection) -> None:
         # A third party signs all that it publishes, and copies leave out what serving does not need.
-        read = (p for p in self.signed or () if "/" not in p and (may_be_read(p) or is_template(p)))
+        top = [path for path in self.signed or () if "/" not in path]
+        read = [path for path in top if may_be_read(path) or is_template(path)]
+        read += [] if "tokenizer.json" in top else filter(is_standard_vocabulary, top)
         due = (self.listed or ()) if self.by_list else (p for p in read if p != "params.json")
         missing = [
             path

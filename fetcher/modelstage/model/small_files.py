@@ -103,13 +103,8 @@ def check_small_files(plan: Plan, read: Read) -> list[str]:
             if path in needed:
                 raise
             warnings.append(f"{error.problem} vLLM is not known to read it for this model.")
-    if "modules.json" in needed and (missing := vllm_files.missing_modules(load("modules.json"), plan.files)):
-        raise ModelstageError(
-            Reason.FILE_MISSING,
-            f"modules.json needs {abbreviate(missing)}, which is missing.",
-            "Upload the model with its sub-folders.",
-            path=missing[0],
-        )
+    if "modules.json" in needed:
+        check_modules(load("modules.json"), plan.files)
     for path in vllm_files.CONFIGS_WITH_CODE:
         for module in sorted(vllm_files.code_named(load(path)) - plan.files.keys()):
             warnings.append(f"auto_map in {path} names {module}, which is missing.")
@@ -119,6 +114,16 @@ def check_small_files(plan: Plan, read: Read) -> list[str]:
     if plan.kind != "adapter" and not text_files.has_vocabulary(filled, tokenizer_class, code, content):
         warnings.append(_NO_TOKENIZER)
     return warnings
+
+
+def check_modules(modules: Any, paths: Collection[str]) -> None:
+    if missing := vllm_files.missing_modules(modules, paths):
+        raise ModelstageError(
+            Reason.FILE_MISSING,
+            f"modules.json needs {abbreviate(missing)}, which is missing.",
+            "Upload the model with its sub-folders.",
+            path=missing[0],
+        )
 
 
 def _check_weights(path: str, size: int, length: int, read: Read, budget: memory.MemoryBudget) -> None:

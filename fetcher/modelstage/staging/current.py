@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from modelstage.errors import ModelstageError, Reason
+from modelstage.model.paths import EVIDENCE_FILES
 from modelstage.staged import StagedModel
 from modelstage.staging.listing import list_model
 from modelstage.staging.request import StageRequest
@@ -16,6 +17,7 @@ class Current(NamedTuple):
 
     revision: str
     moved: bool = False
+    aliases: tuple[str, ...] = ()
 
 
 async def find_current(store: Store, request: StageRequest, staged: StagedModel) -> Current:
@@ -32,6 +34,11 @@ async def find_current(store: Store, request: StageRequest, staged: StagedModel)
     same = all(find_staged_file(request, staged, *item) for item in objects.items())
     if not same or objects.keys() != manifest.files.keys():
         model = await resolve_layout(store, request, folder, listing, layout, staged)
-        if not {*model.revisions} & {*manifest.revisions}:
-            return Current(model.revisions[0])
+        # New evidence can wait for the next pod. Any that was replaced may be why this one has failed.
+        outdated = any(
+            path not in objects or not find_staged_file(request, staged, path, objects[path])
+            for path in manifest.files.keys() & EVIDENCE_FILES
+        )
+        if outdated or not {*model.revisions} & {*manifest.revisions}:
+            return Current(model.revisions[0], aliases=model.revisions[1:])
     return Current(staged.revision, any(s.key != folder.prefix + path for path, s in manifest.shards.items()))

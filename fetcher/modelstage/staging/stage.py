@@ -14,7 +14,7 @@ from modelstage.manifest import StagedFile
 from modelstage.model.listing import StoredObject
 from modelstage.model.paths import EVIDENCE_FILES
 from modelstage.model.plan import Plan
-from modelstage.proof import failed_check, prove
+from modelstage.proof import failed_check, refuse_foreign_files
 from modelstage.staged import StagedModel, is_intact
 from modelstage.staging.destination import Destination, locked_destination, refuse_inside
 from modelstage.staging.request import StageRequest
@@ -96,7 +96,7 @@ async def _stage(
     manifest = destination.publish(model.manifest(files), incoming)
     staged = StagedModel(destination.path, manifest)
     if request.demands:  # The server would refuse a foreign file, and it is better to hear that now.
-        await in_thread(lambda: prove(staged))
+        refuse_foreign_files(staged)
 
     if foreign_files := destination.foreign_files(manifest):
         warnings.append(f"{destination.path} also holds {abbreviate(foreign_files)}, which vLLM may read.")

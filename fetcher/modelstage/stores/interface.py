@@ -142,8 +142,8 @@ class Store(abc.ABC):
         return Checksum()
 
     async def has_equal_parts(self, stored: StoredObject, size: int) -> bool:
-        """Whether that assumption holds. It costs a request for each part, so ask only after a mismatch."""
-        return False
+        """False if that is shown to be wrong. It costs a request for each part, so ask after a mismatch."""
+        return True
 
     def published_digest(self, stored: StoredObject) -> Check | None:
         """A cryptographic digest that the listing gave, as the Hub's does."""

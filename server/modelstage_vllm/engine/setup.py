@@ -11,7 +11,7 @@ from modelstage.integrity.demand import Demands
 from modelstage.system.environment import tidy_environment
 from modelstage_vllm.engine.names import LOAD_FORMAT, PLUGIN
 
-_LOADER_OPTIONS = ("timeout", "state_dir", "head_start_dir", "device_ring")
+_LOADER_OPTIONS = ("timeout", "state_dir", "head_start_dir", "device_ring", "verify")
 DEMANDS_KEY = "demands"
 
 
@@ -22,8 +22,6 @@ def loader_options(
     values = {name: str(given[name]) for name in _LOADER_OPTIONS if given.get(name) is not None}
     if demands:  # With the keys themselves, since another node may lack their files.
         values[DEMANDS_KEY] = msgspec.json.encode(demands).decode()
-    elif str(given.get("verify")).lower() == "off":
-        values["verify"] = "off"
     return values | {"expect_revision": revision, "local_ranks": str(local_ranks)}
 
 
@@ -40,16 +38,19 @@ def check_load_format(given: object) -> None:
         )
 
 
-def check_keeps_demands(setting: Callable[[str], object], demands: Demands) -> None:
+def check_keeps_demands(
+    setting: Callable[[str], object], speculative: Mapping[str, object], demands: Demands
+) -> None:
     """Refuses those of vLLM's settings that would have it load something else than what is verified."""
-    for name, bypasses in (
-        ("load_format", not uses_our_loader(setting("load_format"))),
+    for name, value in (
+        ("load_format", None if uses_our_loader(setting("load_format")) else setting("load_format")),
         ("hf_config_path", setting("hf_config_path")),
+        ("draft_load_config", speculative.get("draft_load_config")),
     ):
-        if demands and bypasses:
+        if demands and value:
             raise ModelstageError(
                 Reason.BAD_SETTING,
-                f"A verified model is demanded, but with {name} {setting(name)}, vLLM would not load that.",
+                f"A verified model is demanded, but with {name} {value}, vLLM would not load that.",
                 "Leave that setting out.",
             )
 

@@ -7,6 +7,7 @@ import posixpath
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+import safetensors.torch
 from safetensors import safe_open
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
@@ -52,18 +53,23 @@ def all_weights(
         if paths is None or not all(path.endswith(".safetensors") for path in paths):
             yield from stock._get_weights_iterator(source)
             continue
-        with contextlib.closing(_tensors(staged, paths, stream, own_names=not source.prefix)) as tensors:
+        with contextlib.closing(
+            _tensors(staged, paths, stream, own_names=not source.prefix, demanded=demanded)
+        ) as tensors:
             for name, tensor in flattened.unflattened(staged, paths, tensors) if is_flattened else tensors:
                 yield source.prefix + name, tensor
                 del tensor
 
 
 def _tensors(
-    staged: StagedModel, paths: list[str], stream: Stream, *, own_names: bool
+    staged: StagedModel, paths: list[str], stream: Stream, *, own_names: bool, demanded: bool
 ) -> Generator[tuple[str, Any], None, None]:
     if shards := [path for path in paths if path in staged.manifest.shards]:
         yield from stream(staged.reads(shards), own_names)
     for path in (path for path in paths if path not in staged.manifest.shards):
+        if demanded:  # Minutes have passed since the directory was verified.
+            yield from safetensors.torch.load(staged.content(path, whole=True)).items()
+            continue
         with safe_open(staged.path / path, framework="pt") as file:
             yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118 - not a dict
 

@@ -26,7 +26,7 @@ async def restage_if_changed(
     request = StageRequest.from_manifest(manifest, options, pinned=False)
     dest = _writable(staged.path, progress.state_dir)
     async with request.open_store(progress) as store:
-        revision, moved = await find_current(store, request, staged)
+        revision, moved, aliases = await find_current(store, request, staged)
         if revision == staged.revision and not (moved and dest):
             await gather_or_cancel(store.probe(shard.stored) for shard in manifest.shards.values())
             return staged
@@ -35,7 +35,8 @@ async def restage_if_changed(
         changed = f"{manifest.source} has the same model in another snapshot"
         request = StageRequest.from_manifest(manifest, options, pinned=True)
     else:
-        check_revision(revision, options.expect_revision, manifest.source)
+        if not any(alias.startswith(options.expect_revision or "") for alias in aliases):
+            check_revision(revision, options.expect_revision, manifest.source)
         changed = (
             f"{manifest.source} has changed since it was staged, "
             f"from {staged.revision[:12]} to {revision[:12]}"

@@ -13,7 +13,7 @@ from modelstage.staging.request import demands_of
 from modelstage.status.logs import log, report_failure
 from modelstage.status.monitor import monitored
 from modelstage.status.progress import Progress
-from modelstage.status.records import SERVER
+from modelstage.status.records import NO_CHECK, SERVER, Verified
 from modelstage.status.summary import summarise
 from modelstage.stores.factory import store_class
 from modelstage.system.sizes import GIB
@@ -92,7 +92,13 @@ async def _prepare(model: str, flags: Flags, options: Options, progress: Progres
     if was_fetched(model, staged):
         progress.enter("booting")  # The fetcher's phases are over; what follows is the server's own start.
         staged = await restage_if_changed(staged, options, progress, nodes=flags.count("nnodes"))
-    check_keeps_demands(lambda name: flags.value(name.replace("_", "-")), all_demands(staged, options))
+    speculative, demands = flags.members("speculative-config"), all_demands(staged, options)
+    check_keeps_demands(lambda name: flags.value(name.replace("_", "-")), speculative, demands)
+    if not uses_our_loader(flags.value("load-format")):  # The weights are made up, and have no digest.
+        size = sum(staged.manifest.shards[path].size for path in staged.main_shards)
+        progress.verified_weights(
+            staged.manifest.source, Verified(staged.revision, bytes_by_check={NO_CHECK: size})
+        )
     check_ranks(
         staged, stages=flags.count("pipeline-parallel-size"), ranks=flags.count("tensor-parallel-size")
     )

@@ -42,7 +42,7 @@ async def supervise(
             await asyncio.sleep(_SERVING_TICK if served else _TICK)
             if served:
                 child.reap_orphans()
-                error = _recorded_failure({SERVER: progress.snapshot()})
+                error = _recorded_failure({SERVER: progress.snapshot()}) or _spoilt_reload(progress)
                 continue
             records = _of_this_run(progress)
             error = _recorded_failure(records) or watchdog.frozen_rank(records)
@@ -63,6 +63,12 @@ def _of_this_run(progress: Progress) -> dict[str, Record]:
 def _recorded_failure(records: Mapping[str, Record]) -> ModelstageError | None:
     failure = first_final_failure(records)
     return failure.error if failure else None
+
+
+def _spoilt_reload(progress: Progress) -> ModelstageError | None:
+    """vLLM goes on serving after a reload has failed, and may by then hold the damaged tensors."""
+    errors = (_recorded_failure({name: record}) for name, record in _of_this_run(progress).items())
+    return next((error for error in errors if error and error.reason is Reason.CONTENT_MISMATCH), None)
 
 
 class _Watchdog:

@@ -45,6 +45,13 @@ def map_buffered(folder: Path, span: Span) -> Any:
     return room[lead:]
 
 
+def copy_buffered(folder: Path, span: Span) -> Any:
+    """The same, for a demand. A mapping would show a write to its file after it has been verified."""
+    data = torch.empty(span.size, dtype=torch.uint8, device="cpu")
+    data[: span.buffered] = map_buffered(folder, span)[: span.buffered]
+    return data
+
+
 def _map_over(address: int, path: Path, offset: int, count: int) -> None:
     with path.open("rb", buffering=0) as file:
         if os.fstat(file.fileno()).st_size < offset + count:  # Touching what is not there would be fatal.

@@ -1,7 +1,8 @@
 """Reads the bytes of a failed check again, with our own client, and puts them in their place."""
 
 import itertools
-from collections.abc import Generator
+from collections import deque
+from collections.abc import Generator, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from modelstage.model.listing import StoredObject
 from modelstage.status.logs import log
 from modelstage.stores.interface import Store
 from modelstage.stores.retry import note_retry
-from modelstage.system.tasks import BackgroundLoop, gather_or_cancel
+from modelstage.system.tasks import BackgroundLoop
 from modelstage_vllm.streaming.expectations import Expectation
 from modelstage_vllm.streaming.spans import Span
 
@@ -71,7 +72,7 @@ class OpenCheck:
 
 
 class Repair:
-    """It holds one span at a time, whatever the size of the check."""
+    """It holds one span and a few reads at a time, whatever the size of the check."""
 
     def __init__(self, store: Store, loop: BackgroundLoop, evidence: Evidence) -> None:
         self._store = store
@@ -81,40 +82,43 @@ class Repair:
     def mend(self, state: OpenCheck, expectation: Expectation) -> Generator[Delivery, None, bool]:
         """Raises if the second read fails the check too. False if the check itself turns out to be wrong."""
         stored, check = state.stored, state.check
-        damage = self._mismatch(stored, check, expectation)
-        note_retry(damage, self._store.progress)
-        tally = tally_for(check)
-        if header := expectation.header[check.start : check.end]:
-            if self._read(stored, [(check.start, check.start + len(header))]) != [header]:
-                problem = f"{damage.problem} Its staged header is not the one in the store."
-                raise damage.replace(problem, "Recreate the pod, or stage into an empty directory.")
-            tally.add(check.start, header)
-        in_order = sorted(state.segments, key=lambda segment: segment.start)
-        for item, group in itertools.groupby(in_order, key=lambda segment: segment.item):
-            segments = list(group)
-            fresh = self._read(stored, [(segment.start, segment.end) for segment in segments])
-            for segment, data in zip(segments, fresh, strict=True):
-                tally.add(segment.start, data)
-            if not all(segment.is_same(data) for segment, data in zip(segments, fresh, strict=True)):
-                yield from _replace(item, segments, fresh, damage)
-        if tally.passed():
-            return True
-        if (
-            check.part_size
-            and not self._loop.submit(self._store.has_equal_parts(stored, check.part_size)).result()
-        ):
+        if check.part_size and not self._has_equal_parts(stored, check.part_size):
             if self._evidence.demands:
                 raise no_evidence([stored.key])
             log.warning("checksum_unusable", key=stored.key, why="its upload had parts of several sizes")
             return False
-        raise damage.replace(f"{damage.problem} A second read did not match either.")
+        damage = self._mismatch(stored, check, expectation)
+        note_retry(damage, self._store.progress)
+        tally = tally_for(check)
+        if header := expectation.header[check.start : check.end]:
+            if next(self._read(stored, [(check.start, check.start + len(header))])) != header:
+                problem = f"{damage.problem} Its staged header is not the one in the store."
+                raise damage.replace(problem, "Recreate the pod, or stage into an empty directory.")
+            tally.add(check.start, header)
+        in_order = sorted(state.segments, key=lambda segment: segment.start)
+        reads = self._read(stored, [(segment.start, segment.end) for segment in in_order])
+        for item, group in itertools.groupby(in_order, key=lambda segment: segment.item):
+            segments = list(group)
+            fresh = list(itertools.islice(reads, len(segments)))
+            for segment, data in zip(segments, fresh, strict=True):
+                tally.add(segment.start, data)
+            if not all(segment.is_same(data) for segment, data in zip(segments, fresh, strict=True)):
+                yield from _replace(item, segments, fresh, damage)
+        if not tally.passed():
+            raise damage.replace(f"{damage.problem} A second read did not match either.")
+        return True
 
-    def _read(self, stored: StoredObject, ranges: list[tuple[int, int]]) -> list[bytes]:
-        found = []
-        for first in range(0, len(ranges), _READS_AT_ONCE):
-            reads = [self._store.read(stored, *each) for each in ranges[first : first + _READS_AT_ONCE]]
-            found += self._loop.submit(gather_or_cancel(reads)).result()
-        return found
+    def _has_equal_parts(self, stored: StoredObject, size: int) -> bool:
+        return self._loop.submit(self._store.has_equal_parts(stored, size)).result()
+
+    def _read(self, stored: StoredObject, ranges: list[tuple[int, int]]) -> Iterator[bytes]:
+        ahead: deque[Future[bytes]] = deque()
+        for start, end in ranges:
+            ahead.append(self._loop.submit(self._store.read(stored, start, end)))
+            if len(ahead) == _READS_AT_ONCE:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
 
     def _mismatch(self, stored: StoredObject, check: Check, expectation: Expectation) -> ModelstageError:
         where, uri = self._store.describe(stored.key), self._store.uri(stored.key)

@@ -14,7 +14,7 @@ from modelstage.status.progress import Progress
 from modelstage.stores.interface import Store
 from modelstage.system.tasks import BackgroundLoop
 from modelstage_vllm.streaming.attempts import Attempts
-from modelstage_vllm.streaming.head_start import map_buffered
+from modelstage_vllm.streaming.head_start import copy_buffered, map_buffered
 from modelstage_vllm.streaming.runai import Range, StreamerFailed, StreamerRun
 from modelstage_vllm.streaming.settings import StreamSettings
 from modelstage_vllm.streaming.spans import Span
@@ -130,7 +130,8 @@ class ResumableReader:
                 yield span, next(remote) if span.size else _no_bytes()
                 continue
             try:
-                data = map_buffered(self._settings.buffer_dir or Path(), span)
+                take = copy_buffered if self._settings.demands else map_buffered
+                data = take(self._settings.buffer_dir or Path(), span)
             except OSError as error:
                 log.warning("head_start_lost", cause=str(error))
                 self._spans = [dataclasses.replace(span, buffered=0) for span in self._spans]

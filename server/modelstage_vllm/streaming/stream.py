@@ -52,6 +52,7 @@ def stream_tensors(
     """Nothing is known to be right until this is exhausted. Without a `proof`, nothing is verified."""
     for read in reads:
         check_layouts(read.tensors)  # Before anything is read.
+    settings = dataclasses.replace(settings, demands=proof.evidence.demands if proof else ())
     if settings.distributed and proof and proof.evidence.method == "signature":
         log.warning("distributed_off", why="a signature without a digest list needs each shard in order")
         settings = dataclasses.replace(settings, distributed=False)
@@ -60,7 +61,7 @@ def stream_tensors(
     store = open_store(manifest.location, manifest.connection, settings.timeout, progress)
     with contextlib.closing(BackgroundLoop(store)) as loop:
         expectations: Expectations = {}
-        if proof and (settings.device == "cpu" or proof.evidence.demands):
+        if proof and (settings.device == "cpu" or settings.demands):
             crcs = loop.submit(store_checks(store, proof, reads)).result()
             reads, expectations = expect(proof, reads, crcs, span_limit())
         spans = list(spans_of(reads, span_limit()))

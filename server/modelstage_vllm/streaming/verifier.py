@@ -23,6 +23,7 @@ from modelstage_vllm.streaming.spans import Span
 HELD = 64 * MIB
 """Spans wait for a check of up to this size."""
 _AHEAD = 32 * MIB  # How far the hashing may run ahead of vLLM.
+_LARGEST_TO_OVERLAP = 512 * MIB  # An embedding is larger, and is not worth holding another tensor beside.
 _BATCH = 4 * MIB  # Less than this is not worth a task of its own.
 _LARGEST_SEGMENT = 16 * MIB
 
@@ -106,7 +107,8 @@ class Verifier:
         item, states = self._queue[0]
         if any(state.missing and state.check.size <= HELD for state in states):
             return self._queued - item.span.size > HELD  # Only ranks that take turns get this far apart.
-        return self._queued >= _AHEAD or all(future.done() for future in item.work)
+        ahead = self._queued if item.span.size > _LARGEST_TO_OVERLAP else self._queued - item.span.size
+        return ahead >= _AHEAD or all(future.done() for future in item.work)
 
     def _release(self) -> Iterator[Delivery]:
         item, states = self._queue.popleft()

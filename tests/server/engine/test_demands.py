@@ -1,5 +1,6 @@
 """A demand never fails open: not in the bucket, not in the staged directory, not through a companion."""
 
+import asyncio
 import hashlib
 import json
 import shutil
@@ -9,9 +10,12 @@ import pytest
 from modelstage import ModelstageError, StagedModel, stage
 from modelstage.integrity.digest_list import ListedFile, encode_list
 from modelstage.model.paths import DIGEST_LIST, SIGNATURE
-from modelstage.proof import prove
+from modelstage.options import Options
+from modelstage.proof import prove, report_small_files
+from modelstage.status.progress import Progress
 from modelstage_vllm import engine_args
 from modelstage_vllm.engine.header_cache import open_cached
+from modelstage_vllm.serve.restage import restage_if_changed
 from testbed.checkpoints import INDEX, checkpoint, read_files, shard, shard_name, small_files, write_files
 from testbed.evidence import digest, flipped, listed, sealed
 from testbed.process import MODELSTAGE, free_port, modelstage
@@ -158,6 +162,40 @@ def test_no_edit_of_the_staged_directory_gets_past_the_server(case, bucket, tmp_
         assert reason(engine_args, folder, **demand) == expected, number
 
 
+def test_a_third_partys_pooling_step_cannot_be_dropped(bucket, keys, tmp_path):
+    modules = [{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}]
+    files = FILES | {"modules.json": json.dumps(modules).encode(), "1_Pooling/config.json": b"{}"}
+    reference_sign(write_files(files, tmp_path / "signed"), keys[0])
+    folder = stage(bucket.upload(tmp_path / "signed"), tmp_path / "model", signed_by=keys[1]).path
+    edit(folder, {"1_Pooling/config.json": None})
+    assert reason(engine_args, folder, signed_by=keys[1]) == "file_missing"
+
+
+def test_what_a_fetcher_staged_beyond_a_list_that_it_never_read_is_only_unverified(bucket, tmp_path):
+    """The first release does that with files that are skipped by now."""
+    uri = bucket.upload(sealed(FILES) | {".idea/x.xml": b"12345"})
+    staged = stage(uri, tmp_path, verify="off", include=".idea")
+    found = report_small_files(staged.manifest, prove(staged), Progress())
+    assert (found.digest, found.check, found.unverified_bytes) == (None, "digest_list", 5)
+    assert reason(engine_args, tmp_path, expect_digest=digest(FILES)) == "digest_list_stale"
+
+
+def test_a_file_that_both_sides_exclude_is_not_missed_in_a_companion(bucket, keys, tmp_path):
+    both = {"signed_by": keys[1], "exclude": "modeling.py"}
+    folder = str(stage(bucket.upload(sealed(FILES, keys[0])), tmp_path / "model", **both).path)
+    assert engine_args(folder, tokenizer=folder, **both)["tokenizer"] == folder
+
+
+def test_a_restarted_server_takes_up_a_new_list_under_its_pin(bucket, tmp_path):
+    changed = FILES | {SHARD: flipped(FILES[SHARD], -1)}
+    pin = stage(uri := bucket.upload(changed), tmp_path).revision
+    bucket.put(f"model/{DIGEST_LIST}", sealed(FILES)[DIGEST_LIST])
+    staged = stage(uri, tmp_path)
+    bucket.upload(sealed(changed))
+    again = asyncio.run(restage_if_changed(staged, Options(expect_revision=pin), Progress(), nodes=1))
+    assert (staged.digest, again.digest) == (digest(FILES), digest(changed))
+
+
 def test_what_another_process_left_in_the_state_directory_is_not_believed(bucket, tmp_path):
     staged = stage(bucket.upload(sealed(FILES)), tmp_path / "model", expect_digest=digest(FILES))
     cached = open_cached(staged.path, tmp_path / "state")
@@ -188,6 +226,10 @@ def test_companions_need_the_signer_but_not_the_digest(bucket, keys, tmp_path):
         ({"tokenizer": "org/tokenizer"}, "evidence_missing"),
         ({"tokenizer": write_files(small_files(), tmp_path / "tokenizer")}, "signature_missing"),
         ({"load_format": "dummy"}, "bad_setting"),
+        (
+            {"speculative_config": {"model": model, "draft_load_config": {"load_format": "auto"}}},
+            "bad_setting",
+        ),
         ({"hf_config_path": "org/other"}, "bad_setting"),
     ]:
         assert reason(engine_args, model, **demand, **companion) == expected, companion

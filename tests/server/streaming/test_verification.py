@@ -149,6 +149,27 @@ def test_a_damaged_piece_in_the_buffer_is_read_from_the_store(kind, publish, fil
     assert relay.bytes_sent() < (3.01 if kind == "list" else 12.01) * MIB
 
 
+def test_under_a_demand_a_write_to_the_buffer_does_not_reach_a_verified_tensor(publish, files, tmp_path):
+    staged = publish(files, "signed list")
+    shard, data = staged.manifest.shards[SHARD].stored, files[SHARD]
+    pieces = {piece_name(shard, at): data[at : at + PIECE] for at in range(0, len(data), PIECE)}
+    tensors, status = load(staged, buffer_dir=write_files(pieces, tmp_path / "buffer"))
+    with (tmp_path / "buffer" / piece_name(shard, BYTE)).open("r+b") as piece:
+        piece.write(bytes(PIECE))
+    assert (hash_tensors(tensors), status.ranks["0"].head_start_bytes) == (tensor_hashes(files), 12 * MIB)
+
+
+def test_a_store_that_hides_its_parts_neither_refuses_nor_excuses_a_shard(publish, files, relay):
+    staged = publish(files, "composite")
+    rule = relay.inject(faults.response_headers({"x-amz-mp-parts-count": None}))
+    assert counts(load(staged)[1]) == ("none", 0, 24 * MIB)
+    relay.heal(rule)
+    relay.inject(faults.answer(403), when=lambda request: request.query.get("partNumber") == "2")
+    relay.inject(flip_in_transit(BYTE), when=reads_byte(SHARD, BYTE))
+    with pytest.raises(ModelstageError, match=r"^content_mismatch: "):
+        load(staged)
+
+
 @pytest.mark.parametrize("kind", ["crc64nvme", "signature"])
 def test_of_a_shard_too_large_to_hold_back_only_the_damaged_tensor_comes_again(kind, publish, relay):
     files = checkpoint(shards=1, tensors_per_shard=20, tensor_bytes=4 * MIB, index=False)

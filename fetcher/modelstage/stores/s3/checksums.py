@@ -29,10 +29,12 @@ async def ask_checksum(client: Any, bucket: str, stored: StoredObject) -> Checks
             continue
         part_size = 0
         # Some stores mark a composite neither with its type nor with its count.
-        if count or (answer.get("ChecksumType") != "FULL_OBJECT" and _MULTIPART.fullmatch(stored.etag)):
+        if not count and answer.get("ChecksumType") != "FULL_OBJECT":
+            count = multipart[1] if (multipart := _MULTIPART.fullmatch(stored.etag)) else ""
+        if count:
             first = await _head(client, bucket, stored, PartNumber=1)
             part_size, parts = first.get("ContentLength", 0), first.get("PartsCount", 1)
-            if not part_size or parts != -(-stored.size // part_size) or count not in ("", str(parts)):
+            if not part_size or parts != -(-stored.size // part_size) or count != str(parts):
                 continue
         return Checksum(Check(0, stored.size, algorithm, value, part_size), md5)
     return Checksum(None, md5)

@@ -155,7 +155,7 @@ class S3Store(Store):
                 "read", stored.key, lambda s3, _: ask_part_size(s3, self._bucket, stored, number)
             )
 
-        return {*await gather_or_cancel(map(size_of, range(1, -(-stored.size // size))))} <= {size}
+        return {*await gather_or_cancel(map(size_of, range(1, -(-stored.size // size))))} <= {size, None}
 
     async def write(self, key: str, path: Path) -> None:
         async def attempt(client: Any, _: RequestDeadline) -> None:
