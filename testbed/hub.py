@@ -98,14 +98,17 @@ class Hub:
                 log.append(request := Request(self.command, self.path, self.headers))
                 status, headers, body = hub.edit(request, answer(request))
                 self.close_connection = "Content-Length" in headers
-                with contextlib.suppress(ConnectionError):
-                    self.send_response(status)
-                    for name, value in ({"Content-Length": str(len(body))} | headers).items():
-                        self.send_header(name, value)
-                    self.end_headers()
-                    self.wfile.write(body if self.command == "GET" else b"")
+                self.send_response(status)
+                for name, value in ({"Content-Length": str(len(body))} | headers).items():
+                    self.send_header(name, value)
+                self.end_headers()
+                self.wfile.write(body if self.command == "GET" else b"")
 
             do_HEAD = do_GET
+
+            def handle(self) -> None:
+                with contextlib.suppress(ConnectionError):  # Clients hang up whenever they like.
+                    super().handle()
 
             def log_message(self, *_: object) -> None:
                 pass

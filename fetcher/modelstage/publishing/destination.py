@@ -39,7 +39,7 @@ class Destination:
         together = dataclasses.replace(listing, objects=ours | listing.objects)
         kept = filter_listing(together, self.selection)[0]
         if foreign := sorted(path for path in kept if path not in ours and path not in EVIDENCE_FILES):
-            raise self.conflict(f"this one has no {abbreviate(foreign)}", foreign[0])
+            raise self.conflict(f"this push does not bring its {abbreviate(foreign)}", foreign[0])
         for path, stored in listing.objects.items():
             if path in ours and stored.size != ours[path].size:
                 raise self.conflict(f"its {path} has {stored.size} bytes, not {ours[path].size}", path)

@@ -106,7 +106,8 @@ class _Push:
         if self._signer and (signature := evidence[SIGNATURE]) is not None:
             self._signer.check_may_replace(signature, self._dest.store.uri(found[SIGNATURE].key))
         lacking = self._contents.listed.keys() & missing
-        if lacking and DIGEST_LIST not in found and found.keys() & _MARKERS:
+        shards = {path for path, shard in self._contents.model.plan.shards.items() if not shard.side}
+        if lacking and not lacking & shards and DIGEST_LIST not in found and found.keys() & _MARKERS:
             await self._dest.refuse_whole_model(lacking)
         present = sorted(found.keys() & self._contents.files, key=lambda path: found[path].size)
         await for_each_file(present, lambda path: self._compare(path, found[path]))

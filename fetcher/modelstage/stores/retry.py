@@ -72,9 +72,9 @@ class RequestDeadline:
     def answered(self) -> None:
         self._limit.reschedule(asyncio.get_running_loop().time() + self._window)
 
-    def sending(self) -> None:
-        """Some of the request has left. The last of it may lie in buffers for long, so this wait grows."""
-        self._limit.reschedule(asyncio.get_running_loop().time() + self._first_wait)
+    def sending(self, seconds: float) -> None:
+        """The request has been leaving for so long. As much again of it may still lie in buffers."""
+        self._limit.reschedule(asyncio.get_running_loop().time() + self._first_wait + seconds)
 
     def progressed(self) -> None:
         self._budget.renew()

@@ -1,5 +1,6 @@
 """Models to publish, what should come of them, and ways to look at a push."""
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -82,6 +83,10 @@ def written(relay):
     return list(dict.fromkeys(r.path.split("/", 3)[3] for r in relay.requests if r.method in ("PUT", "POST")))
 
 
-def unfinished_uploads(bucket, path=LARGE):
-    answer = bucket.store.client.list_multipart_uploads(Bucket=bucket.name, Prefix=f"model/{path}")
-    return answer.get("Uploads", [])
+def unfinished_uploads(bucket):
+    """MinIO goes on listing one that was aborted while a part was arriving, so each is asked for."""
+    client, key, alive = bucket.store.client, f"model/{LARGE}", []
+    for upload in client.list_multipart_uploads(Bucket=bucket.name, Prefix=key).get("Uploads", []):
+        with contextlib.suppress(client.exceptions.NoSuchUpload):
+            alive.append(client.list_parts(Bucket=bucket.name, Key=key, UploadId=upload["UploadId"]))
+    return alive

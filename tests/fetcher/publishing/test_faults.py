@@ -1,5 +1,7 @@
 """A push that is killed, whose bytes are damaged on the way, or whose store lacks something."""
 
+import asyncio
+import contextlib
 import random
 import signal
 import threading
@@ -8,8 +10,9 @@ import time
 import pytest
 
 from modelstage import ModelstageError, stage
+from modelstage.system.tasks import BackgroundLoop
 from testbed import faults
-from testbed.process import modelstage, start_modelstage
+from testbed.process import free_port, modelstage, start_modelstage
 from testbed.relay import Relay
 from testbed.tls import Authority
 from tests.fetcher.publishing.models import (
@@ -170,6 +173,31 @@ def test_a_refusal_that_no_header_explains_is_reported(relay, push):
 def test_moto_whose_checksums_are_wrong_takes_a_push_and_its_rerun(moto, bucket, relay, push):
     assert printed_digest(push(large_model())) == printed_digest(push(large_model()))
     assert written(relay) == []
+    assert_published(bucket, large_model())
+
+
+@slow
+def test_a_part_may_take_longer_than_the_timeout_while_it_moves(bucket, folder):
+    port, store_port = free_port(), int(bucket.store.endpoint.rpartition(":")[2])
+
+    async def carry(reader, writer):
+        with contextlib.suppress(ConnectionError), contextlib.closing(writer):
+            while data := await reader.read(1 << 16):
+                writer.write(data)
+                await asyncio.sleep(len(data) / 1.5e6)
+
+    async def connect(reader, writer):
+        from_store, to_store = await asyncio.open_connection("127.0.0.1", store_port)
+        await asyncio.gather(carry(reader, to_store), carry(from_store, writer))
+
+    with contextlib.closing(BackgroundLoop()) as loop:
+        listener = loop.submit(asyncio.start_server(connect, "127.0.0.1", port)).result()
+        flags = ["--endpoint-url", f"http://127.0.0.1:{port}", "--timeout", "8"]
+        command = ["push", folder(large_model()), bucket.uri("model"), *flags]
+        result = modelstage(*command, env=bucket.store.env, timeout=120)
+        listener.get_loop().call_soon_threadsafe(listener.close)
+    assert result.code == 0, result
+    assert len(result.named("retrying")) <= 1  # The short last part may vanish into the buffers at once.
     assert_published(bucket, large_model())
 
 

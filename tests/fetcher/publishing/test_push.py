@@ -1,6 +1,7 @@
 """What `push` copies, what it prints, and what it refuses before it writes."""
 
 import contextlib
+import json
 import os
 import shlex
 import subprocess
@@ -10,8 +11,9 @@ import pytest
 from modelstage.publishing.buffers import Buffers
 from modelstage.system.sizes import GIB, MIB
 from testbed import faults
-from testbed.checkpoints import INDEX, shard, to_json, write_hub_cache
+from testbed.checkpoints import INDEX, shard, small_files, to_json, write_hub_cache
 from testbed.process import MODELSTAGE, clean_environment, modelstage
+from tests.fetcher.confinement import CHART_MEMORY, with_memory
 from tests.fetcher.publishing.models import (
     DOCUMENTS,
     FIRST,
@@ -178,6 +180,18 @@ def test_a_terminal_gets_a_progress_bar(bucket, relay, folder):
     assert b"pushing [" in shown
     assert b" of 36.0 MiB, " in shown
     assert b'"event"' not in shown
+
+
+@pytest.mark.slow
+def test_a_file_larger_than_the_memory_is_published(bucket, folder):
+    size = GIB
+    header = json.dumps({"weight": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
+    source = folder(small_files() | {"model.safetensors": len(header).to_bytes(8, "little") + header})
+    os.truncate(source / "model.safetensors", 8 + len(header) + size)
+    # The limit also counts the threads' stacks, which take next to no memory.
+    result = with_memory(CHART_MEMORY + 256 * MIB, "push", source, bucket.uri("model"), env=bucket.store.env)
+    bucket.clear()
+    assert result.code == 0, result
 
 
 @pytest.mark.parametrize("size", [0, 5 * GIB, 160_000 * MIB, 160_000 * MIB + 1, 700 * GIB, 2400 * GIB])

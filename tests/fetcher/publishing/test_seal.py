@@ -5,7 +5,8 @@ import pytest
 
 from testbed import faults
 from testbed.checkpoints import read_files
-from testbed.process import modelstage
+from testbed.process import MODELSTAGE, modelstage, run
+from tests.fetcher.confinement import as_user, needs_root
 from tests.fetcher.publishing.models import (
     DOCUMENTS,
     FIRST,
@@ -107,6 +108,15 @@ def test_a_folder_that_changes_meanwhile_is_not_sealed(bucket, relay):
     relay.inject(faults.call(lambda: bucket.put("model/added.py", b"")), when=reads_far_into(LARGE), times=1)
     assert modelstage("seal", uri, env=relay.env).reason == "source_changed"
     assert bucket.keys(f"model/{LIST}") == []
+
+
+@slow
+@needs_root
+def test_a_folder_that_cannot_be_written_is_named(folder):
+    source = folder(small_model())
+    result = run([*as_user(1234, 1234), MODELSTAGE, "seal", source])
+    assert (result.code, result.reason) == (6, "volume_unwritable"), result
+    assert f"{source}/{LIST}" in result.named("failed")[0]["message"]
 
 
 @slow

@@ -67,6 +67,7 @@ def test_a_later_push_may_add_a_signature_but_replaces_no_other_keys(
 @pytest.mark.parametrize("by", ["reference", "reference in shards", "seal"])
 def test_the_sources_signature_is_kept(by, bucket, push, folder, keys, fetch_signed):
     source = folder(small_model() | DOCUMENTS | UNNEEDED)
+    (source / "empty.txt").unlink()  # It has no shards, so that method leaves it unsigned.
     if by == "seal":
         assert modelstage("seal", source, "--sign-key", keys[0]).code == 0
     else:

@@ -13,6 +13,7 @@ from modelstage.options import Options
 from modelstage.staging.listing import list_tree
 from modelstage.status.progress import Progress
 from modelstage.stores.factory import connection_for, open_store
+from modelstage.stores.interface import KeyTaken
 from modelstage.stores.location import Location
 from modelstage.stores.sources import parse_source
 from modelstage.system.sizes import MIB
@@ -133,6 +134,24 @@ def test_what_is_written_replaces_what_was_there_and_leaves_nothing_else(place, 
         place.use(lambda s: s.store.write(f"{place.location.prefix}new", tmp_path / "upload"))
         assert place.use(lambda s: s.store.read(s.new)) == data
     assert list(place.listing().objects) == ["new"]
+
+
+def test_a_put_replaces_an_object_only_when_asked_to(place):
+    def put(data, **how):
+        place.use(lambda s: s.store.put(f"{place.location.prefix}new", memoryview(data), **how))
+        return place.use(lambda s: s.store.read(s.new))
+
+    assert put(b"first") == b"first"
+    with pytest.raises(KeyTaken):
+        put(b"second")
+    assert put(b"third", replace=True) == b"third"
+
+
+def test_a_buffer_is_filled_from_where_it_is_asked(place):
+    place.upload({"data": DATA})
+    buffer = bytearray(3 * MIB)
+    place.use(lambda s: s.store.read_into(s.data, memoryview(buffer), 7))
+    assert buffer == DATA[7 : 7 + 3 * MIB]
 
 
 def test_the_streamer_reads_what_the_store_lists(place, setenv):

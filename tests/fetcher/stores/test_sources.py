@@ -49,7 +49,7 @@ def test_the_recorded_source_names_the_same_folder_again(name, tmp_path):
         ("meta-llama/Llama-3.1-8B", "hf download"),
         ("org/name:Q4_K_M", "hf download"),
         ("gpt2", "hf download"),
-        ("hf://Qwen/Qwen3-8B", "hf download"),
+        ("hf://Qwen/Qwen3-8B", "modelstage push hf://"),
         ("https://huggingface.co/Qwen/Qwen3-8B", "hf download"),
         ("gs://bucket/model", "--endpoint-url https://storage.googleapis.com"),
         ("pvc://claim/model", "Mount it"),

@@ -41,6 +41,12 @@ class Repository:
 
     def list_files(self) -> list[StoredObject]:
         """The first call pins the commit."""
+        try:
+            return self._list_files()
+        except (KeyError, TypeError, AttributeError):  # The library takes any JSON on trust.
+            raise self._not_the_hub("does not answer as the Hub does") from None
+
+    def _list_files(self) -> list[StoredObject]:
         if not self.commit:
             info = self._api.model_info(self.name, revision=self._revision, timeout=self._timeout)
             if not _COMMIT.fullmatch(info.sha or ""):

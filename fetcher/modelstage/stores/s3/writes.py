@@ -3,6 +3,7 @@
 import base64
 import itertools
 import re
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
@@ -84,12 +85,14 @@ class Writes:
         furthest = 0
 
         async def attempt(client: Any, deadline: RequestDeadline) -> Any:
+            began = time.monotonic()
+
             def on_sent(count: int) -> None:
                 nonlocal furthest
                 if count > furthest:  # Sending the same bytes again is no progress.
                     furthest = count
                     deadline.progressed()
-                deadline.sending()
+                deadline.sending(time.monotonic() - began)
 
             where = {"Bucket": self._bucket} | ({} if "Prefix" in parameters else {"Key": key})
             body = {"Body": Body(data, on_sent), "ContentLength": len(data)} if data else {}
