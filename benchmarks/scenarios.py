@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from benchmarks import fetches
+from benchmarks import fetches, pushes
 from benchmarks.decoding import after_boot
 from benchmarks.first_token import Starts
 from benchmarks.gpu_boot import until_cuda
@@ -115,6 +115,9 @@ SCENARIOS = {
         {"50-shards": fetches.modelstage_with_shards(50), "500-shards": fetches.modelstage_with_shards(500)},
         latency=0.02,
     ),
+    "push-loopback": Scenario(
+        "`push` of a folder, loopback", {"s5cmd-up": pushes.s5cmd, "modelstage": pushes.modelstage}, turns=2
+    ),
     "ranks": Scenario(
         "Two ranks",
         {
@@ -126,7 +129,10 @@ SCENARIOS = {
         },
         is_count=True,
     ),
-    # Last, because its 15 GB push everything else out of the page cache.
+    # Last, because their 15 GB push everything else out of the page cache.
+    "push-tenfold": Scenario(
+        "`push` of a folder, loopback, ten times the size", {"modelstage": pushes.modelstage_tenfold}
+    ),
     "stream-tenfold": Scenario(
         "Stream alone, loopback, ten times the size", {"modelstage": to_cpu.modelstage_tenfold}
     ),
@@ -135,6 +141,7 @@ SCENARIOS = {
 LABELS = {
     "stock": "stock vllm serve s3://",
     "s5cmd": "s5cmd to tmpfs",
+    "s5cmd-up": "s5cmd cp",
     "defaults": "modelstage, defaults",
     "spawn": "modelstage, --boot spawn",
     "spawning": "modelstage, where it must spawn",

@@ -28,6 +28,7 @@ MEMORY, RATE, DECODING = "memory_bytes", "bytes_per_second", "tokens_per_second"
 START, STOCK = "start-loopback/defaults", "start-loopback/stock"
 TRANSFER_SECONDS = 1_497_444_352 / CAP
 STREAM = "stream-loopback/modelstage"
+PUSH = "push-loopback/modelstage"
 
 TARGETS = (
     Target("First token, capped link, everything on", "start-capped/everything", "start-capped/stock", 0.60),
@@ -52,6 +53,9 @@ TARGETS = (
     Target("`fetch` of SmolLM2, memory", "fetch-smollm2/modelstage", 150e6, 1.00, MEMORY),
     Target("`fetch` of 300,000 tensors", "fetch-many/500-shards", "fetch-many/50-shards", 10.0),
     Target("`fetch` of 300,000 tensors, memory", "fetch-many/500-shards", 512e6, 1.00, MEMORY),
+    Target("`push` of a folder", PUSH, "push-loopback/s5cmd-up", 1.50),
+    Target("`push` of a folder, memory", PUSH, 512e6, 1.00, MEMORY),
+    Target("`push`'s memory at ten times the size", "push-tenfold/modelstage", PUSH, 1.20, MEMORY),
     # Stock reads it twice, so this is 1.2 checkpoints.
     Target("Read by two tensor ranks, head start", "ranks/tensor", "ranks/stock-tensor", 0.60, READS),
     Target("Read by two tensor ranks, distributed", "ranks/distributed", "ranks/stock-tensor", 0.60, READS),
