@@ -9,6 +9,7 @@ from benchmarks.gpu_boot import until_cuda
 from benchmarks.lab import Contender
 from benchmarks.ranks import two_ranks
 from benchmarks.streams import Streams
+from benchmarks.verification import hashed_then_streamed, verified
 from testbed.devices import gpus
 
 CAP = 50e6
@@ -98,6 +99,28 @@ SCENARIOS = {
             "buffered": many.buffered,
         },
     ),
+    "verify-stream": Scenario(
+        "Verified stream, loopback",
+        {
+            "off": verified("with_list", "none", MODELSTAGE_VERIFY="off"),
+            "crc": verified("with_crc", "crc64nvme"),
+            "composite": verified("with_composite", "crc32"),
+            "list": verified("with_list", "digest_list"),
+            "signature": verified("signed", "signature"),
+            "apart": hashed_then_streamed,
+        },
+        turns=3,
+    ),
+    "verify-many": Scenario(
+        "Verified stream of 100,000 tensors, loopback",
+        {
+            "off": verified("with_list", "none", many=True, MODELSTAGE_VERIFY="off"),
+            "list": verified("with_list", "digest_list", many=True),
+        },
+    ),
+    "verify-start": Scenario(
+        "Verified first token, loopback, eager", {"off": eager.unverified, "list": eager.pushed}, turns=2
+    ),
     **{name: scenario for gpu in gpus() for name, scenario in _into(gpu).items()},
     "stream-capped": Scenario(
         "Stream alone, 50 MB/s and 20 ms", {"modelstage": to_cpu.modelstage}, CAP, 0.02
@@ -151,6 +174,12 @@ LABELS = {
     "everything": "modelstage, everything on",
     "streamer": "streamer defaults",
     "kserve": "kserve-storage, skipping weights",
+    "off": "--verify off",
+    "crc": "by the store's CRC64NVME",
+    "composite": "by a composite CRC32",
+    "list": "by the digest list",
+    "signature": "by a third party's signature",
+    "apart": "SHA-256, then --verify off",
     "stock-tensor": "stock, tensor parallel",
     "stock-pipeline": "stock, pipeline parallel",
 }

@@ -28,6 +28,7 @@ MEMORY, RATE, DECODING = "memory_bytes", "bytes_per_second", "tokens_per_second"
 START, STOCK = "start-loopback/defaults", "start-loopback/stock"
 TRANSFER_SECONDS = 1_497_444_352 / CAP
 STREAM = "stream-loopback/modelstage"
+UNVERIFIED = "verify-stream/off"
 PUSH = "push-loopback/modelstage"
 
 TARGETS = (
@@ -53,6 +54,13 @@ TARGETS = (
     Target("`fetch` of SmolLM2, memory", "fetch-smollm2/modelstage", 150e6, 1.00, MEMORY),
     Target("`fetch` of 300,000 tensors", "fetch-many/500-shards", "fetch-many/50-shards", 10.0),
     Target("`fetch` of 300,000 tensors, memory", "fetch-many/500-shards", 512e6, 1.00, MEMORY),
+    Target("Stream verified by CRC", "verify-stream/crc", UNVERIFIED, 1.10),
+    Target("Stream verified by a composite CRC", "verify-stream/composite", UNVERIFIED, 1.10),
+    Target("Stream verified by the digest list", "verify-stream/list", UNVERIFIED, 1.20),
+    Target("Stream under a third party's signature", "verify-stream/signature", "verify-stream/apart", 1.00),
+    Target("First token, verified by the digest list", "verify-start/list", "verify-start/off", 1.05),
+    Target("Stream's extra memory, verified by CRC", "verify-stream/crc", UNVERIFIED, 1.20, MEMORY),
+    Target("Stream's extra memory, verified by the list", "verify-stream/list", UNVERIFIED, 1.20, MEMORY),
     Target("`push` of a folder", PUSH, "push-loopback/s5cmd-up", 1.50),
     Target("`push` of a folder, memory", PUSH, 512e6, 1.00, MEMORY),
     Target("`push`'s memory at ten times the size", "push-tenfold/modelstage", PUSH, 1.20, MEMORY),

@@ -31,6 +31,7 @@ def test_a_mixture_of_experts(places_of, run_jobs):
     assert len(set(agreed(run_jobs(pair("experts", places, do="generate")), "experts"))) > 5
 
 
+@pytest.mark.slow
 def test_torchao(places_of, run_jobs, tmp_path):
     saving = run(
         [sys.executable, "-c", SAVE_WITH_TORCHAO, models.llama(), tmp_path], env=TORCHAO, timeout=300

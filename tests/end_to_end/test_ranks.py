@@ -53,6 +53,7 @@ def test_a_distributed_stream_that_fails_ends_every_rank(bucket, relay, env):
     assert len(result.named("vllm_started")) == 1
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_is_presharded_for_two_ranks_loads(bucket, relay, env, run_jobs, tmp_path):
     job = {"tensor_parallel_size": 2}
     save = {"do": "save_sharded", "model": models.llama(), "to": tmp_path / "parts", **job}

@@ -146,6 +146,7 @@ def test_a_shard_replaced_in_the_load_stops_the_server_and_a_restart_serves_the_
         assert answers[0] != answers[1]
 
 
+@pytest.mark.slow
 def test_a_warm_cache_is_published_restored_and_dropped_if_vllm_fails_with_it(bucket, env, tmp_path):
     uri, port = bucket.upload(models.llama()), free_port()
     flags = ["--warm-cache", bucket.uri("warm"), "--cache-dir", tmp_path / "disk", *engine_flags(port)]
@@ -167,6 +168,7 @@ def test_a_warm_cache_is_published_restored_and_dropped_if_vllm_fails_with_it(bu
         assert (complete(port, "Once"), scrape(port)["warm_cache/broken"]) == (answer, 1)
 
 
+@pytest.mark.slow
 def test_the_watchdog_ends_a_worker_that_is_frozen_and_frees_its_shared_memory(bucket, relay, env):
     rule = relay.inject(faults.stall(), when=faults.from_streamer)
     flags = ["--timeout", "12", "--head-start", "0", "--distributed-executor-backend", "mp"]

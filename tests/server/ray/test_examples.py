@@ -34,6 +34,7 @@ def assert_each_node_staged_and_no_key_was_logged(cluster, store, driver):
 
 
 @isolated
+@pytest.mark.slow
 def test_ray_data_runs_a_batch_from_s3(model, home, engine_env):
     env = engine_env | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     with minio_server() as store, ray_cluster(home, store.env | env) as cluster:
