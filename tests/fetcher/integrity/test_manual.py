@@ -19,6 +19,9 @@ def test_a_model_is_published_demanded_and_audited(bucket, files, tmp_path):
     assert (published := follow("publish")).stdout.startswith(digest(files)), published
     assert json.loads((demanded := follow("demand")).stdout)["digest"] == digest(files), demanded
 
+    bucket.upload(files, "mistral")
+    assert (sealed := follow("seal")).stdout.startswith(digest(files)), sealed
+
     copy = {key.removeprefix("llama/"): bucket.get(key) for key in bucket.keys("llama/")}
     write_files(copy, tmp_path / "copy")
     audited = follow("audit")
