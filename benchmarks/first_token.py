@@ -56,7 +56,9 @@ class Starts:
 
     def pushed(self, lab: Lab, store: Store, verify: str = "auto") -> Callable[[], Sample]:
         """The defaults, for a model with a digest list."""
-        succeeded(modelstage("push", lab.llama, uri := lab.bucket.uri("llama-pushed"), env=store.env, timeout=900))
+        succeeded(
+            modelstage("push", lab.llama, uri := lab.bucket.uri("llama-pushed"), env=store.env, timeout=900)
+        )
         command = [MODELSTAGE, "serve", uri, "--verify", verify]
 
         def confirm(server: Process, _: int) -> None:

@@ -49,7 +49,9 @@ def verified(kind: str, check: str, *, many: bool = False, **variables: str) -> 
 
     def prepare(lab: Lab, store: Store) -> Callable[[], Sample]:
         folder = (lab.many_tensors if many else lab.weights)[0]
-        published = _published(lab.bucket.store, lab.bucket.name, folder, lab.disk / f"{folder.name}-evidence")
+        published = _published(
+            lab.bucket.store, lab.bucket.name, folder, lab.disk / f"{folder.name}-evidence"
+        )
         env = variables | ({"MODELSTAGE_SIGNED_BY": str(published.key)} if check == "signature" else {})
         return Streams().ours(lab, store, getattr(published, kind), fingerprints_in(folder), env, check)
 

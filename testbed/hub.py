@@ -85,6 +85,8 @@ class Hub:
         if not path.endswith(".safetensors"):
             return _ranged(request, files[path])
         self._large[f"{commit}/{path}"] = files[path]
+        if "xet-fileinfo" in request.headers.get("Accept", ""):
+            return 200, {"X-Repo-Commit": commit}, b"{}"
         location = f"{self._cdn}/{commit}/{quote(path)}?Signature=for-an-hour"
         return 302, {"Location": location, "X-Repo-Commit": commit}, b""
 

@@ -11,6 +11,7 @@ from modelstage.model.listing import StoredObject
 from modelstage.model.paths import DIGEST_LIST, EVIDENCE_FILES, SIGNATURE, check_paths
 from modelstage.model.skip_rules import EXCLUDED
 from modelstage.options import Options
+from modelstage.publishing.private_keys import refuse_private_keys
 from modelstage.staging.request import StageRequest
 from modelstage.staging.resolve import ResolvedModel, resolve_model
 from modelstage.staging.small_reads import check_without_staging
@@ -58,6 +59,7 @@ async def find_contents(store: Store, request: StageRequest) -> Contents:
         if why != EXCLUDED and _DOCUMENT.fullmatch(path)
     }
     check_paths({*listed, *documents, *EVIDENCE_FILES})
+    await refuse_private_keys(store, listed | documents)
     return Contents(model, listed, listed | documents)
 
 

@@ -6,8 +6,9 @@ from collections.abc import Collection
 from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.model.listing import Listing, StoredObject
 from modelstage.model.paths import EVIDENCE_FILES, folders_of
-from modelstage.model.skip_rules import Selection, filter_listing
+from modelstage.model.skip_rules import FOREIGN_WEIGHTS, PICKLED_WEIGHTS, Selection, filter_listing
 from modelstage.publishing.contents import Contents, read_evidence
+from modelstage.publishing.nesting import outer_evidence
 from modelstage.staging.listing import list_tree
 from modelstage.staging.request import StageRequest
 from modelstage.staging.resolve import resolve_model
@@ -37,13 +38,26 @@ class Destination:
             lambda name: None if name in used else self.selection.skips_folder(name),
         )
         together = dataclasses.replace(listing, objects=ours | listing.objects)
-        kept = filter_listing(together, self.selection)[0]
+        kept, skipped = filter_listing(together, self.selection)
         if foreign := sorted(path for path in kept if path not in ours and path not in EVIDENCE_FILES):
             raise self.conflict(f"this push does not bring its {abbreviate(foreign)}", foreign[0])
         for path, stored in listing.objects.items():
             if path in ours and stored.size != ours[path].size:
                 raise self.conflict(f"its {path} has {stored.size} bytes, not {ours[path].size}", path)
+        if not listing.objects.keys() & self._contents.model.plan.shards:
+            for path, why in skipped.items():
+                if why in (FOREIGN_WEIGHTS, PICKLED_WEIGHTS) and "/" not in path and path not in ours:
+                    raise self.conflict(f"nothing shows that its {path} is this model", path)
         return listing
+
+    async def refuse_outer_model(self) -> None:
+        if outer := await outer_evidence(self.store, self.folder):
+            raise ModelstageError(
+                Reason.DESTINATION_CONFLICT,
+                f"{self.folder} lies inside a published model, which would no longer match {outer}.",
+                "Push to a folder beside that model.",
+                uri=str(self.folder),
+            )
 
     async def refuse_whole_model(self, missing: Collection[str]) -> None:
         """To add a file to a model that can be served, such as a chat template, is to change that model."""

@@ -1,6 +1,6 @@
 """Copies a model to a bucket, in an order that never shows a reader half of one."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 
 from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.integrity.digest_list import ListedFile, digest_of, parse_list
@@ -69,21 +69,22 @@ class _Push:
         self._dest = dest
         self._signer = signer
         self._source_signature = source_signature
+        self._main_shards = {path for path, shard in contents.model.plan.shards.items() if not shard.side}
 
     async def run(self) -> str:
         files = self._contents.files
         found = (await self._dest.survey()).objects
         missing = sorted(files.keys() - found.keys(), key=lambda path: (-files[path].size, path))
-        markers = [path for path in _MARKERS if path in missing]
+        last = self._last(found, missing)
         await self._judge(found, missing)
 
-        body = [path for path in missing if path not in markers]
+        body = [path for path in missing if path not in last]
         if body:  # The smallest goes alone. It finds out what the store permits, takes and checks.
             await self._send(body.pop())
         await for_each_file(body, self._send)
-        await for_each_file(markers, self._reader.read)
+        await for_each_file(last, self._reader.read)
         await self._write_evidence(await self._dest.survey())
-        for path in markers:
+        for path in last:
             await self._send(path)
 
         # Only now is it certain that nobody can use those parts: every key is taken.
@@ -101,13 +102,25 @@ class _Push:
         )
         return digest
 
-    async def _judge(self, found: dict[str, StoredObject], missing: Collection[str]) -> None:
+    def _last(self, found: dict[str, StoredObject], missing: Sequence[str]) -> list[str]:
+        """What keeps the folder from being a model. If a config is there already, only a shard can."""
+        markers = [path for path in _MARKERS if path in missing]
+        shards = [path for path in missing if path in self._main_shards]
+        return markers + shards[-1:] if found.keys() & _MARKERS else markers
+
+    async def _judge(self, found: dict[str, StoredObject], missing: Sequence[str]) -> None:
+        if missing or DIGEST_LIST not in found:
+            await self._dest.refuse_outer_model()
         evidence = {path: await read_evidence(self._dest.store, found, path) for path in EVIDENCE_FILES}
         if self._signer and (signature := evidence[SIGNATURE]) is not None:
             self._signer.check_may_replace(signature, self._dest.store.uri(found[SIGNATURE].key))
         lacking = self._contents.listed.keys() & missing
-        shards = {path for path, shard in self._contents.model.plan.shards.items() if not shard.side}
-        if lacking and not lacking & shards and DIGEST_LIST not in found and found.keys() & _MARKERS:
+        if (
+            lacking
+            and not lacking & self._main_shards
+            and DIGEST_LIST not in found
+            and found.keys() & _MARKERS
+        ):
             await self._dest.refuse_whole_model(lacking)
         present = sorted(found.keys() & self._contents.files, key=lambda path: found[path].size)
         await for_each_file(present, lambda path: self._compare(path, found[path]))

@@ -9,6 +9,7 @@ from modelstage.model.paths import DIGEST_LIST, SIGNATURE
 from modelstage.model.skip_rules import filter_listing
 from modelstage.publishing.contents import Contents, read_evidence
 from modelstage.publishing.meter import Meter
+from modelstage.publishing.nesting import outer_evidence
 from modelstage.publishing.reader import Reader, for_each_file
 from modelstage.publishing.signatures import Signer, digests_to_sign, unsigned_paths, why_outdated
 from modelstage.staging.listing import list_model
@@ -26,6 +27,8 @@ async def seal_model(store: Store, contents: Contents, signer: Signer | None) ->
         signer.check_may_replace(old_signature, store.uri(objects[SIGNATURE].key))
     if old_list is None or (signer and old_signature is None):  # Before hundreds of gigabytes are read.
         await store.check_writable(folder.prefix + (SIGNATURE if old_list else DIGEST_LIST))
+    if folder.bucket and (outer := await outer_evidence(store, folder)):
+        log.warning("inside_sealed_model", message=f"{outer} may no longer match. Seal that model again.")
 
     hashed = await _hash_files(store, contents)
     listing = await _list_again(store, contents)

@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from testbed import faults
-from testbed.checkpoints import checkpoint
-from testbed.process import start_modelstage
+from testbed.checkpoints import checkpoint, shard, to_json
+from testbed.process import modelstage, start_modelstage
 from tests.fetcher.publishing.models import (
     DOCUMENTS,
     FIRST,
@@ -39,6 +39,8 @@ ALL_BUT_THE_LICENCE = {path: data for path, data in small_model().items() if pat
         pytest.param({"LICENSE": b"MIT"}, id="another size", marks=slow),
         pytest.param({"chat_template.jinja": b"{{ x }}"}, id="a file that would be staged", marks=slow),
         pytest.param({"v1/config.json": b"{}"}, id="a folder of models", marks=slow),
+        pytest.param({"pytorch_model.bin": b"pickle"}, id="a pickled model", marks=slow),
+        pytest.param({"llama.gguf": b"GGUF"}, id="a model in GGUF", marks=slow),
         pytest.param({LIST: b"{}"}, id="another list", marks=slow),
         pytest.param({"model.sig": b"{}"}, id="another signature", marks=slow),
         pytest.param(ALL_BUT_THE_LICENCE, id="a whole model with a file less", marks=slow),
@@ -72,6 +74,7 @@ def test_what_another_tool_has_uploaded_is_kept_if_it_is_the_same(store, bucket,
     assert printed_digest(push(files | DOCUMENTS)) == digest_for(files)
     assert on_the_way.hits == 1
     assert set(written(relay)) == {LIST, *files, *DOCUMENTS} - there.keys()
+    assert written(relay)[-2:] == [LIST, FIRST]  # The config was there, so only a shard kept readers away.
 
 
 @slow
@@ -108,3 +111,23 @@ def test_two_pushes_of_one_model_at_once_both_succeed(store, bucket, relay, fold
         assert printed_digest(one.wait()) == printed_digest(other.wait())
     assert_published(bucket, large_model())
     assert unfinished_uploads(bucket) == []
+
+
+def test_a_folder_inside_a_published_model_is_refused(bucket, relay, push, folder):
+    assert push(small_model()).code == 0
+    before = in_bucket(bucket)
+    adapter = {"adapter_config.json": to_json({"r": 8}), "adapter_model.safetensors": shard(["lora_A"])}
+    result = modelstage("push", folder(adapter), bucket.uri("model/adapters/sql"), env=relay.env)
+    assert (result.reason, in_bucket(bucket)) == ("destination_conflict", before)
+    assert bucket.uri(f"model/{LIST}") in result.named("failed")[0]["message"]
+
+    result = modelstage("seal", bucket.upload(adapter, "model/adapters/sql"), env=relay.env)
+    assert (result.code, len(result.named("inside_sealed_model"))) == (0, 1)
+
+
+@slow
+def test_a_role_need_not_list_the_folders_above(bucket, relay, push):
+    above = relay.inject(
+        faults.error(403, "AccessDenied"), when=lambda r: faults.is_listing(r) and not r.query.get("prefix")
+    )
+    assert (push(small_model()).code, above.hits > 0) == (0, True)

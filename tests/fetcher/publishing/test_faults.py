@@ -163,6 +163,16 @@ def test_a_store_that_refuses_a_header_is_still_protected_in_transit(
 
 
 @slow
+def test_one_stray_refusal_does_not_turn_off_what_the_store_has_taken(minio, relay, push):
+    relay.inject(
+        faults.error(400, "InvalidRequest", "No."), when=lambda r: is_write(r) and FIRST in r.path, times=1
+    )
+    result = push(small_model())
+    assert (result.reason, result.named("write_feature_refused")) == ("store_refused", [])
+    assert all("If-None-Match" in request.headers for request in filter(is_write, relay.requests))
+
+
+@slow
 def test_a_refusal_that_no_header_explains_is_reported(relay, push):
     relay.inject(faults.error(400, "InvalidRequest", "No."), when=is_write)
     result = push(small_model())

@@ -45,6 +45,7 @@ def test_a_folder_is_published_once_with_only_what_serving_needs(store, bucket, 
     assert written(relay)[-2:] == [LIST, "config.json"]
     parts = list(filter(is_part, relay.requests))
     assert [part.headers["X-Amz-Content-SHA256"] for part in parts] == ["UNSIGNED-PAYLOAD"] * 3
+    assert not any("Expect" in request.headers for request in relay.requests)
     assert {"Content-MD5" in part.headers for part in parts} == {store.name != "minio"}
 
     assert printed_digest(push(files | DOCUMENTS)) == digest

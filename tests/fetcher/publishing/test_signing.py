@@ -1,5 +1,7 @@
 """Signatures that `push` and `seal` make, keep or leave alone. The reference tool is the other party."""
 
+import json
+
 import pytest
 
 from testbed.checkpoints import read_files
@@ -116,3 +118,23 @@ def test_seal_replaces_only_its_own_keys_signature_and_warns_of_one_that_it_outd
     assert read_files(source)[SIGNATURE] == signed[SIGNATURE]
     assert modelstage("seal", source, "--sign-key", keys[0]).code == 0
     reference_verify(source, keys[1])
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        pytest.param(str.encode, id="as it is"),
+        pytest.param(lambda pem: pem.replace("\n", "\r\n").encode("utf-16"), id="PowerShell", marks=slow),
+        pytest.param(lambda pem: json.dumps({"private_key": pem}).encode(), id="in JSON", marks=slow),
+    ],
+)
+def test_a_private_key_in_the_folder_is_never_published(saved, relay, push, keys):
+    result = push(small_model() | {"key.pem": saved(keys[0].read_text())}, "--sign-key", keys[0])
+    [failure] = result.named("failed")
+    assert (failure["reason"], failure["path"], written(relay)) == ("bad_source", "key.pem", [])
+
+
+@slow
+def test_a_public_key_and_code_that_handles_keys_are_published(push, keys):
+    code = f'START = "-----BEGIN PRIVATE KEY-----"\nCOMMIT = "{"a" * 40}"\n'.encode()
+    assert push(small_model() | {"key.pub": keys[1].read_bytes(), "keys.py": code}).code == 0

@@ -87,7 +87,9 @@ class Repository:
                     return
             self._addresses.pop(stored.key, None)
         if stored.size > _RESOLVED_ONCE:
-            url = huggingface_hub.get_hf_file_metadata(url, timeout=self._timeout).location
+            # With the library's own Accept, a file in Xet storage is described, and not redirected.
+            plain = {"Accept": "*/*"}
+            url = huggingface_hub.get_hf_file_metadata(url, timeout=self._timeout, headers=plain).location
             self._addresses[stored.key] = url
         with self._stream(url, start, end) as answer:
             huggingface_hub.hf_raise_for_status(answer)

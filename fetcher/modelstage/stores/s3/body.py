@@ -36,6 +36,11 @@ class Body(Payload):
     seek = read
 
 
+def send_body_at_once(request: Any, **_: Any) -> None:
+    """aiohttp would wait without end for the "100 Continue" that some proxies never pass on."""
+    del request.headers["Expect"]
+
+
 def leave_payload_unsigned(request: Any, **_: Any) -> None:
     """The signature covers the header with the body's checksum. A second SHA-256 would halve the speed."""
     if isinstance(request.data, Body):

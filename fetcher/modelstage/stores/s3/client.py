@@ -17,7 +17,7 @@ from botocore.utils import is_s3express_bucket
 
 from modelstage.errors import ModelstageError, Reason, file_limit_failure
 from modelstage.stores.connection import Connection
-from modelstage.stores.s3.body import leave_payload_unsigned
+from modelstage.stores.s3.body import leave_payload_unsigned, send_body_at_once
 from modelstage.stores.s3.credentials import Credentials, resolve_credentials
 from modelstage.stores.s3.diagnosis import ErrorResponse
 from modelstage.stores.s3.hosts import DESCRIPTIONS, host_switches
@@ -140,6 +140,7 @@ async def _open(
     # The wildcard puts it ahead of botocore's own handlers for S3.
     client.meta.events.register("before-parse.*.ListObjectsV2", _refuse_other_documents)
     client.meta.events.register("before-sign.s3", leave_payload_unsigned)
+    client.meta.events.register("before-sign.s3", send_body_at_once)
     return client
 
 

@@ -46,13 +46,19 @@ class MultipartUpload:
             await self._writes.call("complete_multipart_upload", self._key, parameters, extra=extra)
 
         with _unless_overtaken():
-            await self._writes.offering(call, checksum=_WHOLE | {CHECKSUM: crc_text(crc)}, condition=NEW_KEY)
+            await self._writes.offering(
+                "complete_multipart_upload",
+                call,
+                checksum=_WHOLE | {CHECKSUM: crc_text(crc)},
+                condition=NEW_KEY,
+            )
         self.completed = True
 
 
 @contextlib.asynccontextmanager
 async def multipart_upload(writes: Writes, key: str) -> AsyncIterator[MultipartUpload]:
     begun = await writes.offering(
+        "create_multipart_upload",
         lambda offered: writes.call("create_multipart_upload", key, offered),
         checksum=_WHOLE | {"ChecksumAlgorithm": "CRC64NVME"},
     )

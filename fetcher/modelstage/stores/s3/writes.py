@@ -38,6 +38,7 @@ class Writes:
         self._bucket = bucket
         self._request = request
         self._refused: set[str] = set()
+        self._taken: set[tuple[str, str]] = set()
         self._checks_crc = False
 
     async def put(self, key: str, data: memoryview, *, replace: bool) -> None:
@@ -54,17 +55,20 @@ class Writes:
                 offered["ContentMD5"] = await in_thread(lambda: _md5(data))
             return await self.call(operation, key, fixed | offered, data)
 
-        answer = await self.offering(call, checksum={CHECKSUM: crc_text(crc)}, condition=condition)
+        answer = await self.offering(operation, call, checksum={CHECKSUM: crc_text(crc)}, condition=condition)
         # Some stores take the header and do nothing with it.
         self._checks_crc |= answer.get(CHECKSUM) == crc_text(crc)
         return Sent(answer.get("ETag", ""), len(data), crc)
 
-    async def offering(self, call: Callable[[Parameters], Awaitable[Any]], **features: Parameters) -> Any:
+    async def offering(
+        self, operation: str, call: Callable[[Parameters], Awaitable[Any]], **features: Parameters
+    ) -> Any:
         """Call with the parameters of as many features as the store takes. Its refusals seldom say which."""
         names = [name for name in features if features[name] and name not in self._refused]
+        doubtful = [name for name in names if (operation, name) not in self._taken]
         refusals = []
-        for count in range(len(names) + 1):
-            for dropped in itertools.combinations(names, count):
+        for count in range(len(doubtful) + 1):
+            for dropped in itertools.combinations(doubtful, count):
                 offered = {k: v for name in names if name not in dropped for k, v in features[name].items()}
                 try:
                     answer = await call(offered)
@@ -73,6 +77,7 @@ class Writes:
                         raise
                     refusals.append(error)
                     continue
+                self._taken.update((operation, name) for name in names if name not in dropped)
                 for name in set(dropped) - self._refused:
                     self._refused.add(name)
                     log.warning("write_feature_refused", feature=name, message=refusals[0].problem)
