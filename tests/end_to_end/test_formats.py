@@ -50,7 +50,10 @@ def test_the_other_quantized_formats(places_of, run_jobs, tmp_path):
 
     from testbed.quantized import FORMATS, quantized
 
-    names = [name for name in FORMATS if name != "fp8" or torch.cpu._is_amx_tile_supported()]
+    # vLLM's CPU build has these kernels only for some processors.
+    has_kernel = dict.fromkeys(["gptq", "awq", "w4a16"], torch.cpu._is_avx512_supported())
+    has_kernel["fp8"] = torch.cpu._is_amx_tile_supported()
+    names = [name for name in FORMATS if has_kernel.get(name, True)]
     source, jobs = saved("Qwen3ForCausalLM", **WORDS, tie_word_embeddings=False), {}
     for name in names:
         jobs |= pair(name, places_of(name, quantized(source, tmp_path / name, name)), do="generate")
