@@ -151,7 +151,7 @@ async def _check_reads(
 
 def _summarise(model: ResolvedModel) -> ModelSummary:
     plan = model.plan
-    headers = [shard.header for shard in plan.shards.values() if not shard.side]
+    headers = [shard.header for shard in plan.main_shards.values()]
     dtypes = sum((header.bytes_by_dtype for header in headers), Counter[str]())
     largest = max((h.largest for h in headers if h.largest), key=lambda tensor: tensor.size, default=None)
     return ModelSummary(

@@ -47,6 +47,10 @@ class Plan:
         return self.files | {path: shard.stored for path, shard in self.shards.items()}
 
     @property
+    def main_shards(self) -> dict[str, PlannedShard]:
+        return {path: shard for path, shard in self.shards.items() if not shard.side}
+
+    @property
     def revision(self) -> str:
         return revision_of(self.objects)
 

@@ -69,7 +69,6 @@ class _Push:
         self._dest = dest
         self._signer = signer
         self._source_signature = source_signature
-        self._main_shards = {path for path, shard in contents.model.plan.shards.items() if not shard.side}
 
     async def run(self) -> str:
         files = self._contents.files
@@ -105,8 +104,9 @@ class _Push:
     def _last(self, found: dict[str, StoredObject], missing: Sequence[str]) -> list[str]:
         """What keeps the folder from being a model. If a config is there already, only a shard can."""
         markers = [path for path in _MARKERS if path in missing]
-        shards = [path for path in missing if path in self._main_shards]
-        return markers + shards[-1:] if found.keys() & _MARKERS else markers
+        shards = self._contents.model.plan.main_shards
+        smallest = [path for path in missing if path in shards][-1:]
+        return markers + smallest if found.keys() & _MARKERS else markers
 
     async def _judge(self, found: dict[str, StoredObject], missing: Sequence[str]) -> None:
         if missing or DIGEST_LIST not in found:
@@ -115,12 +115,8 @@ class _Push:
         if self._signer and (signature := evidence[SIGNATURE]) is not None:
             self._signer.check_may_replace(signature, self._dest.store.uri(found[SIGNATURE].key))
         lacking = self._contents.listed.keys() & missing
-        if (
-            lacking
-            and not lacking & self._main_shards
-            and DIGEST_LIST not in found
-            and found.keys() & _MARKERS
-        ):
+        shards = self._contents.model.plan.main_shards.keys()
+        if lacking and not lacking & shards and DIGEST_LIST not in found and found.keys() & _MARKERS:
             await self._dest.refuse_whole_model(lacking)
         present = sorted(found.keys() & self._contents.files, key=lambda path: found[path].size)
         await for_each_file(present, lambda path: self._compare(path, found[path]))

@@ -10,10 +10,11 @@ import blake3
 from modelstage.integrity.digest_list import ListedFile, digest_of, part_sizes
 from modelstage.model.headers import parse_header
 from modelstage.system.sizes import MIB
-from testbed.checkpoints import checkpoint, header_of, shard, shard_name
+from testbed.checkpoints import checkpoint, header_of, shard, shard_name, to_json
 
 LIST, SIGNATURE = "modelstage.digests.json", "model.sig"
 FIRST, LARGE = shard_name(1, 2), shard_name(2, 2)
+ADAPTER = {"adapter_config.json": to_json({"r": 8}), "adapter_model.safetensors": shard(["lora_A"])}
 DOCUMENTS = {"README.md": b"# A model\n", "LICENSE.pdf": b"%PDF-1.4"}
 UNNEEDED = {"pytorch_model.bin": b"pickle", "onnx/model.onnx": b"graph", "logo.png": b"picture"}
 

@@ -5,9 +5,10 @@ import threading
 import pytest
 
 from testbed import faults
-from testbed.checkpoints import checkpoint, shard, to_json
+from testbed.checkpoints import checkpoint
 from testbed.process import modelstage, start_modelstage
 from tests.fetcher.publishing.models import (
+    ADAPTER,
     DOCUMENTS,
     FIRST,
     LARGE,
@@ -116,12 +117,11 @@ def test_two_pushes_of_one_model_at_once_both_succeed(store, bucket, relay, fold
 def test_a_folder_inside_a_published_model_is_refused(bucket, relay, push, folder):
     assert push(small_model()).code == 0
     before = in_bucket(bucket)
-    adapter = {"adapter_config.json": to_json({"r": 8}), "adapter_model.safetensors": shard(["lora_A"])}
-    result = modelstage("push", folder(adapter), bucket.uri("model/adapters/sql"), env=relay.env)
+    result = modelstage("push", folder(ADAPTER), bucket.uri("model/adapters/sql"), env=relay.env)
     assert (result.reason, in_bucket(bucket)) == ("destination_conflict", before)
     assert bucket.uri(f"model/{LIST}") in result.named("failed")[0]["message"]
 
-    result = modelstage("seal", bucket.upload(adapter, "model/adapters/sql"), env=relay.env)
+    result = modelstage("seal", bucket.upload(ADAPTER, "model/adapters/sql"), env=relay.env)
     assert (result.code, len(result.named("inside_sealed_model"))) == (0, 1)
 
 

@@ -11,10 +11,11 @@ import pytest
 from modelstage.publishing.buffers import Buffers
 from modelstage.system.sizes import GIB, MIB
 from testbed import faults
-from testbed.checkpoints import INDEX, shard, small_files, to_json, write_hub_cache
+from testbed.checkpoints import INDEX, shard, small_files, write_hub_cache
 from testbed.process import MODELSTAGE, clean_environment, modelstage
 from tests.fetcher.confinement import CHART_MEMORY, with_memory
 from tests.fetcher.publishing.models import (
+    ADAPTER,
     DOCUMENTS,
     FIRST,
     LARGE,
@@ -80,11 +81,10 @@ def test_a_hub_cache_and_another_bucket_give_the_same_digest(bucket, push, tmp_p
 
 @pytest.mark.slow
 def test_an_adapter_is_whole_before_its_config_appears(bucket, relay, push):
-    files = {"adapter_config.json": to_json({"r": 8}), "adapter_model.safetensors": shard(["lora_A"])}
-    result = push(files)
+    result = push(ADAPTER)
     assert result.stdout.splitlines()[1].startswith("modelstage check "), result
     assert written(relay) == ["adapter_model.safetensors", LIST, "adapter_config.json"]
-    assert_published(bucket, files)
+    assert_published(bucket, ADAPTER)
 
 
 @pytest.mark.parametrize(
