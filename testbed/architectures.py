@@ -32,6 +32,7 @@ _TEXT = {
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 256}
 _LATENT = {"q_lora_rank": 128, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128}
 _TOWER = {"hidden_size": 64, "intermediate_size": 128, "depth": 2, "num_heads": 2, "out_hidden_size": 128}
+_AUDIO = {"d_model": 128, "encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 4096}
 _ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [12, 10, 10], "mrope_interleaved": True}
 _WHISPER = {"layers": 2, "attention_heads": 2, "ffn_dim": 256}
 
@@ -48,9 +49,22 @@ CONFIGS: dict[str, dict[str, Any]] = {
     | _LATENT
     | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
     | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    "Glm4MoeForCausalLM": _TEXT | _EXPERTS | {"n_routed_experts": 4},
+    "Glm4MoeLiteForCausalLM": _TEXT
+    | _EXPERTS
+    | _LATENT
+    | {"n_routed_experts": 4, "v_head_dim": 128, "first_k_dense_replace": 1},
+    "Ernie4_5_MoeForCausalLM": _TEXT | {"moe_intermediate_size": 256, "moe_num_experts": 4, "moe_k": 2},
+    # vLLM cannot build its linear attention without a device.
+    "Qwen3NextForCausalLM": _TEXT | _EXPERTS | {"num_experts": 4, "layer_types": ["full_attention"] * 2},
     "Qwen3VLForConditionalGeneration": {
         "text_config": _TEXT | {"rope_parameters": _ROPE},
         "vision_config": _TOWER | {"deepstack_visual_indexes": [0]},
+    },
+    "Qwen2AudioForConditionalGeneration": {
+        "text_config": _TEXT,
+        "audio_config": _AUDIO,
+        "audio_token_index": 3,
     },
     "WhisperForConditionalGeneration": {"d_model": 128}
     | {f"{side}_{name}": value for side in ("encoder", "decoder") for name, value in _WHISPER.items()},

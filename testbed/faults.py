@@ -7,6 +7,8 @@ relay.inject(faults.call(lambda: bucket.put(key, other)), when=faults.reads("000
 A fault is any function that changes an Exchange; a predicate is any function of a Request.
 """
 
+import functools
+import threading
 from collections.abc import Callable, Mapping
 from xml.sax.saxutils import escape
 
@@ -95,6 +97,17 @@ def call(callback: Callable[[], object]) -> Fault:
 
     def fault(_: Exchange) -> None:
         callback()
+
+    return fault
+
+
+def first(callback: Callable[[], object]) -> Fault:
+    """Run `callback` once. Every chosen request waits for its end, so none can overtake it."""
+    lock, once = threading.Lock(), functools.cache(callback)
+
+    def fault(_: Exchange) -> None:
+        with lock:
+            once()
 
     return fault
 

@@ -9,7 +9,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from testbed.process import TOOLS
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_VOCABULARY = 49152
+SMALL_VOCABULARY = 8192  # It has the tokens of "The capital of France is".
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 # Read now, because tests move HOME.
 HUB_CACHE = Path(os.environ.get("HF_HOME") or TOOLS / "huggingface") / "hub"
@@ -34,6 +35,8 @@ class LlamaSize:
 
 # 26 MB. Its heads and layers divide over two ranks.
 TINY = LlamaSize(hidden=128, intermediate=256, layers=2, heads=2, shards=2)
+# 62 MB with a draft and SMALL_VOCABULARY. As in a real model, the layers outweigh the embedding and the head.
+DEEP = LlamaSize(hidden=128, intermediate=8192, layers=8, heads=2, shards=4)
 # 1.5 GB.
 LARGE = LlamaSize(hidden=2048, intermediate=7168, layers=9, heads=16, shards=4)
 
@@ -60,20 +63,43 @@ def llama(size: LlamaSize = TINY, *, seed: int = 0, claims_tied: bool = False) -
 
     def build(directory: Path) -> None:
         _download(SMOLLM2, directory)
-        config = json.loads((directory / "config.json").read_text()) | {
-            "hidden_size": size.hidden,
-            "intermediate_size": size.intermediate,
-            "num_hidden_layers": size.layers,
-            "num_attention_heads": size.heads,
-            "num_key_value_heads": size.heads,
-            "head_dim": size.hidden // size.heads,
-            "tie_word_embeddings": claims_tied,
-        }
+        config = _llama_config(directory, size) | {"tie_word_embeddings": claims_tied}
         (directory / "config.json").write_bytes(to_json(config))
         _save_sharded(_llama_tensors(size, config["vocab_size"], seed), size.shards, directory)
 
     recipe = hashlib.sha256(repr((size, seed, claims_tied)).encode()).hexdigest()[:8]
     return cached(f"llama-{size.hidden}-{recipe}", build)
+
+
+def with_draft(size: LlamaSize, vocabulary: int = SMOLLM2_VOCABULARY) -> Path:
+    """A MiMo, which is a Llama with biases, and one more layer for multi-token prediction.
+
+    `--speculative-config '{"method": "mtp", "num_speculative_tokens": 1}'` runs that layer as a draft. The
+    draft borrows the embedding and the head. With a smaller vocabulary, a prompt's tokens must be in it.
+    """
+
+    def build(directory: Path) -> None:
+        import torch
+
+        _download(SMOLLM2, directory)
+        config = _llama_config(directory, size) | {
+            "architectures": ["MiMoForCausalLM"],
+            "model_type": "qwen2",
+        }
+        config |= {"num_nextn_predict_layers": 1, "tie_word_embeddings": False, "vocab_size": vocabulary}
+        (directory / "config.json").write_bytes(to_json(config))
+        tensors = _llama_tensors(replace(size, layers=size.layers + 1), vocabulary, 0)
+        for name in [name for name in tensors if name.endswith(tuple(f".{x}_proj.weight" for x in "qkv"))]:
+            tensors[name.replace("weight", "bias")] = tensors[name][0].clone()
+        draft, last = "model.mtp_layers.0.", f"model.layers.{size.layers}."
+        tensors = {name.replace(last, draft): tensor for name, tensor in tensors.items()}
+        for name in ("token", "hidden", "final"):
+            tensors[f"{draft}{name}_layernorm.weight"] = torch.ones(size.hidden, dtype=torch.bfloat16)
+        tensors[f"{draft}input_proj.weight"] = tensors[f"{draft}self_attn.o_proj.weight"].repeat(1, 2)
+        _save_sharded(tensors, size.shards, directory)
+
+    recipe = hashlib.sha256(repr((size, vocabulary)).encode()).hexdigest()[:8]
+    return cached(f"mimo-{size.hidden}-{recipe}", build)
 
 
 def llama_weights(size: LlamaSize) -> Path:
@@ -144,6 +170,17 @@ def _download(repository: str, directory: Path, *more: str) -> None:
             target = directory / path.relative_to(snapshot)
             target.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, target)
+
+
+def _llama_config(directory: Path, size: LlamaSize) -> dict[str, Any]:
+    return json.loads((directory / "config.json").read_text()) | {
+        "hidden_size": size.hidden,
+        "intermediate_size": size.intermediate,
+        "num_hidden_layers": size.layers,
+        "num_attention_heads": size.heads,
+        "num_key_value_heads": size.heads,
+        "head_dim": size.hidden // size.heads,
+    }
 
 
 def _llama_tensors(size: LlamaSize, vocabulary: int, seed: int) -> dict[str, Any]:

@@ -1,6 +1,9 @@
 """Stores, buckets and an environment that no setting of the user's reaches. See testbed."""
 
+import gc
+import multiprocessing.util
 import os
+import shutil
 import tempfile
 
 import pytest
@@ -16,10 +19,22 @@ STORE_FIXTURES = ("store", "minio", "seaweedfs", "moto")
 def pytest_configure(config):
     """All temporary files of the run, vLLM's and the stores' too, go into one folder that ends with it."""
     if not hasattr(config, "workerinput"):  # The workers of pytest-xdist inherit it.
-        scratch = tempfile.TemporaryDirectory(prefix="t", ignore_cleanup_errors=True)
-        config.add_cleanup(scratch.cleanup)
-        os.chmod(scratch.name, 0o1777)  # Some tests run the product under other UIDs.
-        os.environ["TMPDIR"] = tempfile.tempdir = scratch.name
+        scratch = tempfile.mkdtemp(prefix="t")
+        # At exit, and after multiprocessing has removed its own folder in it.
+        multiprocessing.util.Finalize(None, shutil.rmtree, (scratch, True), exitpriority=-101)
+        os.chmod(scratch, 0o1777)  # Some tests run the product under other UIDs.
+        os.environ["TMPDIR"] = tempfile.tempdir = scratch
+
+
+def pytest_runtest_logstart():
+    """Collect garbage only between tests.
+
+    A collection stops this process, with its relays and mocks, for up to a second. A client with a short
+    timeout takes that for a stalled store.
+    """
+    gc.disable()
+    gc.collect()
+    gc.freeze()  # Or each collection would go through all of vLLM and torch again.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -55,6 +55,19 @@ def fetch(pairs: tuple[str, ...], **given: Any) -> None:
 
 
 @commands.command()
+@click.argument("sources", nargs=-1, metavar="SRC...")
+@_with_options
+def prefetch(sources: tuple[str, ...], **given: Any) -> None:
+    """Fill the node cache with models, ahead of their start."""
+    options = _read(given)
+    if options.sidecar:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    from modelstage.commands.prefetch import prefetch
+
+    prefetch(sources, options)
+
+
+@commands.command()
 @click.argument("src")
 @click.option("--json", "as_json", is_flag=True, envvar="MODELSTAGE_JSON", help="Print the report as JSON.")
 @_with_options

@@ -14,10 +14,11 @@ from modelstage.system.sizes import GIB, parse_size
 
 StrPath = str | os.PathLike[str]
 
-_LOADING = ("fetch", "check", "serve", "bench")
+_LOADING = ("fetch", "check", "serve", "bench", "prefetch")
 _PUBLISHING = ("push", "seal")
 _ALL = (*_LOADING, *_PUBLISHING)
 _POD = ("fetch", "serve")
+_CACHING = (*_POD, "prefetch")
 _SERVE = ("serve",)
 
 
@@ -53,6 +54,13 @@ def _address(text: str) -> tuple[str, int]:
     if not port.isdecimal() or not 0 < int(port) < 65536 or "/" in host:
         raise ValueError("expected HOST:PORT or :PORT")
     return host.strip("[]"), int(port)
+
+
+def _stage(text: str) -> tuple[int, int]:
+    stage, _, size = text.partition("/")
+    if not (stage.isdecimal() and size.isdecimal() and int(stage) < int(size)):
+        raise ValueError("expected I/N, from 0/N up to the last of N stages")
+    return int(stage), int(size)
 
 
 def _size_or_auto(text: str) -> int | None:
@@ -117,19 +125,38 @@ class Options:
         None, _path, "FILE", "Also write a signature, with this private key (PEM).", _PUBLISHING
     )
 
-    sidecar: bool = _option(False, parse_bool, "", "Stay up and serve HTTP until SIGTERM.", ("fetch",))
+    sidecar: bool = _option(
+        False, parse_bool, "", "Stay up and serve HTTP until SIGTERM.", ("fetch", "prefetch")
+    )
     state_dir: Path | None = _option(None, _path, "DIR", "Where the pod's processes share progress.", _POD)
     listen: tuple[str, int] | None = _option(
-        None, _address, "HOST:PORT", "Serve /healthz, /readyz, /status and /metrics (sidecar: :9400).", _POD
+        None,
+        _address,
+        "HOST:PORT",
+        "Serve /healthz, /readyz, /status and /metrics (sidecar: :9400).",
+        _CACHING,
     )
     head_start: int | None = _option(
-        None, _size_or_auto, "SIZE|auto", "Weights to fetch into memory while vLLM boots; 0 is off.", _POD
+        None,
+        _size_or_auto,
+        "SIZE|auto",
+        "The memory that is filled while vLLM boots, and that ranks then share. With 0, none is filled.",
+        _POD,
     )
     head_start_dir: Path | None = _option(
-        None, _path, "DIR", "A memory-backed folder for them (head-start in the state directory).", _POD
+        None, _path, "DIR", "A memory-backed folder for it (head-start in the state directory).", _POD
+    )
+    pipeline_stage: tuple[int, int] | None = _option(
+        None, _stage, "I/N", "Head start is for stage I of N, from 0, until the server says.", ("fetch",)
+    )
+    node_cache: Path | None = _option(
+        None, _path, "DIR", "Keep weights here, for restarts and for other pods on the node.", _CACHING
+    )
+    node_cache_size: int | None = _option(
+        None, _size_or_auto, "SIZE|auto", "Its limit. auto leaves a fifth of the volume free.", _CACHING
     )
     termination_log: Path | None = _option(
-        None, _path, "FILE", "Where a failure's reason goes (/dev/termination-log).", _POD
+        None, _path, "FILE", "Where a failure's reason goes (/dev/termination-log).", _CACHING
     )
 
     boot: str = _option(
@@ -174,8 +201,10 @@ class Options:
 
     @property
     def buffer_dir(self) -> Path | None:
-        """Where head start keeps its pieces."""
-        return self.head_start_dir or (self.state_dir / "head-start" if self.state_dir else None)
+        """Where the window is, which head start fills."""
+        if self.head_start_dir:  # Not a volume's root, whose sticky bit lets no other user free a piece.
+            return self.head_start_dir / "window"
+        return self.state_dir / "head-start" if self.state_dir else None
 
 
 class StageOptions(TypedDict, total=False):
@@ -198,6 +227,8 @@ class StageOptions(TypedDict, total=False):
     signed_by: StrPath | Sequence[StrPath] | None
     signer: str | Sequence[str] | None
     cache_dir: StrPath | None
+    node_cache: StrPath | None
+    node_cache_size: int | str | None
 
 
 class StreamOptions(StageOptions, total=False):

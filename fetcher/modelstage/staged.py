@@ -35,7 +35,9 @@ class StagedModel:
         """Read the manifest and check every file against it. An update under way is waited for."""
         folder = Path(os.path.abspath(path))
         deadline = time.monotonic() + _WRITER_WAIT_SECONDS
-        while os.access(folder, os.R_OK) and folder.is_dir() and time.monotonic() < deadline:
+        while (
+            os.access(folder, os.R_OK, effective_ids=True) and folder.is_dir() and time.monotonic() < deadline
+        ):
             with try_lock(folder, shared=True) as quiet:
                 try:
                     return cls._verified(folder)

@@ -46,6 +46,8 @@ def engine_args(
     signed_by: StrPath | Sequence[StrPath] | None = None,
     signer: str | Sequence[str] | None = None,
     cache_dir: StrPath | None = None,
+    node_cache: StrPath | None = None,
+    node_cache_size: int | str | None = None,
     state_dir: StrPath | None = None,
     head_start_dir: StrPath | None = None,
     device_ring: bool | None = None,
@@ -60,7 +62,11 @@ def engine_args(
     """
     ours = {name: value for name, value in locals().items() if name in OPTION_NAMES}
     ours |= {name: overrides.pop(name) for name in OPTION_NAMES & overrides.keys()}
-    options = read_keywords(ours, {*StreamOptions.__optional_keys__, "boot"})
+    used = {*StreamOptions.__optional_keys__, "boot"}
+    options = read_keywords(ours, used)
+    ours = {name: value for name, value in ours.items() if name in used}
+    # Workers must use the cache that is staged into, whatever their own variables and working directory are.
+    ours |= {"node_cache": options.node_cache, "node_cache_size": options.node_cache_size}
     check_load_format(overrides.get("load_format"))
     prepare_environment()
     arguments = run_blocking(_engine_args(os.fspath(model), ours, options, overrides))

@@ -21,14 +21,27 @@ _streaming_threads: set[int] = set()
 
 
 def stream_weights(
-    model: StrPath, *, device: Any = "cpu", **options: Unpack[StreamOptions]
+    model: StrPath,
+    *,
+    device: Any = "cpu",
+    local_rank: int = 0,
+    local_ranks: int = 1,
+    **options: Unpack[StreamOptions],
 ) -> Generator[tuple[str, Any], None, None]:
     """Yield `(name, tensor)` in file order, for a URI, a folder or a staged directory. The tensors are yours.
 
     The options are the command line's, spelt with underscores. The model is validated and staged by this
     call. Only the stream's end shows that all is verified, and that no shard changed meanwhile. Both raise
     ModelstageError. Without a digest list, a tensor that was damaged on the way may come a second time.
+
+    `local_ranks` processes of one node, each with its own `local_rank`, share one read of the model.
     """
+    if not (isinstance(local_rank, int) and isinstance(local_ranks, int) and 0 <= local_rank < local_ranks):
+        raise ModelstageError(
+            Reason.BAD_SETTING,
+            f"local_rank is {local_rank!r}, and local_ranks is {local_ranks!r}.",
+            "Give whole numbers, and count the ranks from 0.",
+        )
     settings = read_keywords(options, StreamOptions.__optional_keys__)
     compat.require("torch", *compat.STREAMER)
     tidy_environment()
@@ -38,13 +51,14 @@ def stream_weights(
     from modelstage_vllm.engine.prepare import prepare_model
     from modelstage_vllm.streaming.settings import settings_for
 
-    how = settings_for(
-        str(device),
-        device_ring=settings.device_ring,
-        timeout=settings.timeout,
-        buffer_dir=settings.buffer_dir,
+    how = dataclasses.replace(
+        settings_for(str(device), settings),
+        rank=str(local_rank),
+        local_ranks=local_ranks,
+        sharers=local_ranks,
+        verify=settings.verify != "off",
+        demands=demands_of(settings),
     )
-    how = dataclasses.replace(how, verify=settings.verify != "off", demands=demands_of(settings))
     staged = run_blocking(prepare_model(model, settings, Progress(), wait=False))
     if staged.manifest.kind == "presharded":
         raise ModelstageError(

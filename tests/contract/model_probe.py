@@ -25,10 +25,15 @@ def configure(**settings):
 
 
 def fill(config, device):
-    """A digest of each parameter after the load. On the meta device, only its name."""
+    """The names that the model is handed, and a digest of each parameter, or None on the meta device."""
     loader, speculative = get_model_loader(config.load_config), config.speculative_config
     model_config = speculative.draft_model_config if speculative else config.model_config
-    filled = {}
+    filled, received = {}, []
+
+    def noting(weights):
+        for name, tensor in weights:
+            received.append(name)
+            yield name, tensor
 
     class Filled(Exception):
         """What follows a load repacks the weights, with kernels."""
@@ -37,6 +42,8 @@ def fill(config, device):
         def load_weights(self, model, model_config):
             for parameter in model.parameters():
                 parameter.data.view(-1).view(torch.uint8).zero_()  # They start as whatever memory held.
+            load = model.load_weights
+            model.load_weights = lambda weights: load(noting(weights))
             super().load_weights(model, model_config)
             filled.update((name, digest(parameter)) for name, parameter in model.named_parameters())
             raise Filled
@@ -46,7 +53,13 @@ def fill(config, device):
         with set_current_vllm_config(config):
             Loader(config.load_config).load_model(vllm_config=config, model_config=model_config)
     except Filled:
-        return filled
+        return {"parameters": filled, "received": sorted(received)}
+
+
+def placement(parallel):
+    """The ranks of its replica that this node starts."""
+    first = parallel.local_world_size * parallel.node_rank_within_dp
+    return {"ranks": list(range(first, first + parallel.local_world_size))}
 
 
 def digest(tensor):
@@ -58,7 +71,7 @@ def digest(tensor):
 def outcome(case):
     try:
         config = configure(**case["layout"], **case["arguments"])
-        return {"parameters": fill(config, case["device"])}
+        return fill(config, case["device"]) if case["device"] else placement(config.parallel_config)
     except ModelstageError as error:
         return {"reason": error.reason.slug, "message": error.message}
     except Exception:
@@ -85,7 +98,8 @@ def main(cases, folder):
     for name in {name for case in cases.values() for name in case["classes"]}:
         # Else vLLM inspects each class in a fresh process, which takes ten seconds.
         ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
-    by_layout = itertools.groupby(cases.items(), lambda item: item[1]["layout"])
+    ordered = sorted(cases.items(), key=lambda item: sorted(item[1]["layout"].items()))
+    by_layout = itertools.groupby(ordered, lambda item: item[1]["layout"])
     for number, (layout, group) in enumerate(by_layout):
         size = layout.get("pipeline_parallel_size", 1) * layout.get("tensor_parallel_size", 1)
         torch.multiprocessing.start_processes(

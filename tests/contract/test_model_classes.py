@@ -3,29 +3,17 @@
 On the official wheel they are built as for an H100, so with the layers and formats that a GPU would get.
 """
 
-import json
-import os
 import re
-import sys
 
 import pytest
 
 from modelstage import stage
 from testbed.architectures import rewritten
-from testbed.engine import engine_environment, on_gpu
-from testbed.nvidia import StandInDriver
-from testbed.process import ROOT, run
+from testbed.engine import on_gpu
 from tests.contract.checkpoints import CHECKPOINTS
 
 pytestmark = [pytest.mark.contract, pytest.mark.engine, *([] if on_gpu() else [pytest.mark.slow])]
 
-CPU_WORKER = {"VLLM_DIST_IDENT": os.getpid()}  # A CPU worker names its shared memory by this.
-NO_DEVICE_WORK = {
-    "VLLM_DISABLE_PYNCCL": 1,
-    "VLLM_DISABLE_SHARED_EXPERTS_STREAM": 1,
-    "VLLM_ALLREDUCE_USE_SYMM_MEM": 0,
-    "VLLM_ALLREDUCE_USE_FLASHINFER": 0,
-}
 LAYOUTS = {
     "one rank": {},
     "two stages": {"pipeline_parallel_size": 2},
@@ -50,6 +38,7 @@ def without(pattern):
 def trials(name, folder):
     """{trial: (device, arguments)}"""
     checkpoint = CHECKPOINTS[name]
+    folder.mkdir()
     local = checkpoint.build(folder / "local")
 
     def ours(source, number):
@@ -67,12 +56,9 @@ def trials(name, folder):
     }
 
 
-@pytest.fixture(scope="module")
-def results(_downloaded, tmp_path_factory):
-    """{(layout, checkpoint, trial): each rank's outcome}"""
-    folder = tmp_path_factory.mktemp("classes")
-    built = {name: trials(name, tmp_path_factory.mktemp("checkpoint")) for name in CHECKPOINTS}
-    cases = {
+def probe_cases(folder):
+    built = {name: trials(name, folder / name) for name in CHECKPOINTS}
+    return {
         (layout, name, trial): {
             "layout": LAYOUTS[layout],
             "classes": CHECKPOINTS[name].classes,
@@ -82,16 +68,12 @@ def results(_downloaded, tmp_path_factory):
         for layout, name in LOADS
         for trial, (device, arguments) in built[name].items()
     }
-    (folder / "cases.json").write_text(json.dumps(dict(enumerate(cases.values()))))
-    env = engine_environment() | {"OMP_NUM_THREADS": "1"}
-    env |= StandInDriver(folder / "driver").env | NO_DEVICE_WORK if on_gpu() else CPU_WORKER
-    command = [sys.executable, "-m", "tests.contract.model_probe", folder / "cases.json", folder]
-    result = run(command, env=env, cwd=ROOT, timeout=900)
-    assert result.code == 0, result
-    return {
-        key: [json.loads(path.read_text()) for path in sorted(folder.glob(f"{number}.*"))]
-        for number, key in enumerate(cases)
-    }
+
+
+@pytest.fixture(scope="module")
+def results(probed):
+    """{(layout, checkpoint, trial): each rank's outcome}"""
+    return probed[__name__][1]
 
 
 @pytest.mark.parametrize(("layout", "name"), LOADS)
@@ -99,7 +81,7 @@ def test_each_parameter_holds_what_the_default_loader_puts_there(results, layout
     local, ours, meta = (results[layout, name, trial] for trial in ("local", "ours", "meta"))
     assert len(local) == (2 if LAYOUTS[layout] else 1)
     assert all("parameters" in rank for rank in local + ours + meta), local + ours + meta
-    assert ours == local
+    assert [rank["parameters"] for rank in ours] == [rank["parameters"] for rank in local]
     assert [list(rank["parameters"]) for rank in meta] == [list(rank["parameters"]) for rank in local]
 
 

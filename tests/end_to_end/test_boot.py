@@ -110,11 +110,12 @@ def test_it_spawns_when_told_to(flags, env, why, start, answers):
     ("flags", "usual"),
     [
         (["-dp", 2, "--api-server-count", 2], engine_flags),
-        pytest.param(["-pp", 2], pipeline_flags, marks=slow),
+        (["-pp", 2], pipeline_flags),
         (["--model-impl", "transformers"], engine_flags),
     ],
     ids=["data parallel, two API servers", "pipeline", "transformers"],
 )
+@slow
 def test_other_engines_fork_too(flags, usual, start, answers):
     assert answers(start(*flags, usual=usual, **engine_environment(ranks=2))) == ("fork", 0)
 
@@ -137,6 +138,7 @@ def test_a_plugins_model_with_remote_code_a_draft_and_an_adapter(start, answers,
     assert inspected == ["TheirLlama", "LlamaForCausalLM"]
 
 
+@slow
 def test_a_boot_that_fails_only_after_a_fork_is_tried_again_without(start, answers, tmp_path):
     hostile = """
         import multiprocessing.util, os

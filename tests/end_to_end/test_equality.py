@@ -85,6 +85,7 @@ def test_the_async_engine_generates(results):
     assert results["async"] == {"value": results["lora local"]["value"][0]}
 
 
+@pytest.mark.slow
 def test_a_draft_model_streams_too(places_of, run_jobs, tmp_path):
     (uri, local), draft = places_of("target", models.llama()), places_of("draft", models.llama(seed=1))[0]
     speculation = {"method": "draft_model", "model": draft, "num_speculative_tokens": 2}
@@ -118,6 +119,7 @@ def test_a_draft_inside_the_checkpoint_streams_from_it(places_of, run_jobs, tmp_
     assert record.load.loaded_bytes == record.load.expected_bytes > 50e6
 
 
+@pytest.mark.slow
 def test_a_presharded_checkpoint_with_tied_embeddings_loads(places_of, run_jobs, tmp_path):
     files = variants.llama_without("lm_head", tie_word_embeddings=True)
     saved = run_jobs({"save": {"do": "save_sharded", "model": places_of("tied", files)[1], "to": tmp_path}})[

@@ -53,6 +53,7 @@ def start_node(bucket, relay, engine_env, home):
 
 
 @isolated
+@pytest.mark.slow
 def test_two_nodes_read_only_their_own_layers_answer_and_end_together(
     model, bucket, relay, start_node, one_rank_answer, engine_env, home
 ):
@@ -63,7 +64,8 @@ def test_two_nodes_read_only_their_own_layers_answer_and_end_together(
     one_rank = one_rank_answer()
     assert one_rank.asked_of(PORT) == one_rank.tokens
     assert not list(home.rglob("modelstage.json"))
-    assert size <= relay.bytes_sent(faults.reads(".safetensors")) < 1.02 * size
+    # Both read the headers, and the pieces in which the stages' small tensors meet.
+    assert size <= relay.bytes_sent(faults.reads(".safetensors")) < 1.03 * size
 
     wait_until(lambda: scrape(worker.status_port)["phase/serving"], process=worker.process)
     loaded = [{k: v for k, v in scrape(node.status_port).items() if "load_bytes" in k} for node in nodes]
@@ -71,6 +73,8 @@ def test_two_nodes_read_only_their_own_layers_answer_and_end_together(
         assert (series["boot_method/fork"], series["boot_fallbacks_total"]) == (1, 0)
     assert [list(series) for series in loaded] == [["load_bytes_total/0"], ["load_bytes_total/1"]]
     assert loaded[0]["load_bytes_total/0"] + loaded[1]["load_bytes_total/1"] == size
+    ahead = [scrape(node.status_port)[f"load_head_start_bytes_total/{n}"] for n, node in enumerate(nodes)]
+    assert sum(ahead) > 0.9 * size
 
     os.killpg(leader.process.wait_for_event("vllm_started")["pid"], signal.SIGKILL)
     assert (leader.process.wait().code, leader.process.result().reason) == (137, "vllm_failed")

@@ -21,10 +21,20 @@ def env(relay, engine_env):
     return relay.env | engine_env | engine_environment(ranks=2)
 
 
-@pytest.mark.parametrize("flags", [[], DISTRIBUTED], ids=["head start", "distributed"])
-def test_tensor_parallel_ranks_share_one_read(flags, bucket, relay, env, one_rank):
+@pytest.mark.parametrize(
+    "flags",
+    [
+        pytest.param(["-tp", 2], id="tensor, with head start", marks=pytest.mark.slow),
+        pytest.param(["-tp", 2, "--head-start", 0], id="tensor"),
+        pytest.param(["-tp", 2, *DISTRIBUTED], id="distributed"),
+        pytest.param(
+            ["-dp", 2, "--api-server-count", 1, "--head-start", 0], id="data", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_ranks_share_one_read(flags, bucket, relay, env, one_rank):
     port, size = free_port(), models.weight_bytes(models.llama())
-    flags = [*flags, "-tp", 2, "--dtype", "float32", *engine_flags(port)]
+    flags = [*flags, "--dtype", "float32", *engine_flags(port)]
     with (
         memory_volume() as state,
         start_modelstage(
@@ -35,9 +45,34 @@ def test_tensor_parallel_ranks_share_one_read(flags, bucket, relay, env, one_ran
         assert one_rank.asked_of(port) == one_rank.tokens
         series = scrape(port)
         assert not list(state.rglob("*.piece"))
+        loads = [record.load for record in read_records(state).values() if record.load]
+    assert {load.rank: load.local_ranks for load in loads} == {"0": 2, "1": 2}
     assert (series["boot_method/fork"], series["boot_fallbacks_total"]) == (1, 0)
     assert series["load_bytes_total/0"] == series["load_bytes_total/1"] == size
     assert size <= relay.bytes_sent(faults.reads(".safetensors")) < 1.01 * size
+
+
+@pytest.mark.slow
+def test_ranks_fill_the_node_cache_and_a_pinned_pod_starts_from_it_in_an_outage(
+    bucket, relay, env, one_rank, tmp_path
+):
+    uri, size = bucket.upload(models.llama()), models.weight_bytes(models.llama())
+    cache = ["--node-cache", tmp_path / "cache", "--node-cache-size", "1Gi", "--dtype", "float32"]
+
+    def start(*flags):
+        port = free_port()
+        flags = [*flags, *cache, "--cache-dir", tmp_path / str(port), *engine_flags(port)]
+        with start_modelstage("serve", uri, *flags, env=env) as server:
+            wait_for_http(f"http://127.0.0.1:{port}/health", START_TIMEOUT, process=server)
+            assert one_rank.asked_of(port) == one_rank.tokens
+            return scrape(port), server.result().named("staged")[0]["revision"]
+
+    series, revision = start("-tp", 2, "--head-start", 0)
+    assert series["load_origin_bytes_total/store/0"] + series["load_origin_bytes_total/store/1"] == size
+    assert series["started_in_outage"] == 0
+    relay.down()
+    series, _ = start("--expect-revision", revision)
+    assert (series["load_origin_bytes_total/cache/0"], series["started_in_outage"]) == (size, 1)
 
 
 def test_a_distributed_stream_that_fails_ends_every_rank(bucket, relay, env):
@@ -83,13 +118,3 @@ def test_ranks_know_their_number_and_their_neighbours_in_a_reload(bucket, env, r
     assert {load.rank: (load.local_ranks, load.loaded_bytes) for load in loads} == dict.fromkeys(
         "01", (2, 2 * size)
     )
-
-
-@pytest.mark.slow
-def test_the_replicas_of_a_dense_model_count_each_other(bucket, env, tmp_path):
-    port = free_port()
-    flags = ["--state-dir", tmp_path, "-dp", 2, "--api-server-count", 1, *engine_flags(port)]
-    with start_modelstage("serve", bucket.upload(models.llama()), *flags, env=env) as server:
-        wait_for_http(f"http://127.0.0.1:{port}/health", START_TIMEOUT, process=server)
-        loads = [record.load for record in read_records(tmp_path).values() if record.load]
-    assert {load.rank: load.local_ranks for load in loads} == {"0": 2, "1": 2}

@@ -114,9 +114,7 @@ def test_a_shard_replaced_in_the_load_stops_the_server_and_a_restart_serves_the_
     command = with_read_only(dest, [MODELSTAGE, "serve", dest, *flags])
     last = shard_names(read_files(old))[-1]
     relay.inject(
-        faults.call(lambda: bucket.upload(new)),
-        when=lambda r: faults.from_streamer(r) and last in r.path,
-        times=1,
+        faults.first(lambda: bucket.upload(new)), when=lambda r: faults.from_streamer(r) and last in r.path
     )
     with Process(command, env=env) as server:
         result = server.wait(START_TIMEOUT)

@@ -5,7 +5,6 @@ import json
 
 import pytest
 
-from modelstage.pieces.naming import PIECE
 from modelstage.system.sizes import MIB
 from modelstage_vllm.streaming.verifier import HELD
 from testbed import faults, models
@@ -54,12 +53,14 @@ def test_damage_in_the_buffer_and_in_transit_is_mended(ranks, bucket, relay, eng
     with memory_volume() as state:
         both = ["--state-dir", state, "--signed-by", public, "--expect-digest", digest(files)]
         fetch = ["fetch", uri, tmp_path / "model", "--sidecar", "--listen", f"127.0.0.1:{side}", *both]
-        with start_modelstage(*fetch, "--head-start", PIECE, env=relay.env) as sidecar:
+        with start_modelstage(*fetch, "--head-start", 13 * MIB, env=relay.env) as sidecar:
             sidecar.wait_for_event("head_start_filled")
-            piece = next(state.rglob("*-0.piece"))
-            piece.write_bytes(flipped(piece.read_bytes(), -1))
+            piece = max(state.rglob("*.piece"), key=lambda path: path.stat().st_size)
+            piece.write_bytes(flipped(piece.read_bytes(), 0))
+            in_buffer = reads_byte(shard_names(files)[0], int(piece.name.split("-")[1]))
             at = len(files[last]) - 1
             chosen = reads_byte(last, at)
+            relay.requests.clear()
             relay.inject(flip_in_transit(at), when=lambda r: faults.from_streamer(r) and chosen(r), times=1)
             flags = [*both, "--head-start", 0, "-tp", ranks, "--dtype", "float32", *engine_flags(port)]
             with start_modelstage("serve", tmp_path / "model", *flags, env=env) as server:
@@ -75,7 +76,11 @@ def test_damage_in_the_buffer_and_in_transit_is_mended(ranks, bucket, relay, eng
     assert [(event["signer"], event["unverified_bytes"]) for event in events] == [
         (found["signer"], 0)
     ] * ranks
-    assert series["retries_total/content_mismatch"] == ranks + 1
+    # The first rank to find a damaged piece discards it. Another mends it only if it has taken it by then.
+    own_reads = [request for request in relay.requests if not faults.from_streamer(request)]
+    mended = [sum(map(damaged, own_reads)) for damaged in (in_buffer, chosen)]
+    assert all(1 <= count <= ranks for count in mended), mended
+    assert series["retries_total/content_mismatch"] == sum(mended)
     assert series[f"verified_bytes/weights/{uri}"] == ranks * size
 
 

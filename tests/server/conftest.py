@@ -8,7 +8,7 @@ from modelstage import StagedModel, stage
 from modelstage.system.sizes import MIB
 from testbed.checkpoints import checkpoint
 
-TENSOR = 3 * MIB  # So that tensors straddle head start's pieces.
+TENSOR = 3 * MIB
 
 
 @dataclasses.dataclass

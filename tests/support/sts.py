@@ -36,6 +36,9 @@ class CredentialService:
     Only `token`, which is also in `token_file`, is accepted; assign another to have clients refused.
     `lifetime` is the expiry in seconds that answers claim: botocore asks again once less than 15 minutes
     are left. The credentials really stop working only at rotate().
+
+    STS makes new keys for each request. The container endpoint has its keys at hand, as a node's agent does:
+    botocore gives it two seconds, which a call to MinIO on a busy machine can exceed.
     """
 
     def __init__(
@@ -49,6 +52,7 @@ class CredentialService:
         self._minio, self._policy = minio, policy
         self._lock = threading.Lock()
         self._user = create_user(minio, policy)
+        self._at_hand = create_session(minio, self._user)
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.service = self
         self.endpoint = f"http://127.0.0.1:{self._server.server_port}"
@@ -73,14 +77,14 @@ class CredentialService:
     def rotate(self) -> None:
         """Make everything handed out so far stop working."""
         successor = create_user(self._minio, self._policy)
+        self._at_hand = create_session(self._minio, successor)
         with self._lock:
             revoke(self._minio, self._user)
             self._user = successor
 
     def issue(self, kind: str, token: str) -> dict[str, str] | None:
-        with self._lock:
-            issued = create_session(self._minio, self._user) if token == self.token else None
-            self.requests.append(CredentialRequest(kind, token, issued))
+        issued = self._keys(kind) if token == self.token else None
+        self.requests.append(CredentialRequest(kind, token, issued))
         expiry = datetime.datetime.now(datetime.UTC) + datetime.timedelta(seconds=self.lifetime)
         return issued and {
             "AccessKeyId": issued.access_key,
@@ -88,6 +92,12 @@ class CredentialService:
             "Token" if kind == "container" else "SessionToken": issued.token,
             "Expiration": expiry.strftime("%Y-%m-%dT%H:%M:%SZ"),
         }
+
+    def _keys(self, kind: str) -> Credentials:
+        if kind == "container":
+            return self._at_hand
+        with self._lock:
+            return create_session(self._minio, self._user)
 
     def __enter__(self) -> Self:
         threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()

@@ -42,4 +42,5 @@ def test_issued_credentials_work_until_they_are_rotated(minio, bucket, setenv, t
         with pytest.raises(ClientError, match="AccessDenied"):
             first.list_objects_v2(Bucket=bucket.name)
         boto3.Session().client("s3", endpoint_url=minio.endpoint).list_objects_v2(Bucket=bucket.name)
-    assert [request.kind for request in service.requests] == [kind, kind]
+    assert {request.kind for request in service.requests} == {kind}
+    assert len({request.issued for request in service.requests}) == 2

@@ -77,6 +77,17 @@ def test_an_ignored_range_gives_the_whole_object(minio, relay, read):
     assert read(Range="bytes=0-7") == CONTENT
 
 
+def test_no_request_overtakes_what_comes_first(bucket, relay, read):
+    def replace():
+        time.sleep(0.3)
+        bucket.put(KEY, next(versions))
+
+    versions = iter([b"new", b"newer"])
+    relay.inject(faults.first(replace))
+    with ThreadPoolExecutor(5) as pool:
+        assert list(pool.map(lambda _: read(), range(5))) == [b"new"] * 5
+
+
 def test_the_cap_is_shared_by_all_connections(relay, read):
     relay.link = Link(10e6)
     began = time.monotonic()

@@ -1,1 +1,1 @@
-"""Pieces of shards in the memory of the node, which head start fetches while vLLM boots."""
+"""Pieces of shards on the node: the window that head start fills and ranks share, and the node cache."""

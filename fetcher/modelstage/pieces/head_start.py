@@ -1,191 +1,173 @@
-"""Fills the buffer until the load begins, then frees it behind the slowest local rank.
+"""Fetches pieces while vLLM boots: into the node cache if there is one, else into the window.
 
-The loader takes one look at the buffer and streams the rest itself. So it never waits for this code,
-which in turn stops fetching the moment a loader appears, leaving it the whole link.
+It claims no more once a rank begins to load. The ranks wait for those that are under way, and free them all.
 """
 
 import asyncio
 import contextlib
-import time
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
 
 from modelstage.errors import as_failure, volume_errors
-from modelstage.model.listing import StoredObject
 from modelstage.options import Options
-from modelstage.pieces.budget import LOW_MEMORY, buffer_size
-from modelstage.pieces.naming import PIECE, piece_name, pieces_in, remove_pieces
+from modelstage.pieces.budget import LOW_MEMORY, size_for_head_start
+from modelstage.pieces.cache import NodeCache
+from modelstage.pieces.filling import pieces_at_once
+from modelstage.pieces.folder import State, footprint
+from modelstage.pieces.layout import LARGEST_PIECE, Piece
+from modelstage.pieces.readers import forget_ended_streams, has_readers
+from modelstage.pieces.start import TICK, Start
+from modelstage.pieces.window import Window
 from modelstage.staged import StagedModel
-from modelstage.status.control import head_start_declined, loads_of
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
-from modelstage.status.records import Load, Record
-from modelstage.status.summary import summarise
-from modelstage.stores.factory import open_store
-from modelstage.stores.interface import Store
-from modelstage.system.files import make_folder, replacing, try_lock
-from modelstage.system.resources import is_memory_backed, memory_headroom, usable_cores
-from modelstage.system.tasks import cancel, gather_or_cancel
+from modelstage.system.files import try_lock
+from modelstage.system.resources import is_memory_backed, memory_headroom
+from modelstage.system.tasks import in_thread
 
-_TICK = 0.1
-_LATE_RANK_SECONDS = 60.0  # After this, a rank that has not begun is not coming.
-
-
-@dataclass(frozen=True)
-class _Piece:
-    """A range of a shard, and its file."""
-
-    stored: StoredObject
-    start: int
-    end: int
-    path: Path
+_SMALL_REST = 0.125
 
 
 async def run_head_start(
     staged: StagedModel, options: Options, progress: Progress, *, reserved: int | None = None
 ) -> None:
-    """Run until the buffer is no longer needed. A failure here costs time, never the start.
+    """Run until the load is over. A failure here costs time, never the start.
 
-    A folder gets none: its weights are read in place.
+    `reserved` is what vLLM will take from this process's cgroup. A folder is read in place, and gets none.
     """
-    folder = options.buffer_dir
-    if options.head_start == 0 or staged.manifest.kind != "model" or staged.manifest.location.path:
-        if folder:
-            with contextlib.suppress(OSError), try_lock(folder) as abandoned:
-                if abandoned:  # A killed prefetcher's pieces, which nobody else would free.
-                    remove_pieces(folder, keep=set())
-        return
-    if not (folder and progress.state_dir and is_memory_backed(folder)):
-        report = log.info if options.head_start is None else log.warning
-        report(
-            "head_start_off",
-            why="it needs --state-dir, and a memory-backed volume there or at --head-start-dir",
-        )
-        return
+    start = Start(staged, options, progress)
     try:
-        with volume_errors(folder):
-            make_folder(folder)
-            while True:  # One prefetcher for each pod; another takes over if it dies.
-                with try_lock(folder) as ours:
-                    if ours:
-                        await _Prefetcher(staged, folder, options, progress).run(reserved)
-                        return
-                await asyncio.sleep(5 * _TICK)
+        if staged.manifest.kind != "model" or staged.manifest.location.path:
+            _free_abandoned(options)
+        elif not (options.node_cache and progress.state_dir and await _into_cache(start, reserved)):
+            await _into_window(start, reserved)
     except Exception as error:
         log.warning("head_start_off", why=as_failure(error).problem)
 
 
-class _Prefetcher:
-    """The one writer of a buffer. It holds the folder's lock while it runs."""
+async def _into_cache(start: Start, reserved: int | None) -> bool:
+    """False if it has no room for the model. Else this also fetches what the load had no time to write."""
+    options = start.options
+    assert options.node_cache
+    keep_free = 4 * LOW_MEMORY if reserved is None else max(reserved, memory_headroom() // 2)
+    keep_free += pieces_at_once() * LARGEST_PIECE  # They are claimed before they take memory.
+    cache = NodeCache(options.node_cache, options.node_cache_size, start.patience, keep_free=keep_free)
 
-    def __init__(self, staged: StagedModel, folder: Path, options: Options, progress: Progress) -> None:
-        self._manifest = staged.manifest
-        self._shards = [staged.manifest.shards[path].stored for path in staged.main_shards]
-        self._order = {stored.key: number for number, stored in enumerate(self._shards)}
-        self._folder = folder
-        self._options = options
-        self._progress = progress
-        self._held: set[_Piece] = set()
+    def fitting() -> Iterator[Piece]:
+        taken = (piece for piece in wanted if cache.takes(piece))
+        return itertools.takewhile(lambda _: not cache.is_in_memory or cache.keeps_up(), taken)
 
-    async def run(self, reserved: int | None) -> None:
+    def lacks_little() -> bool:
+        """What a load skips, such as an unused draft, would keep a new pod from starting in an outage."""
+        lacking = sum(piece.size for piece in wanted if not cache.has(piece))
+        return 0 < lacking <= _SMALL_REST * sum(piece.size for piece in wanted)
+
+    with contextlib.closing(cache):
+        again = start.goes_on()
+        while again:
+            shards = await in_thread(start.shards)
+            await in_thread(functools.partial(cache.admit, [pieces for pieces, _ in shards]))
+            wanted = [piece for _, pieces in shards for piece in pieces]
+            if wanted and not cache.takes(wanted[0]) and cache.look(wanted[0]) is State.MISSING:
+                return False
+            early: Iterable[Piece] = ()
+            if options.head_start != 0:
+                log.info("head_start", folder=options.node_cache)
+                early = itertools.takewhile(lambda _: not start.is_loading, fitting())
+            again = await start.follow(asyncio.create_task(start.fetch(cache, early, [])))
+            if not again and (start.outran_cache or await in_thread(lacks_little)):
+                log.info("node_cache_top_up", folder=options.node_cache)
+                await start.fetch(cache, fitting(), [])
+    return True
+
+
+async def _into_window(start: Start, reserved: int | None) -> None:
+    options, folder = start.options, start.options.buffer_dir
+    if options.head_start == 0:
+        _free_abandoned(options)
+        return None
+    if not (folder and start.progress.state_dir and is_memory_backed(folder)):
+        report = log.info if options.head_start is None else log.warning
+        why = "it needs --state-dir, and a memory-backed volume there or at --head-start-dir"
+        report("head_start_off", why=why)
+        return None
+    with volume_errors(folder):
+        window = Window.at(folder, start.patience)
+        while True:  # One prefetcher for each pod; another takes over if it dies.
+            with try_lock(folder) as ours:
+                if ours:
+                    return await _WindowFiller(start, window, reserved).run()
+            await asyncio.sleep(5 * TICK)
+
+
+class _WindowFiller:
+    """The one prefetcher of a window. What it leaves at its end, it frees."""
+
+    def __init__(self, start: Start, window: Window, reserved: int | None) -> None:
+        self._start = start
+        self._window = window
+        self._reserved = reserved
+        self._held: list[Piece] = []
+        self._is_short = False
+
+    async def run(self) -> None:
+        start = self._start
         try:
-            self._adopt()
-            filling = asyncio.create_task(
-                self._fill(buffer_size(self._folder, self._options.head_start, reserved=reserved))
-            )
-            try:
-                await self._follow(filling)
-            finally:
-                await cancel(filling)
+            if not (again := start.goes_on()):
+                _free_all_but(self._window, set())
+            while again:
+                # The model's own load would free a draft's pieces, before the draft comes for them.
+                shards = await in_thread(functools.partial(start.shards, drafts=False))
+                wanted = [piece for _, pieces in shards for piece in pieces]
+                # A dead prefetcher's pieces of this revision are kept.
+                _free_all_but(self._window, {piece.name for piece in wanted})
+                found = self._window.contents()
+                self._held = [p for p in wanted if p.name in found and self._window.look(p) is State.WHOLE]
+                filling = asyncio.create_task(start.fetch(self._window, self._affordable(wanted), self._held))
+                again = await start.follow(filling, self._watch_memory)
         finally:
-            self._free(list(self._held))
+            if not has_readers(self._window):
+                for piece in self._held:
+                    self._window.discard(piece)
+            start.progress.head_start_holds(0)
 
-    @property
-    def _held_bytes(self) -> int:
-        return sum(piece.end - piece.start for piece in self._held)
-
-    def _pieces(self) -> Iterator[_Piece]:
-        for stored in self._shards:
-            for start in range(0, stored.size, PIECE):
-                end = min(start + PIECE, stored.size)
-                yield _Piece(stored, start, end, self._folder / piece_name(stored, start))
-
-    def _adopt(self) -> None:
-        """Keep what a dead prefetcher left of this revision."""
-        found = pieces_in(self._folder)
-        self._held = {piece for piece in self._pieces() if piece.path.name in found} if found else set()
-        self._progress.head_start_changed(self._held_bytes)
-        remove_pieces(self._folder, keep={piece.path.name for piece in self._held})
-
-    async def _fill(self, budget: int) -> None:
-        log.info("head_start", budget_bytes=budget, folder=self._folder)
-        budget -= self._held_bytes if self._options.head_start else 0
-
-        def affordable_pieces(left: int) -> Iterator[_Piece]:
-            for piece in (piece for piece in self._pieces() if piece not in self._held):
-                if (left := left - (piece.end - piece.start)) < 0:
-                    return
-                yield piece
-
-        async def work() -> None:
-            for piece in queue:
-                await self._fetch(store, piece)
-
-        queue, manifest = affordable_pieces(budget), self._manifest
-        try:
-            async with open_store(
-                manifest.location, manifest.connection, self._options.timeout, self._progress
-            ) as store:
-                with volume_errors(self._folder):
-                    await gather_or_cancel(work() for _ in range(min(32, max(8, 4 * usable_cores()))))
-            log.info("head_start_filled", bytes=self._held_bytes)
-        except Exception as error:
-            log.warning("head_start_stopped", why=as_failure(error).problem)
-
-    async def _fetch(self, store: Store, piece: _Piece) -> None:
-        with replacing(piece.path) as file:
-            await store.copy(piece.stored, file.write, piece.start, piece.end)
-        self._held.add(piece)
-        self._progress.head_start_changed(piece.end - piece.start)
-
-    async def _follow(self, filling: "asyncio.Task[None]") -> None:
-        busy_at = None
-        while not (filling.done() and not self._held):
-            records = self._progress.all_records()
-            loads = loads_of(records)
-            if not self._still_wanted(records) or (busy_at and not loads):  # The server restarted.
+    def _affordable(self, wanted: list[Piece]) -> Iterator[Piece]:
+        asked, held = self._start.options.head_start, set(self._held)
+        left = size_for_head_start(self._window.path, asked, reserved=self._reserved)
+        log.info("head_start", budget_bytes=left, folder=self._window.path)
+        left -= sum(footprint(piece.size) for piece in held) if asked else 0
+        for piece in (piece for piece in wanted if piece not in held):
+            left -= footprint(piece.size)
+            if left < 0 or self._is_short or self._start.is_loading or has_readers(self._window):
                 return
-            if loads:
-                await cancel(filling)
-                if busy_at is None or any(load.active for load in loads):
-                    busy_at = time.monotonic()
-                if len(loads) >= loads[0].local_ranks or time.monotonic() - busy_at > _LATE_RANK_SECONDS:
-                    passed = min(map(self._passed, loads))
-                    self._free([piece for piece in self._held if self._place(piece) <= passed])
-            if (shortage := LOW_MEMORY - memory_headroom()) > 0:
-                await cancel(filling)
-                log.warning("head_start_shrinking", why="memory is short")
-                self._free(sorted(self._held, key=self._place)[-(shortage // PIECE + 16) :])
-            await asyncio.sleep(_TICK)
+            yield piece
 
-    def _still_wanted(self, records: dict[str, Record]) -> bool:
-        status = summarise(records)
-        ours = {"source": self._manifest.source, "revision": self._manifest.revision}
-        return not head_start_declined(records) and ours in status.models and status.phase != "serving"
+    def _watch_memory(self) -> None:
+        if self._start.is_loading:
+            found = self._window.contents()
+            self._held[:] = [piece for piece in self._held if piece.name in found]
+        if self._held and (shortage := LOW_MEMORY - memory_headroom()) > 0:
+            self._is_short = True
+            log.warning("head_start_shrinking", why="memory is short")
+            shortage += 2 * LOW_MEMORY
+            while self._held and shortage > 0:
+                self._window.discard(piece := self._held.pop())
+                shortage -= piece.size
+        self._start.progress.head_start_holds(sum(piece.size for piece in self._held))
 
-    def _place(self, piece: _Piece) -> tuple[int, int]:
-        return self._order[piece.stored.key], piece.end
 
-    def _passed(self, load: Load) -> tuple[int, int]:
-        if load.active and load.position is None:
-            return 0, 0
-        key, offset = load.position if load.active and load.position else ("", 0)
-        return self._order.get(key, len(self._order)), offset
+def _free_abandoned(options: Options) -> None:
+    """A killed prefetcher's pieces, which nobody else would free."""
+    if folder := options.buffer_dir:
+        with contextlib.suppress(OSError), try_lock(folder) as abandoned:
+            if abandoned:
+                _free_all_but(Window(folder, 0), set())
 
-    def _free(self, pieces: list[_Piece]) -> None:
-        for piece in pieces:
-            with contextlib.suppress(OSError):
-                piece.path.unlink()
-            self._held.discard(piece)
-            self._progress.head_start_changed(piece.start - piece.end)
+
+def _free_all_but(window: Window, kept: set[str]) -> None:
+    """While ranks read, the window is theirs to free."""
+    if not has_readers(window):
+        forget_ended_streams(window)
+        for name in window.contents().keys() - kept:
+            window.remove(name)

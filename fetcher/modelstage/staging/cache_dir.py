@@ -10,7 +10,7 @@ from modelstage.errors import ModelstageError, Reason, volume_errors
 from modelstage.options import Options
 from modelstage.staging.request import StageRequest
 from modelstage.system.environment import variable
-from modelstage.system.files import make_folder
+from modelstage.system.files import is_writable, make_folder
 
 
 def default_destination(request: StageRequest, options: Options, companion: str = "") -> Path:
@@ -29,7 +29,7 @@ def cache_directory(options: Options) -> Path:
     try:
         if folder.is_absolute():
             make_folder(folder)
-            if os.access(folder, os.W_OK):
+            if is_writable(folder):
                 return folder
     except OSError:
         pass  # No home, or a read-only one, as under OpenShift's arbitrary UIDs.

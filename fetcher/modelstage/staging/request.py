@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from pathlib import Path
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.integrity.demand import Demand, Demands
@@ -9,11 +10,13 @@ from modelstage.manifest import Manifest
 from modelstage.model.skip_rules import Selection
 from modelstage.options import Options
 from modelstage.status.progress import Progress
+from modelstage.status.records import Stages
 from modelstage.stores import kserve
 from modelstage.stores.connection import Connection
 from modelstage.stores.factory import connection_for, open_store
 from modelstage.stores.interface import Store
 from modelstage.stores.location import Location
+from modelstage.system.environment import variable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +34,13 @@ class StageRequest:
     tokenizer: bool = False
     shard_key: str | None = None
     """Of one shard of the pinned model. One revision can be in several snapshots, and an old one may go."""
+    node_cache: Path | None = None
+    """None for a folder, which is read in place."""
+    node_cache_size: int | None = None
+    follows_main: bool = False
+    """For a companion, which cannot be pinned: in an outage, the revision that the node saw last will do."""
+    stages: Stages | None = None
+    """This node's part of a pipeline, which is all that its cache needs to have."""
 
     @classmethod
     def for_source(
@@ -44,10 +54,14 @@ class StageRequest:
             timeout=options.timeout,
             max_staged_size=options.max_staged_size,
             verify=options.verify != "off",
+            node_cache=options.node_cache if connection else None,
+            node_cache_size=options.node_cache_size,
         )
 
     @classmethod
     def for_model(cls, source: Location, options: Options, *, pinned: bool = True) -> "StageRequest":
+        follows_main = not pinned and bool(options.expect_revision or options.expect_digest)
+        hint = options.pipeline_stage if pinned else None
         if not pinned:
             options = without_pins(options)
         return dataclasses.replace(
@@ -55,6 +69,8 @@ class StageRequest:
             selection=_selection(options),
             expect_revision=options.expect_revision,
             demands=demands_of(options),
+            follows_main=follows_main,
+            stages=Stages(hint[1], (hint[0],), variable("VLLM_PP_LAYER_PARTITION")) if hint else None,
         )
 
     @classmethod
@@ -74,6 +90,10 @@ class StageRequest:
 
     def open_store(self, progress: Progress) -> Store:
         return open_store(self.source, self.connection, self.timeout, progress)
+
+    @property
+    def is_pinned(self) -> bool:
+        return bool(self.expect_revision) or any(demand.digest for demand in self.demands)
 
     @property
     def endpoint(self) -> str | None:

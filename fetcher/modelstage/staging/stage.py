@@ -14,9 +14,11 @@ from modelstage.manifest import StagedFile
 from modelstage.model.listing import StoredObject
 from modelstage.model.paths import EVIDENCE_FILES
 from modelstage.model.plan import Plan
+from modelstage.pieces.outage import outage_cause, report_outage
 from modelstage.proof import failed_check, refuse_foreign_files
 from modelstage.staged import StagedModel, is_intact
 from modelstage.staging.destination import Destination, locked_destination, refuse_inside
+from modelstage.staging.offline import keep_in_cache, stage_from_cache
 from modelstage.staging.request import StageRequest
 from modelstage.staging.resolve import ResolvedModel, check_files, resolve_model
 from modelstage.staging.reuse import find_staged_file
@@ -27,7 +29,7 @@ from modelstage.stores.interface import Store
 from modelstage.stores.retry import call_with_deadline, note_retry
 from modelstage.system.descriptors import free_descriptors
 from modelstage.system.files import add_permissions
-from modelstage.system.tasks import gather_or_cancel, in_thread
+from modelstage.system.tasks import cancel, gather_or_cancel, in_thread
 
 _ATTEMPTS = 3  # A bucket that changes under each of these is being uploaded to.
 _OPEN_FILES = 32
@@ -40,15 +42,52 @@ async def stage_model(request: StageRequest, dest: Path, progress: Progress) -> 
             lambda: refuse_inside(folder, dest, progress.state_dir), request.source, request.timeout
         )
     async with locked_destination(dest) as destination, request.open_store(progress) as store:
-        for attempt in range(1, _ATTEMPTS):
-            try:
-                return await _stage(store, request, destination, progress)
-            except ModelstageError as error:
-                if error.reason is not Reason.SOURCE_CHANGED:
-                    raise
-                note_retry(error, progress)
-                await asyncio.sleep(attempt / 2)
-        return await _stage(store, request, destination, progress)
+        if request.node_cache:
+            return await _stage_with_cache(store, request, destination, progress)
+        return await _stage_from_store(store, request, destination, progress)
+
+
+async def _stage_with_cache(
+    store: Store, request: StageRequest, destination: Destination, progress: Progress
+) -> StagedModel:
+    async def from_cache(cause: str) -> StagedModel | None:
+        if staged := await in_thread(lambda: stage_from_cache(request, destination)):
+            report_outage(staged.manifest.source, cause, progress)
+            _log_staged(staged, from_node_cache=True)
+        return staged
+
+    progress.enter("listing")
+    # It goes on while the cache is asked, so a start that must wait for the store waits --timeout in all.
+    answer = asyncio.create_task(store.list_page(request.source.spellings()[0].prefix))
+    try:
+        cause = await outage_cause(asyncio.shield(answer), progress)
+        if cause and (staged := await from_cache(cause)):
+            return staged
+        await answer
+    finally:
+        await cancel(answer)
+    try:
+        staged = await _stage_from_store(store, request, destination, progress)
+    except ModelstageError as error:  # The outage may have begun since.
+        if error.reason.transient and (staged := await from_cache(error.problem)):
+            return staged
+        raise
+    await in_thread(lambda: keep_in_cache(request, staged))
+    return staged
+
+
+async def _stage_from_store(
+    store: Store, request: StageRequest, destination: Destination, progress: Progress
+) -> StagedModel:
+    for attempt in range(1, _ATTEMPTS):
+        try:
+            return await _stage(store, request, destination, progress)
+        except ModelstageError as error:
+            if error.reason is not Reason.SOURCE_CHANGED:
+                raise
+            note_retry(error, progress)
+            await asyncio.sleep(attempt / 2)
+    return await _stage(store, request, destination, progress)
 
 
 async def _stage(
@@ -101,18 +140,7 @@ async def _stage(
     if foreign_files := destination.foreign_files(manifest):
         warnings.append(f"{destination.path} also holds {abbreviate(foreign_files)}, which vLLM may read.")
     _log_choices(plan, warnings)
-    log.info(
-        "staged",
-        source=manifest.source,
-        dest=destination.path,
-        revision=manifest.revision,
-        digest=manifest.digest,
-        signer=manifest.signer,
-        kind=manifest.kind,
-        files=len(plan.files),
-        shards=len(plan.shards),
-        written=len(incoming),
-    )
+    _log_staged(staged, written=len(incoming))
     return staged
 
 
@@ -165,6 +193,22 @@ async def _receive(
         size = file.tell()
     add_permissions(target)
     return StagedFile(size=size, sha256=digest.hexdigest(), etag=stored.etag)
+
+
+def _log_staged(staged: StagedModel, **more: object) -> None:
+    manifest = staged.manifest
+    log.info(
+        "staged",
+        source=manifest.source,
+        dest=staged.path,
+        revision=manifest.revision,
+        digest=manifest.digest,
+        signer=manifest.signer,
+        kind=manifest.kind,
+        files=len(manifest.files) - len(manifest.shards),
+        shards=len(manifest.shards),
+        **more,
+    )
 
 
 def _log_connection(store: Store) -> None:

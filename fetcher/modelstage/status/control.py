@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from modelstage.status.records import Failure, Load, Record
+from modelstage.status.records import Failure, Load, Record, Stages
 
 Records = Mapping[str, Record]
 
@@ -14,12 +14,17 @@ def first_final_failure(records: Records) -> Failure | None:
 
 
 def loads_of(records: Records) -> list[Load]:
-    """Head start stops fetching at the first, and frees behind the slowest. The watchdog times each."""
+    """Head start stops at the first, and tops up the node cache after the last. The watchdog times each."""
     return [record.load for record in records.values() if record.load]
 
 
 def head_start_declined(records: Records) -> bool:
     return not all(record.wants_head_start for record in records.values())
+
+
+def stages_of(records: Records) -> Stages | None:
+    """Head start fetches only their layers."""
+    return next((record.stages for record in records.values() if record.stages), None)
 
 
 def boot_is_blamed_on(cause: str, records: Records) -> bool:

@@ -64,6 +64,17 @@ def _series(status: Status) -> Iterator[Metric]:
         ("load_throughput_bytes_per_second", "bytes_per_second", "Delivered bytes over that time."),
     ):
         yield _family(name, text, "rank", {rank: getattr(load, field) for rank, load in status.ranks.items()})
+    origins = CounterMetricFamily(
+        "modelstage_load_origin_bytes_total",
+        "Delivered bytes, by where they came from.",
+        labels=["rank", "origin"],
+    )
+    for rank, load in status.ranks.items():
+        for origin, count in load.bytes_by_origin.items():
+            origins.add_metric([rank, origin], count)
+    yield origins
+    text = "1 if this start went on from the node cache while the store was unreachable."
+    yield _family("started_in_outage", text, None, {"": status.outage})
     results = {result: result == status.warm_cache for result in WARM_CACHE_RESULTS}
     yield _family("warm_cache", "1 for how the warm cache lookup ended.", "result", results)
     for name, counts, text in (

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -12,7 +12,17 @@ import msgspec
 from modelstage.errors import ModelstageError, Reason
 from modelstage.status import clock
 from modelstage.status.logs import log
-from modelstage.status.records import MAX_COUNT, Failure, Load, Record, Verified, read_records, record_path
+from modelstage.status.records import (
+    MAX_COUNT,
+    Failure,
+    Load,
+    Origin,
+    Record,
+    Stages,
+    Verified,
+    read_records,
+    record_path,
+)
 from modelstage.status.summary import PHASES
 from modelstage.system.files import make_folder, write_whole
 
@@ -84,11 +94,21 @@ class Progress:
     def warm_cache_was(self, result: str) -> None:
         self._record.warm_cache = result
 
-    def head_start_changed(self, count: int) -> None:
-        self._record.head_start_bytes += count
+    def head_start_holds(self, count: int) -> None:
+        self._record.head_start_bytes = count
+
+    def went_on_in_outage(self) -> None:
+        self._record.outage = True
+
+    def outran_cache(self) -> None:
+        if load := self._record.load:
+            load.outran_cache = True
 
     def decline_head_start(self) -> None:
         self._record.wants_head_start = False
+
+    def has_stages(self, stages: Stages) -> None:
+        self._record.stages = stages
 
     @contextlib.contextmanager
     def loading(self, rank: str, local_ranks: int, expected: int) -> Iterator[None]:
@@ -96,8 +116,8 @@ class Progress:
         load = self._record.load or Load(rank, local_ranks)
         load.expected_bytes += expected
         self._load_began = time.monotonic() - load.seconds
-        load.active, load.position = True, None
-        self._record.load = load  # Not before, or an idle rank would seem to have passed every piece.
+        load.active = True
+        self._record.load = load
         self.enter("loading")
         try:
             yield
@@ -106,11 +126,14 @@ class Progress:
             load.seconds, load.active = time.monotonic() - self._load_began, False
             self.flush()
 
-    def delivered(self, count: int, from_head_start: int, position: tuple[str, int] | None) -> None:
+    def delivered(self, count: int, origins: Mapping[Origin, int] | None = None) -> None:
+        """By default, they all came from the store."""
         if load := self._record.load:
             load.loaded_bytes += count
-            load.head_start_bytes += from_head_start
-            load.position = position
+            if origins:
+                load.head_start_bytes += origins.get(Origin.HEAD_START, 0)
+                load.neighbour_bytes += origins.get(Origin.NEIGHBOUR, 0)
+                load.cache_bytes += origins.get(Origin.CACHE, 0)
 
     def fetched(self, count: int) -> None:
         self._record.fetch_bytes += count

@@ -1,6 +1,7 @@
 """The state directory: one small JSON record for each process of the pod, each written only by its owner."""
 
 import contextlib
+import enum
 from pathlib import Path
 from typing import Annotated
 
@@ -24,6 +25,15 @@ Seconds = Annotated[float, msgspec.Meta(ge=0, le=_MAX_SECONDS)]
 Offset = Annotated[float, msgspec.Meta(ge=-_MAX_SECONDS, le=_MAX_SECONDS)]
 Name = Annotated[str, msgspec.Meta(pattern=r"\A[\w.-]{1,64}\Z")]
 Text = Annotated[str, msgspec.Meta(max_length=16_384)]
+
+
+class Origin(enum.Enum):
+    """Where a rank got bytes from."""
+
+    STORE = "store"
+    HEAD_START = "head_start"
+    NEIGHBOUR = "neighbour"
+    CACHE = "cache"
 
 
 class Failure(msgspec.Struct):
@@ -71,6 +81,14 @@ class Verified(msgspec.Struct):
         return sum(self.bytes_by_check.values()) - self.unverified_bytes
 
 
+class Stages(msgspec.Struct, frozen=True):
+    """The pipeline stages that a node has, out of `size`. `partition` is VLLM_PP_LAYER_PARTITION."""
+
+    size: Count
+    local: tuple[Count, ...]
+    partition: Text | None = None
+
+
 class Load(msgspec.Struct):
     """One rank's weights. A draft model or a reload adds to the same counts."""
 
@@ -79,10 +97,13 @@ class Load(msgspec.Struct):
     expected_bytes: Count = 0
     loaded_bytes: Count = 0
     head_start_bytes: Count = 0
+    neighbour_bytes: Count = 0
+    cache_bytes: Count = 0
+    """The rest of the loaded bytes are those that this rank read from the store."""
     seconds: Seconds = 0.0
     active: bool = False
-    position: tuple[Text, Count] | None = None
-    """The key and offset up to which this rank needs nothing more."""
+    outran_cache: bool = False
+    """It left out pieces that the node cache has room for, because the disk was behind."""
 
 
 class Record(msgspec.Struct):
@@ -100,6 +121,9 @@ class Record(msgspec.Struct):
     fetch_bytes: Count = 0
     head_start_bytes: Count = 0
     wants_head_start: bool = True
+    stages: Stages | None = None
+    outage: bool = False
+    """It went on from the node cache, because the store was unreachable."""
     warm_cache: Name | None = None
     retries: dict[Name, Count] = {}
     errors: dict[Name, Count] = {}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from modelstage.status import clock
 from modelstage.status.control import first_final_failure, loads_of
-from modelstage.status.records import FETCHER, Load, Record, Verified
+from modelstage.status.records import FETCHER, Load, Origin, Record, Verified
 
 PHASES = (
     "starting",
@@ -34,6 +34,7 @@ class RankStatus:
     head_start_bytes: int
     seconds: float
     bytes_per_second: float
+    bytes_by_origin: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ class Status:
     retries: dict[str, int]
     errors: dict[str, int]
     warm_cache: str | None
+    outage: bool
     boot: BootStatus
     last_error: dict[str, str] | None
 
@@ -122,6 +124,7 @@ def summarise(records: Mapping[str, Record]) -> Status:
         retries=dict(sum((Counter(record.retries) for record in ordered), Counter[str]())),
         errors=dict(sum((Counter(record.errors) for record in ordered), Counter[str]())),
         warm_cache=next((record.warm_cache for record in ordered if record.warm_cache), None),
+        outage=any(record.outage for record in ordered),
         boot=_boot_status(ordered, began.get("loading") or began.get("serving") or now),
         last_error={"reason": last.reason, "message": f"{last.problem} {last.remedy}"} if last else None,
     )
@@ -175,7 +178,15 @@ def _boot_status(records: list[Record], end: float) -> BootStatus:
 
 def _rank_status(load: Load) -> RankStatus:
     rate = load.loaded_bytes / load.seconds if load.seconds > _SHORTEST_LOAD else 0.0
-    return RankStatus(load.loaded_bytes, load.expected_bytes, load.head_start_bytes, load.seconds, rate)
+    shared = {
+        Origin.HEAD_START.value: load.head_start_bytes,
+        Origin.NEIGHBOUR.value: load.neighbour_bytes,
+        Origin.CACHE.value: load.cache_bytes,
+    }
+    origins = {Origin.STORE.value: max(0, load.loaded_bytes - sum(shared.values())), **shared}
+    return RankStatus(
+        load.loaded_bytes, load.expected_bytes, load.head_start_bytes, load.seconds, rate, origins
+    )
 
 
 def _eta(ranks: list[RankStatus]) -> float | None:

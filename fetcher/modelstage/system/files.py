@@ -7,6 +7,7 @@ import hashlib
 import os
 import secrets
 import shutil
+import stat
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +22,11 @@ TEMPORARY_FILES = f".{'[0-9a-f]' * 16}{TEMPORARY_SUFFIX}"
 """A glob for what `replacing` leaves if it is killed."""
 
 
+def is_writable(path: Path) -> bool:
+    """For this process as it runs: without `effective_ids`, its capabilities would not count."""
+    return os.access(path, os.W_OK, effective_ids=True)
+
+
 def make_folder(path: Path) -> None:
     if path.is_dir():
         return
@@ -32,6 +38,22 @@ def make_folder(path: Path) -> None:
             raise
     else:
         add_permissions(path, FOLDER_MODE)
+
+
+def make_shared_folder(path: Path) -> None:
+    """With its parent's permissions and group, so that it is open to the same users from its first moment."""
+    if path.is_dir():
+        return
+    unfinished = Path(tempfile.mkdtemp(prefix=".", suffix=TEMPORARY_SUFFIX, dir=path.parent))
+    try:
+        with contextlib.suppress(PermissionError):  # We may not be in that group.
+            os.chown(unfinished, -1, path.parent.stat().st_gid)
+        add_permissions(unfinished, path.parent.stat().st_mode & 0o777 | stat.S_ISGID)
+        unfinished.rename(path)
+    except OSError:
+        unfinished.rmdir()
+        if not path.is_dir():
+            raise
 
 
 def add_permissions(path: Path, mode: int = FILE_MODE) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _ROOT = Path("/")
+_FREE_RUN_SHARE = 0.15  # Of the available memory, with the kernel's default ratios.
+_MARGIN = 0.85
 
 
 def machine_available(root: Path = _ROOT) -> int:
@@ -28,6 +30,19 @@ def memory_headroom(root: Path = _ROOT) -> int:
                 cache = stat.get(f"{prefix}inactive_file", 0) + stat.get(f"{prefix}active_file", 0)
                 room.append(int(limit) - int(usage) + cache)
     return max(0, min(room))
+
+
+def writes_are_piling_up(root: Path = _ROOT) -> bool:
+    """Whether so much waits for the disks that the kernel will soon make writers wait too."""
+    pages = _counters(root / "proc/vmstat")
+    # It lets writers run free up to the middle between its two thresholds.
+    free_run = (pages.get("nr_dirty_threshold", 0) + pages.get("nr_dirty_background_threshold", 0)) / 2
+    if 0 < free_run * _MARGIN < pages.get("nr_dirty", 0) + pages.get("nr_writeback", 0):
+        return True
+    stats = (_counters(group / "memory.stat") for group in _cgroups("memory", root))
+    ours = next(stats, {})  # A v2 cgroup has thresholds of its own.
+    waiting = ours.get("file_dirty", 0) + ours.get("file_writeback", 0)
+    return waiting > 0 and waiting > memory_headroom(root) * _FREE_RUN_SHARE * _MARGIN
 
 
 def usable_cores(root: Path = _ROOT) -> int:

@@ -11,6 +11,7 @@ import torch
 
 from modelstage.commands.lifecycle import exit_now
 from modelstage.errors import as_failure
+from modelstage.options import Options
 from modelstage.status.progress import Progress
 from modelstage.status.records import Failure
 from modelstage_vllm.bench.measure import Measurement, StreamJob
@@ -19,7 +20,7 @@ from modelstage_vllm.streaming.stream import stream_tensors
 
 
 def _run(job: StreamJob) -> Measurement:
-    settings = settings_for(job.device, device_ring=job.device_ring, timeout=job.timeout)
+    settings = settings_for(job.device, Options(device_ring=job.device_ring, timeout=job.timeout))
     digest, before, began = hashlib.sha256(), _memory("VmRSS"), time.monotonic()
     for _, tensor in stream_tensors(job.manifest, job.reads, settings, Progress()):
         if job.hashed:

@@ -28,6 +28,7 @@ async def prepare_model(
         staged.manifest.check_pin(options.expect_revision, staged.path)
     else:
         request = StageRequest.for_model(parse_source(model), options)
+        request = dataclasses.replace(request, stages=progress.snapshot().stages)
         staged = await stage_model(request, default_destination(request, options), progress)
     check_kind(staged, "model")
     await accept(staged, demands_of(options), options, progress)
@@ -61,7 +62,11 @@ async def prepare_companion(
     elif is_uri(name) or (demands and os.path.isdir(name)):
         request = StageRequest.for_source(parse_source(name), options, main.manifest.connection)
         request = dataclasses.replace(
-            request, tokenizer=kind == "tokenizer", demands=demands, verify=request.verify or bool(demands)
+            request,
+            tokenizer=kind == "tokenizer",
+            demands=demands,
+            verify=request.verify or bool(demands),
+            follows_main=True,
         )
         staged = await stage_model(request, default_destination(request, options, kind), progress)
     elif demands and name not in _DRAFT_METHODS:

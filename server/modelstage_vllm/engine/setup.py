@@ -11,7 +11,16 @@ from modelstage.integrity.demand import Demands
 from modelstage.system.environment import tidy_environment
 from modelstage_vllm.engine.names import LOAD_FORMAT, PLUGIN
 
-_LOADER_OPTIONS = ("timeout", "state_dir", "head_start_dir", "device_ring", "verify")
+_LOADER_OPTIONS = (
+    "timeout",
+    "state_dir",
+    "head_start",
+    "head_start_dir",
+    "node_cache",
+    "node_cache_size",
+    "device_ring",
+    "verify",
+)
 DEMANDS_KEY = "demands"
 
 

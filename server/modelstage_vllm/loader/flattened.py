@@ -23,6 +23,12 @@ def is_flattened(model_config: Any, load_config: Any) -> bool:
     )
 
 
+def owners(staged: StagedModel, paths: list[str]) -> dict[str, str]:
+    """The name of the weight that each tensor is a part of."""
+    described = (item for path in paths for item in _descriptions(staged, path).items())
+    return {part: name for name, text in described for part in _parts(name, text)}
+
+
 def unflattened(
     staged: StagedModel, paths: list[str], tensors: Iterator[tuple[str, Any]]
 ) -> Generator[tuple[str, Any], None, None]:
@@ -31,10 +37,10 @@ def unflattened(
 
     descriptions = {name: text for path in paths for name, text in _descriptions(staged, path).items()}
     parts = {name: _parts(name, text) for name, text in descriptions.items()}
-    owners = {part: name for name in parts for part in parts[name]}
+    owner = {part: name for name in parts for part in parts[name]}
     waiting: dict[str, dict[str, Any]] = {}
     for part, tensor in tensors:
-        if name := owners.get(part):
+        if name := owner.get(part):
             waiting.setdefault(name, {})[part] = tensor
             if len(waiting[name]) == len(parts[name]):
                 metadata = {_NAMES: json.dumps([name]), name: descriptions[name]}

@@ -3,12 +3,13 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch
+from vllm.distributed import get_tp_group
 from vllm.model_executor.model_loader.runai_streamer_loader import RunaiModelStreamerLoader
 from vllm.platforms import current_platform
 
@@ -52,6 +53,8 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
         self._shared_config = load_config
         self._is_draft = False
         self._is_main_checkpoint = True
+        self._on_last_stage_only = False
+        self._streams = 0
         self._ranks = Ranks.of_this_process(self._options)
 
     def download_model(self, model_config: Any) -> None:
@@ -78,10 +81,16 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
             return weight_files.stock_loader(self.load_config).load_model(
                 vllm_config, model_config, *args, **kwargs
             )
-        # A draft lives on some ranks only, so it must enter no collective.
-        self._ranks = Ranks.of(
-            vllm_config.parallel_config, self._options, self._pod_ranks, together=not self._is_draft
+        # By the target's config, because vLLM hides the other stages from a draft.
+        self._on_last_stage_only = (
+            self._is_draft and speculative.target_parallel_config.pipeline_parallel_size > 1
         )
+        # Those stages would never join its collective.
+        together = not self._is_draft or (bool(self._is_distributed) and not self._on_last_stage_only)
+        target = Ranks.latest  # A draft's config hides nodes and replicas too.
+        self._ranks = Ranks.of(vllm_config.parallel_config, self._options, self._pod_ranks, together=together)
+        if self._is_draft and target:
+            self._ranks.label, self._ranks.local = target.label, target.local
         self._ranks.progress.begin_boot_step("model")
         return super().load_model(vllm_config, model_config, *args, **kwargs)
 
@@ -97,7 +106,8 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
     def get_all_weights(self, model_config: Any, model: Any) -> Weights:
         """vLLM reloads weights through this."""
         with self._ranks.reporting():
-            yield from self._weights(self._open(model_config), model_config, model, Redelivery())
+            staged, unused = self._open(model_config), filters.in_any_load(model, model_config)
+            yield from self._weights(staged, model_config, model, Redelivery(), unused)
 
     def _open(self, model_config: Any) -> StagedModel:
         if model_config.model_weights:
@@ -116,9 +126,10 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
 
     def _fill(self, staged: StagedModel, model: Any, model_config: Any) -> None:
         again = Redelivery(model)
+        unused = filters.in_first_load(staged, model, model_config, self.load_config, draft=self._is_draft)
         with (
             again.naming_failures(),
-            contextlib.closing(self._weights(staged, model_config, model, again)) as weights,
+            contextlib.closing(self._weights(staged, model_config, model, again, unused)) as weights,
         ):
             with _without_extra_config(self._shared_config), filling.watching(model) as slots:
                 # Wrapped, so that a model which drops its iterator early does not close ours.
@@ -135,10 +146,17 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
             except ValueError as error:
                 raise completeness.incomplete(staged, model, str(error)) from None
 
-    def _weights(self, staged: StagedModel, model_config: Any, model: Any, again: Redelivery) -> Weights:
-        def stream(reads: list[ShardRead], primary: bool) -> Iterator[tuple[str, Any]]:
-            if primary and not self._streams_together(staged):
-                reads = filters.needed(reads, model, model_config)
+    def _weights(
+        self, staged: StagedModel, model_config: Any, model: Any, again: Redelivery, unused: filters.Unused
+    ) -> Weights:
+        def stream(reads: list[ShardRead], owners: Mapping[str, str] | None) -> Iterator[tuple[str, Any]]:
+            if owners is not None:
+                skipped = {
+                    t.name for read in reads for t in read.tensors if unused(owners.get(t.name, t.name))
+                }
+                if self._streams_together(staged):  # The ranks of a collective must ask for the same bytes.
+                    skipped = self._ranks.common(skipped)
+                reads = filters.without(reads, skipped)
             return self._stream(staged, reads, again)
 
         return weight_files.all_weights(
@@ -166,18 +184,30 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
             log.warning("device_ring_off", why="this engine has no CUDA device")
         if distributed and not on_device:
             os.environ.setdefault("RUNAI_STREAMER_DIST", "1")  # Else it silently declines on gloo.
-        settings = StreamSettings(
-            timeout=self._options.timeout,
-            buffer_dir=self._options.buffer_dir,
+        self._streams += 1
+        settings = dataclasses.replace(
+            StreamSettings.of(self._options),
             device=f"cuda:{torch.cuda.current_device()}" if on_device else "cpu",
             distributed=distributed,
             rank=self._ranks.label,
             local_ranks=self._ranks.local,
+            sharers=self._sharers(staged),
+            purpose=f"{'draft' if self._is_draft else 'model'} {self._streams}",
         )
         guard = (again or Redelivery()).of
-        yield from stream_tensors(staged.manifest, reads, settings, self._ranks.progress, self._proof, guard)
+        yield from stream_tensors(
+            staged.manifest, reads, settings, self._ranks.progress, self._proof, guard, staged=staged
+        )
         if on_device:
             torch.cuda.empty_cache()  # vLLM sizes its KV cache from what is free.
+
+    def _sharers(self, staged: StagedModel) -> int:
+        """Each rank has pre-sharded files of its own, and a draft lives on the last pipeline stage."""
+        if staged.manifest.kind == "presharded":
+            return 1
+        if self._on_last_stage_only:
+            return min(self._ranks.local, get_tp_group().world_size)
+        return self._ranks.local
 
 
 @contextlib.contextmanager

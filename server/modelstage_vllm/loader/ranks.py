@@ -30,7 +30,7 @@ def _progress(state_dir: Path | None, label: str) -> Progress:
 class Ranks:
     """`label` is this rank's number, and `local` counts the pod's. Without a group it tells no other."""
 
-    _latest: ClassVar["Ranks | None"] = None
+    latest: ClassVar["Ranks | None"] = None
 
     def __init__(
         self, options: Options, label: str, local: int, group: Any = None, replicas: int = 1
@@ -45,7 +45,7 @@ class Ranks:
     @classmethod
     def of_this_process(cls, options: Options) -> "Ranks":
         """For a reload, to which vLLM tells nothing of the ranks. It enters no collective."""
-        return cls(options, cls._latest.label, cls._latest.local) if cls._latest else cls(options, "0", 1)
+        return cls(options, cls.latest.label, cls.latest.local) if cls.latest else cls(options, "0", 1)
 
     @classmethod
     def of(cls, parallel: Any, options: Options, pod_ranks: int, *, together: bool) -> "Ranks":
@@ -60,7 +60,7 @@ class Ranks:
         elsewhere = parallel.data_parallel_external_lb or parallel.data_parallel_backend == "ray"
         replicas = max(1, pod_ranks // local) if parallel.data_parallel_size == 1 and not elsewhere else 1
         ranks = cls(options, str(number), local, world.cpu_group if together else None, replicas)
-        cls._latest = ranks if together else cls._latest or ranks  # Ranks that meet count best.
+        cls.latest = ranks if together else cls.latest or ranks  # Ranks that meet count best.
         return ranks
 
     @property
@@ -90,8 +90,8 @@ class Ranks:
         if self.together:
             pod = socket.gethostname(), self._state_dir
             answers = self._gather((staged.revision, pod))
-            self.local = self._replicas * sum(theirs == pod for _, theirs in answers.values())
-            first_with = {revision: rank for rank, (revision, _) in reversed(answers.items())}
+            self.local = self._replicas * sum(theirs == pod for _, (_, theirs) in answers)
+            first_with = {revision: rank for rank, (revision, _) in reversed(answers)}
             if len(first_with) > 1:
                 seen = ", ".join(f"rank {rank} has {revision[:12]}" for revision, rank in first_with.items())
                 raise ModelstageError(
@@ -101,6 +101,10 @@ class Ranks:
                     + ("" if staged.manifest.connection else " Copy it with its times, as `cp -a` does."),
                 )
         return staged
+
+    def common(self, names: set[str]) -> set[str]:
+        """Those that every rank has."""
+        return names.intersection(*(theirs for _, theirs in self._gather(names)))
 
     @contextlib.contextmanager
     def finishing_together(self, *, streaming_together: bool) -> Iterator[None]:
@@ -122,7 +126,8 @@ class Ranks:
                     in_background(functools.partial(self._gather, error)).result(_NOTIFY_SECONDS)
             raise
 
-    def _gather(self, ours: Any) -> dict[str, Any]:
+    def _gather(self, ours: Any) -> list[tuple[str, Any]]:
+        """Each rank's label and answer. Labels may repeat, as a draft's config can hide the replicas."""
         answers: list[Any] = [None] * torch.distributed.get_world_size(self._group)
         try:
             torch.distributed.all_gather_object(answers, (self.label, ours), group=self._group)
@@ -135,4 +140,4 @@ class Ranks:
         for rank, answer in answers:
             if isinstance(answer, ModelstageError):
                 raise answer.replace(f"On rank {rank}: {answer.problem}")
-        return dict(answers)
+        return answers

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import posixpath
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 import safetensors.torch
@@ -16,8 +16,11 @@ from modelstage.staged import ShardRead, StagedModel
 from modelstage_vllm.engine.model_checks import unverifiable
 from modelstage_vllm.loader import flattened
 
-Stream = Callable[[list[ShardRead], bool], Iterator[tuple[str, Any]]]
-"""Streams these shards. The flag says that their names are the model's own, with no prefix to come."""
+Stream = Callable[[list[ShardRead], Mapping[str, str] | None], Iterator[tuple[str, Any]]]
+"""Streams these shards. The mapping names the weight of each tensor that is only a part of one.
+
+It is None where a prefix is to come, so that the names are not the model's own.
+"""
 
 
 def stock_loader(load_config: Any) -> Any:
@@ -53,8 +56,9 @@ def all_weights(
         if paths is None or not all(path.endswith(".safetensors") for path in paths):
             yield from stock._get_weights_iterator(source)
             continue
+        owners = flattened.owners(staged, paths) if is_flattened else {}
         with contextlib.closing(
-            _tensors(staged, paths, stream, own_names=not source.prefix, demanded=demanded)
+            _tensors(staged, paths, stream, None if source.prefix else owners, demanded=demanded)
         ) as tensors:
             for name, tensor in flattened.unflattened(staged, paths, tensors) if is_flattened else tensors:
                 yield source.prefix + name, tensor
@@ -62,10 +66,10 @@ def all_weights(
 
 
 def _tensors(
-    staged: StagedModel, paths: list[str], stream: Stream, *, own_names: bool, demanded: bool
+    staged: StagedModel, paths: list[str], stream: Stream, owners: Mapping[str, str] | None, *, demanded: bool
 ) -> Generator[tuple[str, Any], None, None]:
     if shards := [path for path in paths if path in staged.manifest.shards]:
-        yield from stream(staged.reads(shards), own_names)
+        yield from stream(staged.reads(shards), owners)
     for path in (path for path in paths if path not in staged.manifest.shards):
         if demanded:  # Minutes have passed since the directory was verified.
             yield from safetensors.torch.load(staged.content(path, whole=True)).items()

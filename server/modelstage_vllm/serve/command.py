@@ -8,13 +8,14 @@ from modelstage.errors import ModelstageError, Reason
 from modelstage.options import Options
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
-from modelstage.status.records import SERVER
+from modelstage.status.records import SERVER, Stages
 from modelstage.system.environment import variable
 from modelstage_vllm import compat
 from modelstage_vllm.boot.method import VARIABLE
 from modelstage_vllm.engine.flags import Flags
 from modelstage_vllm.engine.names import EXTRA_CONFIG_FLAG
 from modelstage_vllm.engine.setup import check_load_format, prepare_environment
+from modelstage_vllm.engine.stages import local_stages
 from modelstage_vllm.engine.timeouts import lengthen_timeouts
 from modelstage_vllm.serve.child import VllmProcess
 from modelstage_vllm.serve.front_end import uses_rust
@@ -38,7 +39,7 @@ def serve(arguments: list[str], options: Options) -> NoReturn:
             f"{VARIABLE} is {variable(VARIABLE)!r}.",
             "Set it to fork or spawn, or unset it.",
         )
-    head_start = _suits_head_start(flags)
+    stages = _local_stages(flags)
     compat.require(*compat.SUPPORTED)
     for problem in compat.untested():
         log.warning("untested_version", message=problem)
@@ -48,7 +49,9 @@ def serve(arguments: list[str], options: Options) -> NoReturn:
         options = dataclasses.replace(options, state_dir=state_dir)
         progress = Progress(state_dir, SERVER)
         forget_earlier_run(progress)
-        if not head_start:
+        if stages and _reads_pieces(flags, options):
+            progress.has_stages(stages)
+        else:
             progress.decline_head_start()
         progress.enter("starting")
         with VllmProcess(options.boot, options) as child:
@@ -70,10 +73,14 @@ def _lengthen_timeouts(flags: Flags) -> None:
         flags.replace(name.replace("_", "-"), [str(seconds)])
 
 
-def _suits_head_start(flags: Flags) -> bool:
-    """Not where the buffer would go unread, or would hold the layers of another node."""
-    stages_elsewhere = flags.count("pipeline-parallel-size") > 1 and (
-        flags.count("nnodes") > 1 or flags.value("distributed-executor-backend") == "ray"
-    )
-    unread = flags.members(EXTRA_CONFIG_FLAG).get("distributed") or flags.value("load-format") == "dummy"
-    return not (stages_elsewhere or unread)
+def _local_stages(flags: Flags) -> Stages | None:
+    """None where it cannot be known which of them run on this node."""
+    size = flags.count("pipeline-parallel-size")
+    local = local_stages(flags) if size > 1 else range(1)
+    return Stages(max(1, size), tuple(local), variable("VLLM_PP_LAYER_PARTITION")) if local else None
+
+
+def _reads_pieces(flags: Flags, options: Options) -> bool:
+    if flags.members(EXTRA_CONFIG_FLAG).get("distributed") or flags.value("load-format") == "dummy":
+        return False
+    return bool(options.node_cache) or not options.device_ring

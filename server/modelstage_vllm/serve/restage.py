@@ -1,20 +1,25 @@
 """Catches up with a source that changed since the fetcher ran: a container restart does not rerun it."""
 
 import dataclasses
-import os
 from pathlib import Path
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.manifest import check_revision
 from modelstage.model.paths import WORK_FOLDER
 from modelstage.options import Options
+from modelstage.pieces.completeness import missing_bytes
+from modelstage.pieces.layout import shard_entries
+from modelstage.pieces.outage import outage_cause, report_outage
 from modelstage.staged import StagedModel
 from modelstage.staging.current import find_current
+from modelstage.staging.offline import keep_in_cache, open_cache
 from modelstage.staging.request import StageRequest
 from modelstage.staging.stage import stage_model
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
-from modelstage.system.tasks import gather_or_cancel
+from modelstage.stores.interface import Store
+from modelstage.system.files import is_writable
+from modelstage.system.tasks import gather_or_cancel, in_thread
 from modelstage_vllm.engine.prepare import accept, all_demands
 
 
@@ -26,9 +31,12 @@ async def restage_if_changed(
     request = StageRequest.from_manifest(manifest, options, pinned=False)
     dest = _writable(staged.path, progress.state_dir)
     async with request.open_store(progress) as store:
+        if request.node_cache and await _goes_on_without(store, request, staged):
+            return staged
         revision, moved, aliases = await find_current(store, request, staged)
         if revision == staged.revision and not (moved and dest):
             await gather_or_cancel(store.probe(shard.stored) for shard in manifest.shards.values())
+            await in_thread(lambda: keep_in_cache(request, staged))
             return staged
 
     if moved:  # The revision is the same, so each node may follow by itself.
@@ -61,7 +69,27 @@ async def restage_if_changed(
     return staged
 
 
+async def _goes_on_without(store: Store, request: StageRequest, staged: StagedModel) -> bool:
+    """Whether the store is down, and the node cache may have all that the ranks will load."""
+    with open_cache(request) as cache:
+        if not await in_thread(lambda: cache.names_in(shard_entries(staged.manifest))):
+            return False
+        try:
+            probe = store.probe(staged.manifest.shards[staged.main_shards[0]].stored)
+            cause = await outage_cause(probe, store.progress)
+        except ModelstageError:  # It has answered. The listing tells a change from a refusal.
+            return False
+        if cause is None:
+            return False
+        if missing := await in_thread(lambda: missing_bytes(cache, staged, store.progress.snapshot().stages)):
+            # Only the ranks know which tensors they skip, and they wait for any that is missing.
+            log.warning("node_cache_incomplete", missing_bytes=missing, cause=cause)
+        else:
+            report_outage(staged.manifest.source, cause, store.progress)
+    return True
+
+
 def _writable(dest: Path, state_dir: Path | None) -> Path | None:
-    if os.access(dest, os.W_OK) and os.access(dest / WORK_FOLDER, os.W_OK):
+    if is_writable(dest) and is_writable(dest / WORK_FOLDER):
         return dest
-    return state_dir / "model" if state_dir and os.access(state_dir, os.W_OK) else None
+    return state_dir / "model" if state_dir and is_writable(state_dir) else None

@@ -1,14 +1,13 @@
 """The supervisor's state directory: the pod's if there is one, else its own."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.status.records import FETCHER, read_records, record_path
-from modelstage.system.files import make_folder, remove_abandoned, temporary_folder
+from modelstage.system.files import is_writable, make_folder, remove_abandoned, temporary_folder
 
 _PREFIX = "modelstage-serve-"
 _MEMORY = Path("/dev/shm")
@@ -20,7 +19,7 @@ def state_directory(wanted: Path | None) -> Iterator[Path | None]:
     if wanted:
         with contextlib.suppress(OSError):
             make_folder(wanted)
-        if wanted.is_dir() and os.access(wanted, os.W_OK):
+        if wanted.is_dir() and is_writable(wanted):
             yield wanted
             return
         log.warning("state_dir_unwritable", state_dir=wanted)

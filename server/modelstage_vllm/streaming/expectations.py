@@ -13,6 +13,9 @@ from modelstage.stores.interface import Store
 from modelstage.system.tasks import gather_or_cancel
 from modelstage_vllm.streaming.spans import filler
 
+_FILLED_SHARE = 1 / 32
+"""How much more than it wants a stream reads, to keep shards verified where nothing demands it."""
+
 
 @dataclass(frozen=True)
 class Expectation:
@@ -45,7 +48,7 @@ def expect(
     """The reads come back with fillers for the other bytes that their checks need, of up to `limit` each."""
     evidence, manifest = proof.evidence, proof.staged.manifest
     paths = {shard.key: path for path, shard in manifest.shards.items()}
-    widened, expectations = [], {}
+    planned = []
     for read in reads:
         stored, path, tensors = read.shard.stored, paths[read.shard.key], read.tensors
         checks = [crcs[stored]] if stored in crcs else []
@@ -53,8 +56,12 @@ def expect(
         header = proof.staged.content(path) if checks else b""
         # Even where no tensor is wanted, only a signature's check shows that the header is right to say so.
         checks = _touched(checks, len(header) if evidence.method else 0, tensors)
-        gaps = _gaps(checks, len(header), tensors)
-        if checks and (not gaps or evidence.method or evidence.demands):
+        planned.append((read, path, header, checks, _gaps(checks, len(header), tensors)))
+    affordable = _affordable([(read, gaps) for read, *_, gaps in planned])
+    widened, expectations = [], {}
+    for read, path, header, checks, gaps in planned:
+        stored, tensors = read.shard.stored, read.tensors
+        if checks and (stored in affordable or evidence.method or evidence.demands):
             expectations[stored] = Expectation(path, header, checks, evidence.method or checks[0].algorithm)
             fillers = [
                 filler(at, min(limit, end - at)) for start, end in gaps for at in range(start, end, limit)
@@ -62,6 +69,20 @@ def expect(
             tensors = sorted([*tensors, *fillers], key=lambda t: (t.offset, t.size)) if gaps else tensors
         widened.append(ShardRead(read.shard, tensors))
     return widened, expectations
+
+
+def _affordable(shards: list[tuple[ShardRead, list[tuple[int, int]]]]) -> set[StoredObject]:
+    """The shards whose gaps are worth reading. Those that verify the most for each extra byte come first."""
+    sizes = [
+        (read.shard.stored, sum(t.size for t in read.tensors), sum(end - start for start, end in gaps))
+        for read, gaps in shards
+    ]
+    left, chosen = _FILLED_SHARE * sum(wanted for _, wanted, _ in sizes), set()
+    for stored, _, extra in sorted(sizes, key=lambda item: item[2] / max(1, item[1])):
+        if extra <= left:
+            left -= extra
+            chosen.add(stored)
+    return chosen
 
 
 def _touched(checks: list[Check], header_size: int, tensors: Sequence[Tensor]) -> list[Check]:

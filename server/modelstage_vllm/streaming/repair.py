@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -74,7 +74,14 @@ class OpenCheck:
 class Repair:
     """It holds one span and a few reads at a time, whatever the size of the check."""
 
-    def __init__(self, store: Store, loop: BackgroundLoop, evidence: Evidence) -> None:
+    def __init__(
+        self,
+        store: Store,
+        loop: BackgroundLoop,
+        evidence: Evidence,
+        on_damage: Callable[[StoredObject, Check], None] | None,
+    ) -> None:
+        self._on_damage = on_damage
         self._store = store
         self._loop = loop
         self._evidence = evidence
@@ -88,6 +95,8 @@ class Repair:
             log.warning("checksum_unusable", key=stored.key, why="its upload had parts of several sizes")
             return False
         damage = self._mismatch(stored, check, expectation)
+        if self._on_damage:
+            self._on_damage(stored, check)
         note_retry(damage, self._store.progress)
         tally = tally_for(check)
         if header := expectation.header[check.start : check.end]:

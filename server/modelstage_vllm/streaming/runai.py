@@ -25,7 +25,7 @@ from modelstage_vllm.streaming.variables import native_variables, python_variabl
 _POLL = 0.1
 _EXIT_WAIT_SECONDS = 0.5
 # When one S3 streamer closes, any other in the process ends early without an error.
-_only_streamer = threading.Lock()
+only_streamer = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class StreamerFailed(Exception):
 @atexit.register
 def _leave_blocked_reads() -> None:
     """The streamer's C++ destructors would wait for its reads. End with the same status before they run."""
-    if not _only_streamer.acquire(timeout=_EXIT_WAIT_SECONDS):
+    if not only_streamer.acquire(timeout=_EXIT_WAIT_SECONDS):
         libc = ctypes.CDLL(None)
         libc.on_exit(libc._exit, None)
 
@@ -98,7 +98,7 @@ class StreamerRun:
         try:
             if self._ranges:
                 with (
-                    _only_streamer,
+                    only_streamer,
                     self._store.streamer_access() as access,
                     native_variables({**self._tuning, **access.variables}),
                     DistributedStreamer() as streamer,

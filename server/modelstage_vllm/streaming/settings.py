@@ -1,6 +1,6 @@
 """How and for whom a stream runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -16,7 +16,10 @@ class StreamSettings:
 
     timeout: float = Options.timeout
     buffer_dir: Path | None = None
-    """Where head start left its pieces."""
+    """Where the pod's window is."""
+    window_size: int | None = None
+    node_cache: Path | None = None
+    node_cache_size: int | None = None
     device: str = "cpu"
     """Where the streamer's ring is. `cuda:N` selects its device ring."""
     destination: str | None = None
@@ -24,13 +27,25 @@ class StreamSettings:
     distributed: bool = False
     rank: str = "0"
     local_ranks: int = 1
+    sharers: int = 1
+    """How many of the local ranks make this same load."""
+    purpose: str = ""
+    """Tells that load from others of the same model, such as a draft's."""
     verify: bool = True
     demands: Demands = ()
 
+    @classmethod
+    def of(cls, options: Options) -> "StreamSettings":
+        return cls(
+            timeout=options.timeout,
+            buffer_dir=options.buffer_dir,
+            window_size=options.head_start or None,
+            node_cache=options.node_cache,
+            node_cache_size=options.node_cache_size,
+        )
 
-def settings_for(
-    device: str, *, device_ring: bool, timeout: float, buffer_dir: Path | None = None
-) -> StreamSettings:
+
+def settings_for(device: str, options: Options) -> StreamSettings:
     """This also initialises the device, and so refuses one that does not work before anything is read."""
     try:
         resolved = torch.zeros(1, device=device).device  # Now with its number.
@@ -38,5 +53,5 @@ def settings_for(
         raise ModelstageError(
             Reason.BAD_SETTING, f"Cannot use device {device}: {error}.", "Pass cpu, or a GPU such as cuda:0."
         ) from None
-    ring = str(resolved) if device_ring and resolved.type == "cuda" else "cpu"
-    return StreamSettings(timeout=timeout, buffer_dir=buffer_dir, device=ring, destination=str(resolved))
+    ring = str(resolved) if options.device_ring and resolved.type == "cuda" else "cpu"
+    return replace(StreamSettings.of(options), device=ring, destination=str(resolved))

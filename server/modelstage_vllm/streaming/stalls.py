@@ -48,6 +48,11 @@ class StallDetector:
         self._failures = 0
         self._begin_attempt()
 
+    def pause_clock(self) -> None:
+        """Call while the wait is for another process. Failed attempts still count."""
+        self._outage.renew()
+        self._begin_attempt()
+
     def _begin_attempt(self) -> None:
         self._began = time.monotonic()
         self._probe_at = self._began + self._window

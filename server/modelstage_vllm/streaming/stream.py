@@ -7,6 +7,7 @@ from typing import Any
 
 from modelstage.errors import ModelstageError
 from modelstage.manifest import Manifest
+from modelstage.pieces.outage import is_outage
 from modelstage.proof import Proof, prove, report_small_files
 from modelstage.staged import ShardRead, StagedModel
 from modelstage.status.logs import log
@@ -14,11 +15,15 @@ from modelstage.status.progress import Progress
 from modelstage.status.records import NO_CHECK, Verified
 from modelstage.status.summary import Integrity
 from modelstage.stores.factory import open_store
+from modelstage.stores.interface import Store
 from modelstage.system.resources import usable_cores
 from modelstage.system.tasks import BackgroundLoop
+from modelstage_vllm.streaming.direct_reader import DirectReader
 from modelstage_vllm.streaming.expectations import Expectations, expect, store_checks
+from modelstage_vllm.streaming.node import Node, open_node
+from modelstage_vllm.streaming.piece_reader import PieceReader
+from modelstage_vllm.streaming.reading import Reading
 from modelstage_vllm.streaming.repair import Delivery, Repair
-from modelstage_vllm.streaming.resumable_reader import ResumableReader
 from modelstage_vllm.streaming.settings import StreamSettings
 from modelstage_vllm.streaming.spans import Span, spans_of
 from modelstage_vllm.streaming.tensors import check_layouts, copy_limit, tensors_in
@@ -38,7 +43,7 @@ def stream_model(
     settings = settings or StreamSettings()
     proof = prove(staged, settings.demands, verify=settings.verify)
     reads = (proof.staged if proof else staged).reads()
-    return stream_tensors(staged.manifest, reads, settings, progress or Progress(), proof)
+    return stream_tensors(staged.manifest, reads, settings, progress or Progress(), proof, staged=staged)
 
 
 def stream_tensors(
@@ -48,8 +53,13 @@ def stream_tensors(
     progress: Progress,
     proof: Proof | None = None,
     again: Again = lambda *_: contextlib.nullcontext(),
+    *,
+    staged: StagedModel | None = None,
 ) -> Tensors:
-    """Nothing is known to be right until this is exhausted. Without a `proof`, nothing is verified."""
+    """Nothing is known to be right until this is exhausted.
+
+    Without a `proof` nothing is verified, and without the `staged` headers no piece is used.
+    """
     for read in reads:
         check_layouts(read.tensors)  # Before anything is read.
     settings = dataclasses.replace(settings, demands=proof.evidence.demands if proof else ())
@@ -59,25 +69,48 @@ def stream_tensors(
     files = report_small_files(manifest, proof, progress)
     weights = Verified(files.revision, files.digest, files.signer) if proof else Verified(files.revision)
     store = open_store(manifest.location, manifest.connection, settings.timeout, progress)
-    with contextlib.closing(BackgroundLoop(store)) as loop:
+    with contextlib.closing(BackgroundLoop(store)) as loop, open_node(staged, reads, settings) as node:
+        offline = False
+        if node:
+            settings = dataclasses.replace(settings, device="cpu")
+            offline = _goes_on_offline(node, reads, store, loop, manifest.source, proof)
         expectations: Expectations = {}
         if proof and (settings.device == "cpu" or settings.demands):
-            crcs = loop.submit(store_checks(store, proof, reads)).result()
+            crcs = {} if offline else loop.submit(store_checks(store, proof, reads)).result()
             reads, expectations = expect(proof, reads, crcs, span_limit())
-        spans = list(spans_of(reads, span_limit()))
+        spans = list(spans_of(reads, span_limit(), node.pieces if node else None))
+
+        def arrivals() -> Generator[tuple[Span, Any], None, None]:
+            if spans:
+                reading = Reading(store, loop, manifest, spans, settings, offline=offline)
+                if node and any(span.size for span in spans):
+                    yield from PieceReader(reading, node, expectations).run()
+                else:
+                    yield from DirectReader(reading).run()
+
         with progress.loading(settings.rank, settings.local_ranks, sum(span.size for span in spans)):
-            reader = ResumableReader(store, loop, manifest.source, spans, settings, progress)
-            with contextlib.closing(reader.run()) as source:
+            with contextlib.closing(arrivals()) as source:
                 if proof and expectations:
                     threads = min(_MAX_HASHING_THREADS, max(2, usable_cores() // settings.local_ranks))
-                    verifier = Verifier(expectations, Repair(store, loop, proof.evidence), weights, threads)
-                    deliveries = verifier.run(source)
+                    repair = Repair(store, loop, proof.evidence, node.discard if node else None)
+                    deliveries = Verifier(expectations, repair, weights, threads).run(source)
                 else:
                     deliveries = _unverified(source, weights)
                 with contextlib.closing(deliveries):
                     yield from _tensors(deliveries, copy_limit(spans), settings, progress, again)
             progress.verified_weights(manifest.source, weights)
     log.info("loaded", rank=settings.rank, **vars(Integrity.of(manifest.source, files, weights)))
+
+
+def _goes_on_offline(
+    node: Node, reads: list[ShardRead], store: Store, loop: BackgroundLoop, source: str, proof: Proof | None
+) -> bool:
+    """Whether the cache has all that is wanted, and the store is down. A demand may need the store's CRCs."""
+    if not (reads and node.has_cached(reads)) or (
+        proof and proof.evidence.demands and not proof.evidence.method
+    ):
+        return False
+    return loop.submit(is_outage(store.probe(reads[0].shard.stored), source, store.progress)).result()
 
 
 def _unverified(source: Iterator[tuple[Span, Any]], result: Verified) -> Generator[Delivery, None, None]:
@@ -96,8 +129,7 @@ def _tensors(
 ) -> Tensors:
     for span, data, damage in deliveries:
         if not damage:
-            position = None if settings.distributed else (span.stored.key, span.offset + span.size)
-            progress.delivered(span.size, span.buffered, position)
+            progress.delivered(span.size, span.origins)
         if settings.destination:
             data = data.to(settings.destination)
         tensors = tensors_in(span, data, copy_below if data.is_cpu else 0)

@@ -41,6 +41,10 @@ class Tuning:
     """For each client."""
     request_bytes: int = _PART
 
+    @property
+    def in_flight_bytes(self) -> int:
+        return self.clients * self.in_flight_mib * MIB
+
     def environment(self, in_flight_variable: str | None) -> dict[str, str]:
         values = {RING: self.ring}
         if in_flight_variable:
@@ -58,7 +62,7 @@ class Tuning:
     def peak_memory(self, largest: int, total: int) -> int:
         """The ring, the slot that the consumer still holds, and the clients' buffers."""
         ring = self.ring_bytes(largest, total)
-        buffers = min(total, self.clients * self.in_flight_mib * MIB) + self.clients * _CLIENT_MEMORY
+        buffers = min(total, self.in_flight_bytes) + self.clients * _CLIENT_MEMORY
         return min(total, ring + largest) + buffers
 
 

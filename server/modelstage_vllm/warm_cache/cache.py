@@ -52,6 +52,7 @@ _FOLDERS = {
 # These two are kept only on request. The user's own value wins.
 _SWITCHES = ("VLLM_ENABLE_STARTUP_PLAN", "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED")
 _STORE_TIMEOUT = 10.0
+_OUTAGE_TIMEOUT = 1.0  # The model's store is down, and this is in the same one.
 _RESTORE_SECONDS = 120.0
 
 
@@ -92,7 +93,8 @@ class WarmCache:
                 self._may_publish = not self._options.warm_cache_read_only
                 if overridden := [name for name in _FOLDERS if variable(name)]:
                     log.info("warm_cache_overrides", variables=overridden, folder=self._folder.path)
-                async with self._open() as (store, objects):
+                is_down = self._progress.snapshot().outage and not self._location.path
+                async with self._open(_OUTAGE_TIMEOUT if is_down else self._timeout) as (store, objects):
                     await self._restore(store, objects)
 
     def discard(self) -> bool:
@@ -111,7 +113,7 @@ class WarmCache:
         if not self._may_publish or self._result == "hit":
             return
         with self._logging_failures("unpublished"), self._scratch() as scratch:
-            async with self._open() as (store, objects):
+            async with self._open(self._timeout) as (store, objects):
                 if f"{self._key}.json" in objects and self._result == "miss":
                     log.info("warm_cache_published_by_another", key=self._key)
                     return
@@ -145,10 +147,10 @@ class WarmCache:
         log.info("warm_cache_hit", key=self._key, bytes=stored.size)
 
     @contextlib.asynccontextmanager
-    async def _open(self) -> AsyncIterator[tuple[Store, dict[str, StoredObject]]]:
+    async def _open(self, timeout: float) -> AsyncIterator[tuple[Store, dict[str, StoredObject]]]:
         """The store, and the cache's objects by name."""
         connection = connection_for(self._location, self._options, self._staged.manifest.connection)
-        async with open_store(self._location, connection, self._timeout, self._progress) as store:
+        async with open_store(self._location, connection, timeout, self._progress) as store:
             yield store, (await list_tree(store, self._location.prefix, lambda _: "not ours")).objects
 
     def _scratch(self) -> contextlib.AbstractContextManager[Path]:

@@ -13,7 +13,7 @@ def test_the_bar_follows_the_load_and_then_leaves_the_terminal_to_vllm(capsys):
         progress = Progress()
         drawing = asyncio.create_task(draw_progress_bar(progress))
         with progress.loading("0", 1, 4 * MIB):
-            progress.delivered(MIB, 0, None)
+            progress.delivered(MIB)
             await asyncio.sleep(0.01)
         await asyncio.sleep(0.3)
         await cancel(drawing)

@@ -22,7 +22,7 @@ def records_with(number):
     yield from ({name: number} for name in ("updated", "fetch_bytes", "head_start_bytes", "boot_fallbacks"))
     yield from ({name: {"loading": number}} for name in ("phases", "boot_steps", "retries", "errors"))
     yield from ({"load": LOAD | {name: number}} for name in COUNTS)
-    yield {"load": LOAD | {"position": ["key", number]}}
+    yield {"load": LOAD | {"neighbour_bytes": number}}
     yield {"failure": FAILURE | {"at": number}}
 
 

@@ -15,7 +15,8 @@ from modelstage_vllm.serve import supervisor
 from modelstage_vllm.serve.child import VllmProcess
 from modelstage_vllm.serve.state_dir import state_directory
 from testbed.engine import engine_environment
-from testbed.process import MODELSTAGE, Process, free_port, http, wait_for_http, wait_until
+from testbed.process import MODELSTAGE, Process, free_port, http, run, wait_for_http, wait_until
+from tests.fetcher.confinement import as_user, needs_root
 from tests.support import clients
 
 HOLDER = """
@@ -27,6 +28,26 @@ with state_directory(None) as folder:
     print(folder, flush=True)
     time.sleep(600)
 """
+CHOOSER = """
+import pathlib, sys
+from modelstage.options import Options
+from modelstage.staging.cache_dir import cache_directory
+from modelstage_vllm.serve.state_dir import state_directory
+with state_directory(pathlib.Path(sys.argv[1])) as folder:
+    print(folder, cache_directory(Options()))
+"""
+
+
+@needs_root
+def test_folders_that_only_a_capability_reaches_are_used(tmp_path):
+    closed = tmp_path / "closed"
+    closed.mkdir(mode=0o700)
+    (folder := closed / "open").mkdir()
+    folder.chmod(0o777)
+    result = run(
+        [*as_user(54321), sys.executable, "-c", CHOOSER, folder], env={"XDG_CACHE_HOME": str(folder)}
+    )
+    assert result.stdout.split() == [str(folder), str(folder / "modelstage")], result
 
 
 @pytest.mark.parametrize("given", [False, True])

@@ -28,7 +28,7 @@ def in_the_second_shard(request):
 
 
 def from_then_on(relay, action):
-    relay.inject(faults.call(action), when=in_the_second_shard, times=1)
+    relay.inject(faults.first(action), when=in_the_second_shard)
 
 
 @pytest.mark.parametrize(

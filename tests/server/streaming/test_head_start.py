@@ -7,16 +7,19 @@ import time
 
 import pytest
 
-from modelstage import stage
-from modelstage.pieces.naming import PIECE, pieces_in
+from modelstage import StagedModel, stage
+from modelstage.pieces.folder import TRAILER_BYTES
+from modelstage.pieces.layout import cut
 from modelstage.status.progress import Progress
+from modelstage.status.records import Stages
 from modelstage.system.sizes import MIB
 from modelstage_vllm.streaming.settings import StreamSettings
 from modelstage_vllm.streaming.stream import stream_model
 from testbed import faults
-from testbed.checkpoints import checkpoint, hash_tensors, shard_names, tensor_hashes
+from testbed.checkpoints import checkpoint, hash_tensors, small_files, tensor_hashes
 from testbed.link import Link
 from testbed.process import MODELSTAGE, ROOT, Process, free_port, run, wait_until
+from tests.server.conftest import TENSOR as PIECE
 from tests.support.pod import MemoryLimit, memory_volume, scrape
 
 
@@ -50,31 +53,39 @@ def start(model, state, *flags, **options):
     return sidecar(model.uri, model.staged.path, model.env, state, *flags, **options)
 
 
-def stream(model, state, rank=0, ranks=1):
-    settings = StreamSettings(buffer_dir=state / "head-start", rank=str(rank), local_ranks=ranks)
+def stream(model, state, rank=0, ranks=1, **more):
+    settings = StreamSettings(
+        buffer_dir=state / "head-start", rank=str(rank), local_ranks=ranks, sharers=ranks, **more
+    )
     with contextlib.closing(Progress(state, f"rank-{rank}")) as progress:
         yield from stream_model(model.staged, settings, progress)
 
 
 def buffered(state):
     total = 0
-    for name in pieces_in(state / "head-start"):
+    for path in pieces(state):
         with contextlib.suppress(FileNotFoundError):
-            total += (state / "head-start" / name).stat().st_size
+            total += size - TRAILER_BYTES if (size := path.stat().st_size) % MIB == TRAILER_BYTES else 0
     return total
+
+
+def pieces(state):
+    """Claims too."""
+    return list(state.glob("head-start/*.piece"))
 
 
 @pytest.mark.parametrize("size", [4 * MIB, 18 * MIB, 100 * MIB])
 def test_any_buffer_gives_the_right_tensors_with_nothing_fetched_twice(size, model, relay, state):
     with start(model, state, "--head-start", size) as process:
         held = buffered(state)
-        assert min(size - PIECE, model.size) < held <= size
+        assert min(size - PIECE, model.size) <= held <= size
         assert hash_tensors(stream(model, state)) == tensor_hashes(model.files)
         assert model.size <= relay.bytes_sent(faults.reads(".safetensors")) < model.size + 10_000
         wait_until(lambda: not buffered(state), process=process, what="the buffer to be freed")
+        wait_until(lambda: not scrape(process.port)["head_start_bytes"], process=process)
         metrics = scrape(process.port)
     assert metrics["load_head_start_bytes_total/0"] == pytest.approx(held, abs=10_000)
-    assert (metrics["load_bytes_total/0"], metrics["head_start_bytes"]) == (model.size, 0)
+    assert metrics["load_bytes_total/0"] == model.size
 
 
 def test_a_piece_is_freed_once_every_local_rank_has_passed_it(model, relay, state):
@@ -85,14 +96,25 @@ def test_a_piece_is_freed_once_every_local_rank_has_passed_it(model, relay, stat
         wait_until(lambda: scrape(process.port)["load_bytes_total/0"] == model.size)
         assert buffered(state) == full
         first = [next(slow) for _ in range(4)]
-        one_shard = len(model.files[shard_names(model.files)[0]])
-        wait_until(lambda: buffered(state) == full - one_shard, what="the first shard to be freed")
-        assert hash_tensors([*first, *slow]) == tensor_hashes(model.files)
+        hashes = hash_tensors(first)
+        assert buffered(state) == full  # It has not passed those that it still holds.
+        del first
+        wait_until(lambda: full - 4 * PIECE <= buffered(state) <= full - 3 * PIECE, what="pieces to be freed")
+        assert hashes | hash_tensors(slow) == tensor_hashes(model.files)
         wait_until(lambda: not buffered(state))
     assert not any(map(faults.from_streamer, relay.requests))
 
 
-def test_the_prefetcher_leaves_the_link_to_a_loader_that_has_begun(model, relay, state):
+def test_a_load_takes_over_from_head_start_with_nothing_fetched_twice(model, relay, state):
+    relay.link = Link(30e6)
+    with start(model, state, until="head_start"):
+        wait_until(lambda: pieces(state))
+        assert hash_tensors(stream(model, state)) == tensor_hashes(model.files)
+    assert 0 < relay.bytes_sent(faults.from_streamer) < model.size
+    assert relay.bytes_sent(faults.reads(".safetensors")) < model.size + 10_000
+
+
+def test_a_load_reads_for_itself_what_the_prefetcher_is_stuck_on(model, relay, state):
     rule = relay.inject(
         faults.stall(after=1000),
         when=lambda r: bool(r.range) and r.range[0] >= PIECE and not faults.from_streamer(r),
@@ -100,21 +122,19 @@ def test_the_prefetcher_leaves_the_link_to_a_loader_that_has_begun(model, relay,
     with start(model, state, until="head_start") as process:
         assert scrape(process.port)["staged"] == 1  # Readiness has not waited for it.
         wait_until(lambda: rule.hits and buffered(state) >= 2 * PIECE)
-        assert hash_tensors(stream(model, state)) == tensor_hashes(model.files)
-        wait_until(lambda: not list((state / "head-start").iterdir()))
+        assert hash_tensors(stream(model, state, timeout=4)) == tensor_hashes(model.files)
+        wait_until(lambda: not pieces(state))
     assert 0 < relay.bytes_sent(faults.from_streamer) < model.size - PIECE
 
 
-def test_a_killed_prefetcher_is_not_waited_for_and_the_next_one_cleans_up(model, relay, state):
+def test_a_killed_prefetcher_is_not_waited_for(model, relay, state):
     relay.link = Link(20e6)
     with start(model, state, until="head_start") as process:
         wait_until(lambda: buffered(state))
         process.stop(signal.SIGKILL)
     relay.link = Link()
     assert hash_tensors(stream(model, state)) == tensor_hashes(model.files)
-    assert buffered(state)  # The loader deletes nothing.
-    with start(model, state, until="adopted"):
-        wait_until(lambda: not list((state / "head-start").iterdir()))
+    assert not pieces(state)
 
 
 def test_a_killed_prefetchers_buffer_is_freed_by_a_start_that_wants_none(model, state):
@@ -131,8 +151,9 @@ def test_pieces_that_vanish_in_the_load_are_streamed(model, state):
     with start(model, state) as process:
         tensors = stream(model, state)
         first = next(tensors)
+        for path in pieces(state):
+            path.unlink(missing_ok=True)
         assert process.stop().code == 0
-    assert not buffered(state)
     assert hash_tensors([first, *tensors]) == tensor_hashes(model.files)
 
 
@@ -222,5 +243,27 @@ def test_pieces_are_given_back_when_memory_gets_short(large, bucket, state, tmp_
         held = buffered(state)
         limit.leave_free(16 * MIB)
         process.wait_for_event("head_start_shrinking")
-        wait_until(lambda: buffered(state) <= held - 16 * PIECE, process=process)
+        wait_until(lambda: buffered(state) <= held - 64 * MIB, process=process)
         assert process.stop().code == 0
+
+
+@pytest.mark.parametrize("told_by", ["flag", "server"])
+def test_a_pipeline_stage_gets_its_own_layers(told_by, model_files, bucket, relay, state, tmp_path):
+    uri = bucket.upload(model_files | {"config.json": small_files(num_hidden_layers=12)["config.json"]})
+    flags = ["--pipeline-stage", "2/3" if told_by == "flag" else "0/3"]
+    with sidecar(uri, tmp_path, relay.env, state, *flags) as process:
+        if told_by == "server":
+            with contextlib.closing(Progress(state, "server")) as server:
+                server.has_stages(Stages(3, (2,)))
+            wait_until(lambda: len(process.result().named("head_start_filled")) == 2, process=process)
+        staged = StagedModel.open(tmp_path)
+        last = {piece.name for piece in cut(staged, staged.main_shards[-1])}
+        assert {path.name for path in pieces(state)} == last
+
+
+def test_a_drafts_layers_are_left_to_the_draft(model_files, bucket, state, tmp_path):
+    config = small_files(num_hidden_layers=8, num_nextn_predict_layers=4)["config.json"]
+    with sidecar(bucket.upload(model_files | {"config.json": config}), tmp_path, bucket.store.env, state):
+        staged = StagedModel.open(tmp_path)
+        models_own = {piece.name for path in staged.main_shards[:-1] for piece in cut(staged, path)}
+        assert {path.name for path in pieces(state)} == models_own

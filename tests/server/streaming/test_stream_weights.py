@@ -7,12 +7,12 @@ import torch
 from safetensors.torch import save
 
 from modelstage import ModelstageError, Reason, stage
-from modelstage.pieces.naming import PIECE, piece_name
 from modelstage.status.records import read_records
 from modelstage_vllm import stream_weights
 from testbed import faults
-from testbed.checkpoints import checkpoint, hash_tensors, shard, shard_names, small_files, tensor_hashes
+from testbed.checkpoints import checkpoint, hash_tensors, shard, small_files, tensor_hashes
 from testbed.devices import gpus
+from testbed.pieces import fill_window
 from testbed.process import run
 from tests.support.docs import example
 
@@ -21,16 +21,6 @@ PLACES = [
     *({"device": gpu, "device_ring": ring} for gpu in gpus() for ring in (False, True)),
 ]
 everywhere = pytest.mark.parametrize("place", PLACES, ids=lambda place: "-".join(map(str, place.values())))
-
-
-def fill_buffer(folder, staged, files, keep=lambda number: True):
-    folder.mkdir()
-    for path in shard_names(files):
-        for number, at in enumerate(range(0, len(files[path]), PIECE)):
-            if keep(number):
-                name = piece_name(staged.manifest.shards[path].stored, at)
-                (folder / name).write_bytes(files[path][at : at + PIECE])
-    return folder
 
 
 @everywhere
@@ -61,12 +51,12 @@ def test_many_small_tensors_of_mixed_types_take_few_requests(
     keep = {"none": lambda n: False, "all": lambda n: True, "every other piece": lambda n: n % 2 == 0}[
         buffered
     ]
-    buffer = fill_buffer(tmp_path / "buffer", staged, files, keep)
+    buffer = fill_window(tmp_path / "buffer/window", staged, files, keep)
 
-    found = dict(stream_weights(staged, head_start_dir=buffer, **place))
+    found = dict(stream_weights(staged, head_start_dir=buffer.parent, **place))
     assert save({name: tensor.cpu().clone() for name, tensor in found.items()}) == files["model.safetensors"]
     requests = sum(map(faults.from_streamer, relay.requests))
-    assert requests == 0 if buffered == "all" else 0 < requests < 10
+    assert requests == 0 if buffered == "all" and not place.get("device_ring") else 0 < requests < 10
 
 
 @everywhere
@@ -82,18 +72,20 @@ def test_a_stream_resumes_on_the_device(place, model, relay, tmp_path):
     assert (record.retries, record.load.loaded_bytes) == ({"stream_failed": 1}, model.size)
 
 
-def test_buffered_tensors_outlive_their_pieces_and_a_write_changes_no_piece(model, tmp_path):
-    buffer = fill_buffer(tmp_path / "buffer", model.staged, model.files)
-    for _, tensor in stream_weights(model.staged, head_start_dir=buffer):
-        tensor.zero_()
-    kept = list(stream_weights(model.staged, head_start_dir=buffer))
-    for piece in buffer.iterdir():
-        piece.unlink()
+def test_tensors_outlive_their_pieces_and_a_write_changes_no_piece(model, tmp_path):
+    cache = {"node_cache": tmp_path / "cache", "node_cache_size": "1Gi"}
+    for _ in range(2):
+        for _, tensor in stream_weights(model.staged, **cache):
+            tensor.zero_()
+    kept = list(stream_weights(model.staged, **cache))
+    for piece in (pieces := list(tmp_path.glob("cache/*/*/*.piece"))):
+        piece.write_bytes(b"")
+    assert len(pieces) == len(kept)
     assert hash_tensors(kept) == tensor_hashes(model.files)
 
 
 def test_a_piece_that_is_too_short_is_streamed_instead(model, tmp_path):
-    for piece in fill_buffer(tmp_path / "buffer", model.staged, model.files).iterdir():
+    for piece in fill_window(tmp_path / "buffer/window", model.staged, model.files).iterdir():
         piece.write_bytes(piece.read_bytes()[:-1])
     assert hash_tensors(stream_weights(model.staged, head_start_dir=tmp_path / "buffer")) == tensor_hashes(
         model.files

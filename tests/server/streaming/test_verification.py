@@ -12,7 +12,7 @@ import safetensors.numpy
 from numpy.random import default_rng
 
 from modelstage import ModelstageError, Reason, stage
-from modelstage.pieces.naming import PIECE, piece_name
+from modelstage.pieces.layout import cut
 from modelstage.proof import prove
 from modelstage.staged import ShardRead
 from modelstage.status.progress import Progress
@@ -34,6 +34,7 @@ from testbed.checkpoints import (
     write_files,
 )
 from testbed.evidence import digest, flip_in_transit, flipped, reads_byte, sealed, upload_with_crc
+from testbed.pieces import fill_window
 from testbed.process import ROOT, Process
 from testbed.signatures import key_pair, reference_sign
 
@@ -84,7 +85,9 @@ def load(staged, wanted=lambda name: True, **settings):
     reads = [ShardRead(read.shard, [t for t in read.tensors if wanted(t.name)]) for read in staged.reads()]
     progress = Progress()
     tensors = list(
-        stream_tensors(staged.manifest, reads, StreamSettings(**settings), progress, prove(staged))
+        stream_tensors(
+            staged.manifest, reads, StreamSettings(**settings), progress, prove(staged), staged=staged
+        )
     )
     return tensors, summarise(progress.all_records())
 
@@ -139,10 +142,7 @@ def test_under_a_third_partys_signature_a_header_is_verified_even_if_no_tensor_i
 @pytest.mark.parametrize("kind", MAIN)
 def test_a_damaged_piece_in_the_buffer_is_read_from_the_store(kind, publish, files, relay, tmp_path):
     staged = publish(files, kind)
-    for path, shard in staged.manifest.shards.items():
-        data = flipped(files[path], BYTE) if path == SHARD else files[path]
-        pieces = {piece_name(shard.stored, at): data[at : at + PIECE] for at in range(0, len(data), PIECE)}
-        write_files(pieces, tmp_path / "buffer")
+    fill_window(tmp_path / "buffer", staged, files | {SHARD: flipped(files[SHARD], BYTE)})
     tensors, status = load(staged, buffer_dir=tmp_path / "buffer")
     assert hash_tensors(tensors) == tensor_hashes(files)
     assert (status.ranks["0"].head_start_bytes, relay.bytes_sent(faults.from_streamer)) == (24 * MIB, 0)
@@ -151,12 +151,15 @@ def test_a_damaged_piece_in_the_buffer_is_read_from_the_store(kind, publish, fil
 
 def test_under_a_demand_a_write_to_the_buffer_does_not_reach_a_verified_tensor(publish, files, tmp_path):
     staged = publish(files, "signed list")
-    shard, data = staged.manifest.shards[SHARD].stored, files[SHARD]
-    pieces = {piece_name(shard, at): data[at : at + PIECE] for at in range(0, len(data), PIECE)}
-    tensors, status = load(staged, buffer_dir=write_files(pieces, tmp_path / "buffer"))
-    with (tmp_path / "buffer" / piece_name(shard, BYTE)).open("r+b") as piece:
-        piece.write(bytes(PIECE))
-    assert (hash_tensors(tensors), status.ranks["0"].head_start_bytes) == (tensor_hashes(files), 12 * MIB)
+    buffer = fill_window(tmp_path / "buffer", staged, files)
+    with (buffer / cut(staged, SHARD)[0].name).open("r+b", buffering=0) as piece:
+        stream = stream_model(staged, StreamSettings(buffer_dir=buffer), progress := Progress())
+        tensors = [next(stream)]
+        while tensors[-1][0].encode() not in header_of(files[SHARD]):
+            tensors.append(next(stream))
+        piece.write(bytes(MIB))
+    assert hash_tensors([*tensors, *stream]) == tensor_hashes(files)
+    assert progress.snapshot().load.head_start_bytes == 24 * MIB
 
 
 def test_a_store_that_hides_its_parts_neither_refuses_nor_excuses_a_shard(publish, files, relay):

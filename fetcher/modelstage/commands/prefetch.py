@@ -1,0 +1,149 @@
+"""`modelstage prefetch`: fills the node cache, so that a later start needs nothing from the store."""
+
+import asyncio
+import collections
+import contextlib
+import functools
+import itertools
+import json
+import tempfile
+from pathlib import Path
+from typing import NoReturn
+
+from modelstage.commands.fetch import SIDECAR_ADDRESS
+from modelstage.commands.lifecycle import exit_now, run_command, until_signalled
+from modelstage.errors import ModelstageError, Reason, volume_errors
+from modelstage.integrity.evidence import Evidence
+from modelstage.options import Options
+from modelstage.pieces.cache import NodeCache
+from modelstage.pieces.fill_workers import FillWorkers
+from modelstage.pieces.layout import Piece, cut
+from modelstage.pieces.shard_fill import ShardFill
+from modelstage.pieces.staged_copy import keep_copy
+from modelstage.proof import Proof, prove, report_small_files
+from modelstage.staged import StagedModel
+from modelstage.staging.offline import open_cache
+from modelstage.staging.request import StageRequest
+from modelstage.staging.stage import stage_model
+from modelstage.status.logs import log
+from modelstage.status.monitor import monitored
+from modelstage.status.progress import Progress
+from modelstage.status.records import NO_CHECK, Verified
+from modelstage.stores.sources import parse_source
+from modelstage.system.files import remove_abandoned, temporary_folder
+from modelstage.system.sizes import format_size
+from modelstage.system.tasks import gather_or_cancel, in_thread
+
+_SCRATCH_PREFIX = "modelstage-prefetch-"
+
+
+def prefetch(sources: tuple[str, ...], options: Options) -> NoReturn:
+    if not (sources and options.node_cache):
+        raise ModelstageError(
+            Reason.BAD_SETTING,
+            f"prefetch needs {'--node-cache' if sources else 'a source'}.",
+            "For example: modelstage prefetch s3://bucket/model --node-cache /mnt/node-cache",
+        )
+    locations = dict.fromkeys(map(parse_source, sources))
+    if folder := next((location for location in locations if location.path), None):
+        raise ModelstageError(
+            Reason.BAD_SOURCE, f"{folder} is a folder, which is read in place.", "Name an s3:// URI."
+        )
+    # This also imports the store's client, before the workers are forked.
+    requests = [StageRequest.for_model(each, options, pinned=n == 0) for n, each in enumerate(locations)]
+    workers, progress = FillWorkers(options.node_cache, options.timeout), Progress()
+    progress.enter("starting")
+    work = until_signalled(_run(requests, workers, options, progress), clean_exit=options.sidecar)
+    exit_now(run_command(work, options, progress))
+
+
+async def _run(
+    requests: list[StageRequest], workers: FillWorkers, options: Options, progress: Progress
+) -> int:
+    async with monitored(progress, options.listen or (SIDECAR_ADDRESS if options.sidecar else None)):
+        # It stays open, so that no model is evicted for a later one, or while a sidecar is ready.
+        with open_cache(requests[0]) as cache:
+            with contextlib.closing(workers), contextlib.ExitStack() as cleanup:
+                _check_writable(cache)
+                with volume_errors(Path("/tmp")):
+                    remove_abandoned(Path(tempfile.gettempdir()), _SCRATCH_PREFIX)
+                    scratch = cleanup.enter_context(temporary_folder(None, _SCRATCH_PREFIX))
+                models = await gather_or_cancel(
+                    stage_model(request, scratch / str(n), progress) for n, request in enumerate(requests)
+                )
+                for request, model in zip(requests, models, strict=True):
+                    await _fill(model, request, cache, workers, progress)
+            for model in models:
+                report_small_files(model.manifest, None, progress)
+            progress.enter("staged")
+            if options.sidecar:
+                await asyncio.Event().wait()
+    return 0
+
+
+async def _fill(
+    staged: StagedModel, request: StageRequest, cache: NodeCache, workers: FillWorkers, progress: Progress
+) -> None:
+    manifest = staged.manifest
+    proof = await in_thread(lambda: prove(staged, verify=request.verify))
+    paths = sorted(manifest.shards, key=lambda path: manifest.shards[path].side)
+    shards = await in_thread(lambda: {path: cut(staged, path) for path in paths})
+    with volume_errors(cache.path.parent):
+        has_copy = await in_thread(lambda: keep_copy(cache, staged))
+    await in_thread(lambda: cache.admit(list(shards.values())))
+    _check_writable(cache)
+    taken = {path: list(itertools.takewhile(cache.takes, pieces)) for path, pieces in shards.items()}
+    total, fitting = (sum(p.size for each in them.values() for p in each) for them in (shards, taken))
+    log.info("prefetching", source=manifest.source, bytes=fitting, processes=workers.count)
+    result = Verified(manifest.revision, manifest.digest, manifest.signer)
+    # The largest first, so that no worker is left alone with one at the end.
+    queue, fetched = collections.deque(sorted(taken, key=lambda path: -manifest.shards[path].size)), 0
+    offline = progress.snapshot().outage and not request.demands
+
+    async def work() -> None:
+        nonlocal fetched
+        while queue:
+            path = queue.popleft()
+            shard = await in_thread(functools.partial(_job, staged, proof, path, taken[path], offline))
+            filled = await workers.fill(manifest, shard)
+            fetched += filled.fetched_bytes
+            progress.fetched(filled.fetched_bytes)
+            result.add(filled.check or NO_CHECK, sum(piece.size for piece in shard.pieces))
+            log.info("shard_prefetched", path=path, cached_bytes=sum(result.bytes_by_check.values()))
+
+    await gather_or_cancel(work() for _ in range(workers.count))
+    if fitting < total or not has_copy:
+        raise ModelstageError(
+            Reason.VOLUME_FULL,
+            f"The node cache at {cache.path.parent} has no room for all of {manifest.source}. "
+            f"It holds {format_size(fitting)} of its {format_size(total)} of weights.",
+            "Raise --node-cache-size, enlarge the volume, or prefetch fewer models. "
+            "What is in use is not evicted, and without a size, a fifth of the volume stays free.",
+        )
+    progress.verified_weights(manifest.source, result)
+    line = {"source": manifest.source, "revision": manifest.revision}
+    line |= {"digest": manifest.digest} if manifest.digest else {}
+    unverified = result.bytes_by_check.get(NO_CHECK, 0)
+    counts = {"bytes": total, "fetched_bytes": fetched, "verified_bytes": total - unverified}
+    print(json.dumps(line | counts), flush=True)
+
+
+def _job(
+    staged: StagedModel, proof: Proof | None, path: str, pieces: list[Piece], offline: bool
+) -> ShardFill:
+    stored, found = staged.manifest.shards[path].stored, proof.evidence if proof else Evidence()
+    return ShardFill(
+        path=path,
+        stored=stored,
+        header=staged.content(path),
+        pieces=pieces,
+        checks=found.part_checks(path, stored.size),
+        evidence=Evidence(signed=found.signed and {}, signer=found.signer, by_list=found.by_list),
+        asks_store=bool(proof and not found.method and not offline),
+    )
+
+
+def _check_writable(cache: NodeCache) -> None:
+    with volume_errors(cache.path.parent):
+        if cache.failure:
+            raise cache.failure

@@ -1,0 +1,108 @@
+"""How a shard is cut into pieces. docs/node-cache.md describes the format.
+
+The cut follows from the shard's header alone, so one copy serves any number of ranks. It follows the tensors,
+as the digest list does, so a rank that skips experts or layers needs no piece of them.
+"""
+
+import bisect
+import hashlib
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from modelstage.manifest import Manifest
+from modelstage.model.headers import Tensor
+from modelstage.model.listing import StoredObject
+from modelstage.staged import ShardRead, StagedModel
+from modelstage.system.sizes import KIB, MIB
+
+FORMAT = 1
+SUFFIX = ".piece"
+# Changing one of these makes another format.
+LARGEST_PIECE = 16 * MIB
+_SMALL_TENSOR = 512 * KIB
+_LARGEST_GROUP = 4 * MIB
+
+
+class Piece(NamedTuple):
+    """Some small tensors, one larger tensor, or a part of a large one."""
+
+    stored: StoredObject
+    offset: int
+    size: int
+    name: str
+    """Of its file: the object's identity, the offset and the size."""
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.size
+
+    @property
+    def identity(self) -> str:
+        return self.name.partition("-")[0]
+
+
+def identity_of(*parts: object) -> str:
+    return hashlib.sha256("\0".join(map(str, parts)).encode(errors="surrogateescape")).hexdigest()[:32]
+
+
+def shard_entries(manifest: Manifest) -> list[str]:
+    """Each shard's identity, found without parsing a header."""
+    return [_identity(manifest, shard.stored) for shard in manifest.shards.values()]
+
+
+def cut(staged: StagedModel, path: str) -> list[Piece]:
+    """All of a shard behind its header, in order."""
+    manifest, read = staged.manifest, staged.reads([path])[0]
+    stored, identity = read.shard.stored, _identity(manifest, read.shard.stored)
+    ranges = _ranges(read, manifest.files[path].size)
+    return [Piece(stored, at, size, f"{identity}-{at}-{size}{SUFFIX}") for at, size in ranges]
+
+
+def pieces_with(pieces: list[Piece], tensors: Iterable[Tensor]) -> list[Piece]:
+    """Those of one shard that hold any of these bytes."""
+    starts, numbers = [piece.offset for piece in pieces], set[int]()
+    for tensor in tensors:
+        if tensor.size:
+            first = bisect.bisect_right(starts, tensor.offset) - 1
+            numbers.update(range(first, bisect.bisect_left(starts, tensor.offset + tensor.size, first)))
+    return [pieces[number] for number in sorted(numbers)]
+
+
+def size_in(name: str) -> int | None:
+    """None if that is not a piece's name. Those that 0.1.0 wrote have only an identity and an offset."""
+    *before, size = name.removesuffix(SUFFIX).split("-")
+    return int(size) if name.endswith(SUFFIX) and len(before) == 2 and size.isdecimal() else None
+
+
+def _identity(manifest: Manifest, stored: StoredObject) -> str:
+    store = manifest.connection and (manifest.connection.endpoint or manifest.connection.region)
+    return identity_of(store, manifest.bucket, stored.key, stored.size, stored.etag)
+
+
+def _ranges(read: ShardRead, header_size: int) -> Iterator[tuple[int, int]]:
+    group_at = group = 0
+    for offset, size in _tensors_and_gaps(read, header_size):
+        small = size < _SMALL_TENSOR
+        if group and (not small or group + size > _LARGEST_GROUP):
+            yield group_at, group
+            group = 0
+        if small:
+            group_at, group = group_at if group else offset, group + size
+        else:
+            end = offset + size
+            yield from ((at, min(LARGEST_PIECE, end - at)) for at in range(offset, end, LARGEST_PIECE))
+    if group:
+        yield group_at, group
+
+
+def _tensors_and_gaps(read: ShardRead, header_size: int) -> Iterator[tuple[int, int]]:
+    """A gap holds tensors that the index takes from elsewhere. A signature's check still needs them."""
+    at = header_size
+    for tensor in read.tensors:
+        if tensor.offset > at:
+            yield at, tensor.offset - at
+        if tensor.size:
+            yield tensor.offset, tensor.size
+        at = max(at, tensor.offset + tensor.size)
+    if at < read.shard.size:
+        yield at, read.shard.size - at

@@ -1,0 +1,157 @@
+"""Fills the node cache with one shard, and holds what is then there to the model's evidence."""
+
+import asyncio
+import collections
+import contextlib
+import errno
+import itertools
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from modelstage.integrity.checks import Check
+from modelstage.integrity.evidence import Evidence
+from modelstage.integrity.tally import FileTally
+from modelstage.model.listing import StoredObject
+from modelstage.pieces.cache import NodeCache
+from modelstage.pieces.folder import Claim, State, Writer
+from modelstage.pieces.layout import Piece
+from modelstage.status.logs import log
+from modelstage.stores.interface import Store
+from modelstage.stores.retry import note_retry
+from modelstage.system.sizes import MIB
+from modelstage.system.tasks import cancel
+
+# A request costs as much processor time as some megabytes do, so neighbouring pieces share one.
+_REQUEST_BYTES = 64 * MIB
+_REQUEST_PIECES = 24  # Each is an open file.
+_REQUESTS = 8  # S3 gives a connection about 90 MB/s, and a core takes about ten times that.
+_KEEP_SECONDS = 0.25
+_ATTEMPTS = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardFill:
+    """It is small enough to send to another process."""
+
+    path: str
+    stored: StoredObject
+    header: bytes
+    pieces: list[Piece]
+    """All of them, or the first that there is room for."""
+    checks: list[Check]
+    evidence: Evidence
+    """Only to word a mismatch."""
+    asks_store: bool
+    """Whether the store's checksum is wanted, for lack of other checks."""
+
+
+async def fill_shard(store: Store, cache: NodeCache, shard: ShardFill) -> str | None:
+    """Returns what has verified all of it. Room must be reserved. Raises OSError if a write fails."""
+    checks = shard.checks
+    if shard.asks_store and (crc := (await store.checksum(shard.stored)).crc):
+        checks = [crc]
+    end = shard.pieces[-1].end if shard.pieces else len(shard.header)
+    checks = [check for check in checks if check.end <= end]
+    failures: list[Check] = []
+    while failed := await _fill_once(store, cache, shard, checks):
+        if failed.part_size and not await store.has_equal_parts(shard.stored, failed.part_size):
+            log.warning("checksum_unusable", key=shard.stored.key, why="its parts are not of one size")
+            return None
+        for piece in shard.pieces:
+            if piece.end > failed.start:  # Only the first failure is known, and more may follow it.
+                cache.discard(piece)
+        key = shard.stored.key
+        error = shard.evidence.mismatch(store.describe(key), failed, uri=store.uri(key), path=shard.path)
+        if failed in failures or len(failures) + 1 == _ATTEMPTS:
+            raise error
+        failures.append(failed)
+        note_retry(error, store.progress)
+    return (shard.evidence.method or checks[0].algorithm) if checks and end == shard.stored.size else None
+
+
+async def _fill_once(store: Store, cache: NodeCache, shard: ShardFill, checks: list[Check]) -> Check | None:
+    """Pieces are read back in order, a few requests behind the front, while they are still in memory."""
+    tally = FileTally(checks)
+    tally.update(shard.header)
+    started = ((run, asyncio.create_task(_fetch(store, cache, run))) for run in _runs(shard.pieces))
+    under_way = collections.deque(itertools.islice(started, _REQUESTS))
+    try:
+        while under_way:
+            run, task = under_way[0]
+            written = await task
+            under_way.popleft()
+            under_way.extend(itertools.islice(started, 1))
+            for piece in run:
+                if checks or piece not in written:
+                    tally.update(await _read(store, cache, piece))
+    finally:
+        await asyncio.gather(*(cancel(task) for _, task in under_way))
+    return tally.failed()
+
+
+def _runs(pieces: list[Piece]) -> Iterator[list[Piece]]:
+    run: list[Piece] = []
+    for piece in pieces:
+        if run and (piece.end - run[0].offset > _REQUEST_BYTES or len(run) == _REQUEST_PIECES):
+            yield run
+            run = []
+        run.append(piece)
+    if run:
+        yield run
+
+
+async def _read(store: Store, cache: NodeCache, piece: Piece) -> bytes:
+    """Wait for another writer, and take over from one that has died or has left damage."""
+    for attempt in itertools.count():
+        while cache.look(piece) is State.CLAIMED:
+            await asyncio.sleep(0.02)
+        try:
+            return cache.read(piece)
+        except OSError:
+            if attempt == _ATTEMPTS:
+                raise
+        await _fetch(store, cache, [piece])
+    raise AssertionError
+
+
+async def _fetch(store: Store, cache: NodeCache, run: list[Piece]) -> set[Piece]:
+    """Those that nobody has written or claimed. Returns them."""
+    left, written = iter(run), set[Piece]()
+    while len(written) < len(run):
+        with contextlib.ExitStack() as cleanup:
+            claims: list[Claim] = []
+            for piece in left:
+                if cache.look(piece) is State.MISSING and (claim := cache.claim(piece)):
+                    claims.append(cleanup.enter_context(contextlib.closing(claim)))
+                elif claims:
+                    break
+            if not claims:
+                break
+            if cache.is_in_memory and not cache.keeps_up():
+                raise OSError(errno.ENOSPC, "it is in memory, and this container has no more")
+            await _copy(store, collections.deque(claims))
+            written.update(claim.piece for claim in claims)
+    return written
+
+
+async def _copy(store: Store, claims: collections.deque[Claim]) -> None:
+    """One request for these neighbours."""
+    first, kept_at = claims[0].piece, time.monotonic()
+    at = first.offset
+
+    def write(chunk: bytes) -> None:
+        nonlocal at, kept_at
+        data = memoryview(chunk)
+        while data:
+            size = min(len(data), claims[0].piece.end - at)
+            claims[0].write(data[:size])
+            at, data = at + size, data[size:]
+            if at == claims[0].piece.end:
+                claims.popleft().seal(Writer.PREFETCHER)
+        if time.monotonic() - kept_at > _KEEP_SECONDS:
+            kept_at = time.monotonic()
+            for claim in claims:
+                claim.keep()
+
+    await store.copy(first.stored, write, at, claims[-1].piece.end)

@@ -1,0 +1,54 @@
+"""Pieces as head start leaves them, and how much of a volume they take."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from modelstage import StagedModel
+from modelstage.pieces.folder import Writer
+from modelstage.pieces.layout import cut
+from modelstage.pieces.window import Window
+
+
+def fill_window(
+    folder: Path,
+    staged: StagedModel,
+    files: Mapping[str, bytes],
+    keep: Callable[[int], bool] = lambda number: True,
+) -> Path:
+    window = Window.at(folder, 0)
+    for path in staged.main_shards:
+        for number, piece in enumerate(cut(staged, path)):
+            if keep(number) and (claim := window.claim(piece)):
+                claim.write(files[path][piece.offset : piece.end])
+                claim.seal(Writer.PREFETCHER)
+    return folder
+
+
+def bytes_in(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                total += os.lstat(os.path.join(parent, name)).st_blocks * 512
+    return total
+
+
+@contextlib.contextmanager
+def sampling(measure: Callable[[], int], seconds: float = 0.005) -> Iterator[list[int]]:
+    """What `measure` gives, again and again, until the block ends."""
+    samples, ended = [0], threading.Event()
+
+    def work() -> None:
+        while not ended.wait(seconds):
+            samples.append(measure())
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    try:
+        yield samples
+    finally:
+        ended.set()
+        thread.join()

@@ -1,0 +1,134 @@
+"""What the node cache keeps, and what it gives up, under its limit."""
+
+import random
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+
+from modelstage import stage
+from modelstage.pieces.layout import shard_entries
+from modelstage.system.sizes import MIB
+from testbed.checkpoints import checkpoint
+from testbed.pieces import bytes_in
+from testbed.relay import Relay
+from tests.fetcher.caching import cached_share, copy_files, fill_cache, opened, shards_of
+from tests.fetcher.outcomes import logged
+
+MODEL = checkpoint(shards=2, tensors_per_shard=2, tensor_bytes=MIB)
+ROOM = 4 * MIB + MIB // 4
+"""For one of them."""
+
+
+@pytest.fixture
+def root(tmp_path):
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def models(bucket, tmp_path, setenv):
+    setenv(bucket.store.env)
+    return lambda count: [stage(bucket.upload(MODEL, f"m{n}"), tmp_path / f"m{n}") for n in range(count)]
+
+
+def shares(root, models):
+    return [cached_share(root, model, MODEL) for model in models]
+
+
+def test_the_least_recently_used_model_goes(root, models):
+    a, b, c, d = every = models(4)
+    for model in (a, b, c, a, d):
+        fill_cache(root, model, 3 * ROOM)
+    assert shares(root, every) == [1, 0, 1, 1]
+    fill_cache(root, b, 3 * ROOM)
+    assert shares(root, every) == [1, 1, 0, 1]
+
+
+def test_what_a_load_holds_stays_although_it_is_the_oldest(root, models):
+    a, b, c = every = models(3)
+    with opened(root, 2 * ROOM) as load:
+        load.admit(shards_of(fill_cache(root, a, 2 * ROOM)))
+        fill_cache(root, b, 2 * ROOM)
+        fill_cache(root, c, 2 * ROOM)
+        assert shares(root, every) == [1, 0, 1]
+        fill_cache(root, b, ROOM // 2)
+        assert shares(root, every) == [1, 0, 0]
+
+
+def test_a_load_that_arrives_during_an_eviction_waits_for_its_end(root, models):
+    (model,) = models(1)
+    entry, found = shard_entries(fill_cache(root, model).manifest)[0], []
+    with opened(root) as evicting, opened(root) as load:
+        assert evicting._locks.seize(entry)
+        thread = threading.Thread(target=lambda: (load.hold([entry]), found.append(load.names_in([entry]))))
+        thread.start()
+        thread.join(0.2)
+        shutil.rmtree(evicting.path / entry)
+        evicting.close()
+        thread.join()
+    assert found == [set()]
+
+
+def test_room_that_is_reserved_is_not_given_twice_until_its_writer_is_gone(root, models):
+    a, b = models(2)
+    with opened(root, 6 * MIB) as writer:
+        writer.admit(shards_of(a))
+        assert shares(root, [fill_cache(root, b, 6 * MIB)]) == [1 / 4]
+    assert shares(root, [fill_cache(root, b, 6 * MIB)]) == [1]
+
+
+@pytest.mark.parametrize("size", [MIB + 40_000, 3 * MIB + 40_000])
+def test_a_model_larger_than_the_cache_keeps_the_same_part_across_starts(size, root, models, capsys):
+    (model,) = models(1)
+    kept = []
+    for _ in range(3):
+        stage(model.manifest.source, model.path, node_cache=root, node_cache_size=size)
+        kept += shares(root, [model])
+        fill_cache(root, model, size)
+    assert kept == [0, size // MIB / 4, size // MIB / 4]
+    assert bytes_in(root) <= size
+    assert logged(capsys, "node_cache_too_small")
+
+
+def test_small_files_count_towards_the_limit_and_are_evicted(root, bucket, tmp_path, setenv):
+    setenv(bucket.store.env)
+    files = checkpoint() | {"vocab.txt": b"word\n" * (MIB // 5)}
+    for name in "abac":
+        stage(bucket.upload(files, name), tmp_path / name, node_cache=root, node_cache_size=3 * MIB)
+    manifests = b"".join(map(Path.read_bytes, copy_files(root, "manifest")))
+    assert [f'{bucket.uri(name)}"'.encode() in manifests for name in "abc"] == [True, False, True]
+    stage(bucket.uri("b"), tmp_path / "b", node_cache=root, node_cache_size=MIB)
+    assert len(copy_files(root, "manifest")) == 2  # They were not given up for what cannot fit.
+
+
+def test_loads_at_once_never_pass_the_limit_or_lose_a_piece(root, models):
+    every, size, faults = models(5), 2 * ROOM + MIB, []
+
+    def work(seed):
+        rng = random.Random(seed)
+        for model in rng.choices(every, k=8):
+            with opened(root, size) as load:
+                load.admit(shards_of(model))
+                had = [piece for each in shards_of(model) for piece in each if load.has(piece)]
+                fill_cache(root, model, size)
+                with load._locks.alone():
+                    faults.extend([bytes_in(root)] * (bytes_in(root) > size))
+                faults.extend(piece for piece in had if not load.is_sound(piece))
+        faults.append(None)
+
+    threads = [threading.Thread(target=work, args=(seed,)) for seed in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert faults == [None] * 3
+    assert 0 < sum(shares(root, every)) < 3
+
+
+def test_the_same_key_and_etag_in_two_stores_are_two_objects(root, models, bucket, tmp_path):
+    (ours,) = models(1)
+    with Relay(bucket.store) as other:
+        theirs = stage(ours.manifest.source, tmp_path / "theirs", endpoint_url=other.endpoint)
+    assert theirs.manifest.shards == ours.manifest.shards
+    assert shares(root, [fill_cache(root, ours), theirs]) == [1, 0]

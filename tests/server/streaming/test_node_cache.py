@@ -1,0 +1,215 @@
+"""Streams fill the node cache and read it. It may cost time, but never the load or a right weight."""
+
+import dataclasses
+import os
+import subprocess
+import tempfile
+import zlib
+from pathlib import Path
+
+import pytest
+
+from modelstage import ModelstageError, stage
+from modelstage.pieces.cache import NodeCache
+from modelstage.pieces.folder import Writer
+from modelstage.pieces.layout import cut
+from modelstage.system.sizes import MIB
+from modelstage_vllm import stream_weights
+from testbed import faults
+from testbed.checkpoints import checkpoint
+from testbed.evidence import digest, flipped, sealed
+from testbed.link import Link
+from testbed.pieces import bytes_in
+from testbed.process import MODELSTAGE, Process, free_port, wait_until
+from testbed.ranks import crcs_of, start_rank, start_ranks
+from tests.fetcher.confinement import needs_root
+from tests.server.streaming.conftest import ROOM
+
+
+def streamed(node, **options):
+    tensors = stream_weights(
+        node.staged.path, **{"node_cache": node.cache, "state_dir": node.memory} | options
+    )
+    return {name: zlib.crc32(tensor.numpy().tobytes()) for name, tensor in tensors}
+
+
+def read_by(node, **options):
+    """How much of the checkpoint a right load takes from the store."""
+    node.relay.requests.clear()
+    assert streamed(node, **options) == node.crcs
+    return node.checkpoints_read
+
+
+def pieces_in(folder):
+    return sorted(path for path in folder.rglob("*.piece") if path.stat().st_size > MIB)
+
+
+@pytest.fixture
+def filled(node):
+    assert 1 <= read_by(node) < 1.01
+    return node
+
+
+def test_one_copy_serves_a_restart_with_any_number_of_ranks(filled):
+    assert read_by(filled) < 0.001
+    assert (filled.bytes_from("cache"), filled.bytes_from("store")) == (filled.size, 0)
+    filled.load(filled.jobs(3, node_cache=filled.cache))
+    assert filled.checkpoints_read < 0.001
+    assert filled.bytes_from("cache") == 3 * filled.size
+
+
+@needs_root
+def test_four_loads_of_different_users_fetch_each_piece_once(node):
+    node.relay.link = Link(100e6)
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o777)
+        staged = stage(node.staged.manifest.source, Path(folder, "model"))
+        job = dataclasses.replace(
+            node.job(), model=staged.path, options={"node_cache": Path(folder), "timeout": 10}
+        )
+        node.load([dataclasses.replace(job, uid=1000 + number) for number in range(4)])
+        assert len({path.stat().st_uid for path in pieces_in(Path(folder))}) > 1
+    assert node.checkpoints_read < 1.05
+
+
+def test_a_model_that_is_larger_than_the_cache_gains_from_the_part_that_fits(node):
+    assert 1 <= read_by(node, node_cache_size=node.size // 2) < 1.01
+    for _ in range(2):
+        assert 0.5 <= read_by(node, node_cache_size=node.size // 2) < 0.55
+        assert bytes_in(node.cache) <= node.size // 2
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: flipped(data, 1000),
+        lambda data: data[:-100],
+        lambda data: bytes(len(data)),
+        lambda _: b"",
+    ],
+    ids=["flipped", "short", "zeros", "empty"],
+)
+def test_a_damaged_piece_is_fetched_again_and_mended(damage, filled):
+    victim = pieces_in(filled.cache)[5]
+    victim.write_bytes(damage(victim.read_bytes()))
+    assert 0.005 < read_by(filled) < 0.05
+    assert read_by(filled) < 0.001
+
+
+def test_a_piece_under_another_s_name_is_not_believed(filled):
+    first, second, *_ = (path for path in pieces_in(filled.cache) if path.stat().st_size > 2 * MIB)
+    second.write_bytes(first.read_bytes())
+    assert 0.005 < read_by(filled) < 0.05
+
+
+@pytest.mark.parametrize("demanded", [False, True])
+def test_a_forged_piece_fails_the_digest_list_and_leaves_the_cache(demanded, node_with, wide_files):
+    node = node_with(sealed(wide_files))
+    options = {"expect_digest": digest(wide_files)} if demanded else {}
+    read_by(node, **options)
+    cache, piece = NodeCache(node.cache, None, 0), cut(node.staged, node.staged.main_shards[1])[0]
+    cache.discard(piece)
+    claim = cache.claim(piece)
+    claim.write(bytes(piece.size))
+    claim.seal(Writer.PREFETCHER)
+    cache.close()
+    assert read_by(node, **options) > 0
+    assert node.status.retries == {"content_mismatch": 1}
+    read_by(node, **options)
+    assert not node.status.retries
+
+
+@needs_root
+@pytest.mark.parametrize("change", ["ro", "size=60m"], ids=["read-only", "full"])
+def test_a_volume_that_cannot_be_written_costs_only_time(change, node):
+    node.cache.mkdir()
+    node.relay.link = Link(100e6)
+    subprocess.run(["mount", "-t", "tmpfs", "none", node.cache], check=True)
+    try:
+        if change == "ro":
+            read_by(node, node_cache_size=node.size // 2)
+            subprocess.run(["mount", "-o", "remount,ro", node.cache], check=True)
+        else:  # Once room is reserved, as when another program fills the disk.
+            shrink = faults.first(lambda: subprocess.run(["mount", "-o", f"remount,{change}", node.cache]))
+            node.relay.inject(shrink, when=faults.from_streamer)
+        node.relay.requests.clear()
+        results = node.load(node.jobs(2, node_cache=node.cache))
+    finally:
+        subprocess.run(["umount", "--lazy", node.cache], check=True)
+    assert any(result.named("node_cache_unwritable") for result in results)
+    assert node.checkpoints_read < (0.6 if change == "ro" else 1.5)
+
+
+def test_eviction_leaves_a_running_load_alone(filled, bucket, tmp_path):
+    other = checkpoint(shards=2, tensors_per_shard=4, tensor_bytes=MIB)
+    staged = stage(bucket.upload(other, "other"), tmp_path / "other")
+    options = {"node_cache": filled.cache, "node_cache_size": filled.size}
+    tensors = stream_weights(filled.staged.path, **options)
+    found = dict([next(tensors)])
+    with start_rank(dataclasses.replace(filled.job(), model=staged.path, options=options)) as rank:
+        assert rank.wait()["crcs"] == crcs_of(other)
+    filled.relay.requests.clear()
+    found |= dict(tensors)
+    assert {name: zlib.crc32(tensor.numpy().tobytes()) for name, tensor in found.items()} == filled.crcs
+    assert filled.checkpoints_read < 0.001
+
+
+def test_nothing_of_a_replaced_shard_is_kept_under_the_old_version(node, bucket):
+    path = node.staged.main_shards[-1]
+    other = node.files[path][: 10 * MIB] + bytes(len(node.files[path]) - 10 * MIB)
+    replace = faults.first(lambda: bucket.put(f"model/{path}", other))
+    node.relay.inject(replace, when=faults.from_streamer)
+    with pytest.raises(ModelstageError, match=r"^source_changed"):
+        streamed(node)
+    node.relay.heal()
+    bucket.put(f"model/{path}", node.files[path])
+    assert read_by(node) > 0.2
+
+
+def test_ranks_load_from_a_complete_cache_while_the_store_is_down(filled):
+    filled.relay.down()
+    results = filled.load(filled.jobs(2, node_cache=filled.cache))
+    assert all(result.named("store_outage") for result in results)
+    assert filled.status.outage
+
+
+def test_a_piece_that_is_damaged_in_an_outage_waits_for_the_store(filled):
+    victim = pieces_in(filled.cache)[5]
+    victim.write_bytes(flipped(victim.read_bytes(), 1000))
+    filled.relay.down()
+    with start_ranks(filled.jobs(1, node_cache=filled.cache)) as (rank,):
+        wait_until(lambda: rank.result().named("piece_unusable"))
+        filled.relay.up()
+        assert rank.wait()["crcs"] == filled.crcs
+
+
+def test_an_incomplete_cache_does_not_hide_an_outage(filled):
+    pieces_in(filled.cache)[5].unlink()
+    filled.relay.down()
+    with pytest.raises(ModelstageError, match=r"^store_unreachable"):
+        streamed(filled, timeout=1)
+
+
+def test_refused_credentials_are_no_outage(filled):
+    filled.relay.inject(faults.error(403, "AccessDenied"))
+    with pytest.raises(ModelstageError, match=r"^access_denied"):
+        streamed(filled, timeout=2)
+
+
+@pytest.mark.parametrize("cause", ["slow disk", "skipped tensors"])
+def test_what_a_load_left_out_is_fetched_after_it(cause, node, monkeypatch):
+    monkeypatch.setattr("modelstage.pieces.cache.writes_are_piling_up", lambda: cause == "slow disk")
+    flags = ["--sidecar", "--listen", f"127.0.0.1:{free_port()}", "--head-start", 0]
+    flags += ["--state-dir", node.memory, "--node-cache", node.cache]
+    command = [MODELSTAGE, "fetch", node.staged.manifest.source, node.staged.path, *flags]
+    with Process(command, env=node.relay.env | ROOM) as sidecar:
+        wait_until(lambda: len(list(node.cache.rglob(".reserved"))) >= 4, process=sidecar)
+        if cause == "slow disk":
+            assert streamed(node) == node.crcs
+        else:
+            job = dataclasses.replace(node.job(node_cache=node.cache), only=sorted(node.crcs)[:-12])
+            with start_rank(job) as rank:
+                rank.wait()
+        sidecar.wait_for_event("node_cache_top_up")
+        wait_until(lambda: bytes_in(node.cache) > node.size, process=sidecar)
+    assert read_by(node) < 0.03
