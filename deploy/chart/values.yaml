@@ -67,7 +67,8 @@ server:
   gpuResource: nvidia.com/gpu
   # Flags of vLLM or of `modelstage serve`. With several GPUs, say how to use them: --tensor-parallel-size=N.
   extraArgs: []
-  # The GPUs are added to the limits. A memory limit also bounds the stream's buffers.
+  # The GPUs are added to the limits. A memory limit also bounds the stream's buffers. With several ranks,
+  # leave room in it for headStart.size.
   resources:
     requests:
       cpu: "2"
@@ -80,8 +81,37 @@ server:
     key: api-key
 
 headStart:
-  # Memory for weights that are fetched while vLLM boots, in Mi or Gi. 0 turns it off.
+  # Memory for weights that are fetched while vLLM boots, in Mi or Gi. The pod's ranks then share one read
+  # through it. With 0 there is no head start, and they share through /dev/shm.
   size: 4Gi
+
+# Keeps weights on the node, for restarts and for other pods. Name a claim or a hostPath to turn it on.
+# Whoever can read the volume can read the models. See docs/kubernetes.md.
+nodeCache:
+  # A claim on a local volume. Most need podSecurityContext.fsGroup to be writable.
+  existingClaim: ""
+  # A folder on each node. Pod Security `baseline` and `restricted` forbid this.
+  hostPath: ""
+  # The kubelet makes a missing folder for root alone, so an init container that runs as root opens it to the
+  # pod's group. With false there is no such container, and the pod waits until the folder exists.
+  createHostPath: true
+  # For example 500Gi. Empty leaves a fifth of the volume free.
+  size: ""
+  # A DaemonSet that fills the cache with model.uri before a server needs it.
+  prefetch:
+    enabled: false
+    # URIs of more models in the same store. They get the demands under `model`, but not its revision or digest.
+    extraModels: []
+    # If both are empty, it takes the servers' nodeSelector and node affinity.
+    nodeSelector: {}
+    affinity: {}
+    # If empty, the servers'.
+    tolerations: []
+    priorityClassName: ""
+    # Unless you name memory here, the request and the limit are 512Mi. A cache in memory needs its size on top.
+    resources:
+      requests:
+        cpu: 250m
 
 warmCache:
   # Where replicas share vLLM's compile caches: s3://bucket/prefix, or a path from extraVolumeMounts.
@@ -123,7 +153,7 @@ monitoring:
 
 replicas: 1
 # Pods for each replica. More than 1 needs LeaderWorkerSet 0.9 or newer (for older ones, see docs/multi-node.md),
-# and makes each pod a pipeline stage whose server.gpus are tensor parallel. Head start is then off.
+# and makes each pod a pipeline stage whose server.gpus are tensor parallel.
 nodes: 1
 # A Deployment's strategy: the default rolling update needs a spare GPU; without one, use {type: Recreate}.
 # With several nodes, the LeaderWorkerSet's rolloutStrategy.
@@ -140,7 +170,7 @@ securityContext:
   capabilities:
     drop: [ALL]
 
-# For both containers.
+# For both containers, and for prefetch.
 extraEnv: []
 extraVolumes: []
 extraVolumeMounts: []

@@ -65,6 +65,24 @@ tests:
               description: kubectl describe pod shows the message, and docs/troubleshooting.md the fix.
       - {alertname: ModelstageLoadFailed, eval_time: 6m, exp_alerts: []}
 
+  - name: a start in an outage is told once for both ports, and for an hour
+    interval: 1m
+    input_series:
+      - {series: 'modelstage_started_in_outage{namespace="ml", pod="llm-a-cached", endpoint="status"}', values: 0x4 1x120}
+      - {series: 'modelstage_started_in_outage{namespace="ml", pod="llm-a-cached", endpoint="http"}', values: _x7 1x117}
+      - {series: 'modelstage_started_in_outage{namespace="ml", pod="llm-a-usual", endpoint="status"}', values: 0x125}
+    alert_rule_test:
+      - {alertname: ModelstageStartedInOutage, eval_time: 3m, exp_alerts: []}
+      - alertname: ModelstageStartedInOutage
+        eval_time: 6m
+        exp_alerts: &outage
+          - exp_labels: {namespace: ml, pod: llm-a-cached, severity: warning}
+            exp_annotations:
+              summary: ml/llm-a-cached started from the node cache, because the store was unreachable.
+              description: The store_outage event in its log has the cause. A node without the model cannot start it.
+      - {alertname: ModelstageStartedInOutage, eval_time: 60m, exp_alerts: *outage}
+      - {alertname: ModelstageStartedInOutage, eval_time: 70m, exp_alerts: []}
+
   - name: a fetcher that keeps exiting is seen without any series of its own
     interval: 10s
     input_series:
@@ -91,6 +109,9 @@ tests:
       - {series: 'kube_pod_container_status_ready{namespace="ml", pod="llm-a-bad", container="server"}', values: 0x60}
       - {series: 'kube_pod_container_status_restarts_total{namespace="ml", pod="llm-a-once", container="server"}', values: 4 5x59}
       - {series: 'kube_pod_container_status_ready{namespace="ml", pod="llm-a-once", container="server"}', values: 1 0x59}
+      # It serves nobody.
+      - {series: 'kube_pod_container_status_restarts_total{namespace="ml", pod="llm-prefetch-a", container="prefetch"}', values: 0 1x5 2x53}
+      - {series: 'kube_pod_container_status_ready{namespace="ml", pod="llm-prefetch-a", container="prefetch"}', values: 0x60}
     alert_rule_test:
       - {alertname: ModelstageServerFailing, eval_time: 2m, exp_alerts: []}
       - alertname: ModelstageServerFailing

@@ -4,19 +4,16 @@ import contextlib
 import importlib.metadata
 import re
 import secrets
-import signal
 from pathlib import Path
 
 import pytest
-from botocore.exceptions import BotoCoreError, ClientError
 
 from testbed.models import smollm2
-from testbed.process import Process, free_port, modelstage, wait_until
+from testbed.process import modelstage, wait_until
 from testbed.signatures import key_pair
-from testbed.stores import Credentials, Store, program
-from testbed.tls import Authority
 from tests.cluster.kube import Namespace, run
 from tests.cluster.settings import MODEL, Images, Published, setting
+from tests.cluster.store import connect, minio_for_pods
 
 CRDS = [
     "leaderworkerset.x-k8s.io_leaderworkersets",
@@ -56,24 +53,8 @@ def _crds():
 
 @pytest.fixture(scope="session")
 def cluster_store(tmp_path_factory):
-    host, port, home = setting("CLUSTER_STORE_HOST"), free_port(), tmp_path_factory.mktemp("minio")
-    tls = Authority(home).issue([host])
-    # Others may be able to reach this address.
-    root = Credentials("cluster-tests", secrets.token_hex(16))
-    store = Store("minio", f"https://{host}:{port}", ca_bundle=tls.bundle, credentials=root)
-    env = {"MINIO_ROOT_USER": root.access_key, "MINIO_ROOT_PASSWORD": root.secret_key, "HOME": str(home)}
-    env |= {"MINIO_BROWSER": "off", "MINIO_CALLHOME_ENABLE": "off", "MINIO_UPDATE": "off"}
-    command = [program("minio"), "server", "--address", f"{host}:{port}", "--certs-dir", tls.cert.parent]
-
-    def writable():
-        with contextlib.suppress(BotoCoreError, ClientError):
-            store.bucket().put("probe", b"probe")
-            return True
-
-    with Process([*command, home / "data"], env=env) as server:
-        wait_until(writable, 90, process=server, what="MinIO to start")
+    with minio_for_pods(tmp_path_factory.mktemp("minio")) as store:
         yield store
-        server.stop(signal.SIGKILL)
 
 
 @pytest.fixture(scope="session")
@@ -96,16 +77,13 @@ def model_uri(published):
 @pytest.fixture(scope="session")
 def new_namespace(_crds, cluster_store):
     @contextlib.contextmanager
-    def new_namespace():
+    def new_namespace(level="restricted"):
         namespace = Namespace(f"modelstage-test-{secrets.token_hex(3)}")
-        labels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
+        labels = {f"pod-security.kubernetes.io/{mode}": level for mode in ("enforce", "warn")}
         metadata = {"name": namespace.name, "labels": labels}
         namespace.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
         try:
-            namespace.secret(
-                "s3-credentials", cluster_store.credentials.env | {"AWS_ENDPOINT_URL": cluster_store.endpoint}
-            )
-            namespace.config_map("store-ca", {"ca.crt": cluster_store.ca_bundle.read_text()})
+            connect(namespace, cluster_store)
             wait_until(lambda: namespace.kubectl("get", "serviceaccount/default", "--ignore-not-found"), 30)
             yield namespace
         finally:

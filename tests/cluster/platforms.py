@@ -4,7 +4,7 @@ Neither KServe's controller nor the production-stack chart is installed, so this
 the fields that the examples use. It shows that the containers work as those platforms would start them.
 """
 
-from tests.cluster.kube import Manifest, example
+from tests.cluster.kube import Manifest, example, merged, only
 
 MODEL_MOUNT = {"name": "kserve-provision-location", "mountPath": "/mnt/models"}
 
@@ -72,3 +72,21 @@ def production_stack_pod() -> Manifest:
     }
     volumes = [{"name": "shm", "emptyDir": {"medium": "Memory"}}, *model["extraVolumes"]]
     return pod({"initContainers": [fetcher], "containers": [server], "volumes": volumes})
+
+
+def as_pod(manifests: list[Manifest], index: int, leader_address: str) -> Manifest:
+    """What LeaderWorkerSet's controller makes of the leader's or a worker's template."""
+    group = only("LeaderWorkerSet", manifests)
+    templates = group["spec"]["leaderWorkerTemplate"]
+    pod = merged(
+        templates["workerTemplate" if index else "leaderTemplate"], {"apiVersion": "v1", "kind": "Pod"}
+    )
+    pod["metadata"]["name"] = f"{group['metadata']['name']}-0" + (f"-{index}" if index else "")
+    added = {
+        "LWS_LEADER_ADDRESS": leader_address,
+        "LWS_GROUP_SIZE": templates["size"],
+        "LWS_WORKER_INDEX": index,
+    }
+    for container in pod["spec"]["initContainers"] + pod["spec"]["containers"]:
+        container["env"] = [{"name": k, "value": str(v)} for k, v in added.items()] + container.get("env", [])
+    return pod

@@ -1,6 +1,8 @@
 """A running pod, seen as its operator and its clients see it."""
 
 import json
+import re
+import urllib.error
 import urllib.request
 from dataclasses import dataclass
 from typing import Any
@@ -33,8 +35,8 @@ class Pod:
         return cls(namespace, pod["metadata"]["name"])
 
     @classmethod
-    def of_release(cls, namespace: Namespace, release: str) -> "Pod":
-        return cls.labelled(namespace, f"app.kubernetes.io/instance={release}")
+    def of_release(cls, namespace: Namespace, release: str, name: str = "modelstage") -> "Pod":
+        return cls.labelled(namespace, f"app.kubernetes.io/instance={release},app.kubernetes.io/name={name}")
 
     def read(self) -> Manifest:
         return self.namespace.get("pod", self.name)
@@ -96,16 +98,26 @@ class Pod:
         if token:
             headers["Authorization"] = f"Bearer {token}"
         data = None if body is None else json.dumps(body).encode()
-        with (
-            tunnel("--namespace", self.namespace.name, "port-forward", self.name, f":{port}") as url,
-            urllib.request.urlopen(
-                urllib.request.Request(url + path, data, headers), timeout=120
-            ) as response,
-        ):
-            return response.read().decode()
+        with tunnel("--namespace", self.namespace.name, "port-forward", self.name, f":{port}") as url:
+            request = urllib.request.Request(url + path, data, headers)
+            try:
+                with urllib.request.urlopen(request, timeout=120) as response:
+                    return response.read().decode()
+            except urllib.error.HTTPError as error:
+                error.add_note(self.report())
+                raise
 
     def status(self) -> Manifest:
         return json.loads(self.request(9400, "/status"))
+
+    def total(self, series: str) -> float:
+        """The sum of the samples on port 9400 whose name and labels begin with this pattern."""
+        values = re.findall(rf"^{series}.* (\S+)$", self.request(9400, "/metrics"), re.MULTILINE)
+        assert values, f"There is no {series}"
+        return sum(map(float, values))
+
+    def bytes_from(self, origin: str) -> float:
+        return self.total(f'modelstage_load_origin_bytes_total{{.*origin="{origin}"')
 
     def capital_of_france(self, model: str, port: int = 8000, token: str | None = None) -> str:
         question = {"role": "user", "content": "What is the capital of France?"}

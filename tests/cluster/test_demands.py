@@ -5,15 +5,16 @@ import re
 import pytest
 
 from modelstage import StagedModel
-from modelstage.cli import commands
-from modelstage.options import OPTION_NAMES, Options
+from modelstage.options import Options
 from modelstage.proof import prove
 from modelstage.staging.request import demands_of
 from testbed.checkpoints import checkpoint, write_files
 from testbed.evidence import sealed
 from testbed.process import modelstage
 from testbed.signatures import key_pair
+from tests.cluster.containers import options_of
 from tests.cluster.kube import CommandError, merged, only, render
+from tests.cluster.platforms import as_pod
 
 pytestmark = pytest.mark.cluster
 
@@ -30,20 +31,11 @@ def pods(model, **changes):
     manifests = render(merged({"model": {"uri": "s3://models/llm"} | model}, changes))
     if "nodes" not in changes:
         return [only("Deployment", manifests)["spec"]["template"]]
-    group = only("LeaderWorkerSet", manifests)["spec"]["leaderWorkerTemplate"]
-    return [group["leaderTemplate"], group["workerTemplate"]]
+    return [as_pod(manifests, index, "leader") for index in (0, 1)]
 
 
 def containers(pod):
     return [*pod["spec"]["initContainers"], *pod["spec"]["containers"]]
-
-
-def options_of(container, keys=KEYS):
-    """As modelstage reads them, once the kubelet has made one $ of two."""
-    command = commands.commands[{"fetcher": "fetch", "server": "serve"}[container["name"]]]
-    arguments = [each.replace("$$", "$").replace(KEYS, str(keys)) for each in container["args"]]
-    given = command.make_context(command.name, arguments).params
-    return Options.read({name: given[name] for name in OPTION_NAMES & given.keys()})
 
 
 def key_files(pod):
@@ -163,6 +155,7 @@ def test_the_server_accepts_what_the_fetcher_stages_of_a_signed_model(tmp_path):
     result = modelstage("fetch", *arguments)
 
     assert result.code == 0, result
-    (demand,) = demands_of(options_of(server, keys))
+    server["args"] = [each.replace(KEYS, str(keys)) for each in server["args"]]
+    (demand,) = demands_of(options_of(server))
     assert demand.trusted == public.read_text()
     assert prove(StagedModel.open(staged), (demand,)).evidence.signer

@@ -5,30 +5,16 @@ import re
 import pytest
 
 from testbed.engine import PIPELINE_ON_CPU
+from testbed.models import smollm2, weight_bytes
+from tests.cluster.containers import options_of
 from tests.cluster.kube import eventually, merged, only, render
+from tests.cluster.platforms import as_pod
 from tests.cluster.pods import Pod
 from tests.cluster.settings import ENGINE_ENV, MODEL, chart_values
 
 pytestmark = pytest.mark.cluster
 
 GROUP = {"model": {"uri": "s3://models/llm"}, "nodes": 3, "monitoring": {"enabled": True}}
-
-
-def as_pod(manifests, index, leader_address):
-    """What the controller makes of the leader's or a worker's template."""
-    group = only("LeaderWorkerSet", manifests)
-    templates = group["spec"]["leaderWorkerTemplate"]
-    pod = merged(
-        templates["workerTemplate" if index else "leaderTemplate"], {"apiVersion": "v1", "kind": "Pod"}
-    )
-    pod["metadata"]["name"] = f"{group['metadata']['name']}-0" + (f"-{index}" if index else "")
-    added = {
-        "LWS_LEADER_ADDRESS": leader_address,
-        "LWS_GROUP_SIZE": templates["size"],
-        "LWS_WORKER_INDEX": index,
-    }
-    pod["spec"]["containers"][0]["env"][:0] = [{"name": k, "value": str(v)} for k, v in added.items()]
-    return pod
 
 
 @pytest.mark.parametrize("mode", ["sidecar", "init"])
@@ -66,6 +52,23 @@ def test_only_the_leader_is_asked_and_the_alerts_watch_all():
     assert all(re.fullmatch(watched, pod["metadata"]["name"]) for pod in pods)
 
 
+@pytest.mark.parametrize(
+    ("flags", "known"),
+    [
+        ([], True),
+        (["--pipeline-parallel-size", "3", "-tp", "4"], True),
+        (["--pipeline-parallel-size=1", "--tensor-parallel-size=3"], False),
+        (["-pp", "6"], False),
+    ],
+)
+def test_a_sidecar_is_told_its_stage_where_each_pod_is_one(flags, known):
+    manifests = render(merged(GROUP, {"server": {"extraArgs": flags}}))
+    for index in (0, 2):
+        (fetcher,) = as_pod(manifests, index, "leader")["spec"]["initContainers"]
+        assert options_of(fetcher).pipeline_stage == ((index, 3) if known else None)
+        assert fetcher["args"] == ["s3://models/llm", "/mnt/models", "--sidecar"]
+
+
 @pytest.mark.slow
 def test_two_pods_serve_one_model(namespace, images, model_uri):
     own_address = {"name": "VLLM_HOST_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
@@ -90,3 +93,9 @@ def test_two_pods_serve_one_model(namespace, images, model_uri):
     assert "Paris" in leader.capital_of_france(MODEL)
     eventually(lambda: worker.status()["phase"] == "serving", "the worker to report serving")
     assert [list(pod.status()["ranks"]) for pod in (leader, worker)] == [["0"], ["1"]]
+    for pod in (leader, worker):
+        status = pod.status()
+        (rank,) = status["ranks"].values()
+        assert rank["head_start_bytes"] > rank["loaded_bytes"] / 2
+        # The buffer has room for the whole model.
+        assert status["fetch_bytes"] < 0.8 * weight_bytes(smollm2())

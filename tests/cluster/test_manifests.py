@@ -6,57 +6,11 @@ import yaml
 from testbed.process import ROOT
 from tests.cluster import platforms
 from tests.cluster.kube import CHART, CommandError, example, merged, only, render, run
+from tests.cluster.values import EVERYTHING, LEAST, OPENSHIFT, pod_spec
 
 pytestmark = pytest.mark.cluster
 
-LEAST = {"model": {"uri": "s3://models/llm"}, "s3": {"credentialsSecret": "s3"}}
-OPENSHIFT = ("--values", CHART / "values-openshift.yaml")
 KSERVE = ("storage-container", "serving-runtime", "inference-service")
-EVERYTHING = {
-    "model": {
-        "servedName": "a: b",
-        "expectRevision": "0123",
-        "verify": "require",
-        "expectDigest": "sha256:" + "0" * 64,
-        "signedBy": [
-            {"pem": "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n"},
-            {"configMap": "keys", "key": "a.pub"},
-            {"secret": "keys", "key": "b.pub"},
-        ],
-        "signers": ["Example, Inc."],
-    },
-    "s3": {
-        "endpoint": "https://store.example:9000",
-        "region": "eu-west-1",
-        "addressing": "path",
-        "anonymous": True,
-        "caBundles": [{"secret": "tls", "key": "ca.crt"}, {"configMap": "ca", "key": "ca.crt"}],
-        "injectTrustedCA": True,
-    },
-    "serviceAccount": {"create": True, "annotations": {"eks.amazonaws.com/role-arn": "arn"}},
-    "images": {"registry": "registry.example:5000/ml", "pullSecrets": ["pull"]},
-    "fetcher": {"extraArgs": ["--exclude", "*.md"], "resources": {"limits": {"memory": "2Gi"}}},
-    "server": {"gpus": 2, "extraArgs": ["-tp", "2", "-cc", '{"mode": 0}'], "apiKey": {"secret": "key"}},
-    "warmCache": {"uri": "/mnt/cache", "readOnly": True},
-    "service": {"type": "NodePort", "port": 80, "annotations": {"a": "b"}},
-    "monitoring": {"labels": {"release": "prometheus"}, "alerts": {"pods": r"llm\.-.*"}},
-    "replicas": 3,
-    "strategy": {"type": "Recreate"},
-    "extraEnv": [{"name": "A", "value": "1"}],
-    "extraVolumes": [{"name": "cache", "persistentVolumeClaim": {"claimName": "cache"}}],
-    "extraVolumeMounts": [{"name": "cache", "mountPath": "/mnt/cache"}],
-    "podLabels": {"team": "ml"},
-    "podAnnotations": {"a": "b"},
-    "nodeSelector": {"gpu": "h100"},
-    "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists"}],
-    "affinity": {"nodeAffinity": {}},
-    "priorityClassName": "serving",
-    "runtimeClassName": "nvidia",
-}
-
-
-def pod_spec(changes, *flags):
-    return only("Deployment", render(merged(LEAST, changes), *flags))["spec"]["template"]["spec"]
 
 
 @pytest.mark.parametrize(
@@ -90,6 +44,12 @@ def test_the_examples_are_accepted(namespace):
     namespace.dry_run(example("deployment.yaml"), *(example(f"kserve/{name}.yaml") for name in KSERVE))
     namespace.dry_run(platforms.kserve_pod())
     namespace.dry_run(platforms.production_stack_pod())
+
+
+def test_kserve_accepts_the_node_cache_as_the_manual_gives_it(namespace):
+    added = yaml.safe_load((ROOT / "docs/kserve.md").read_text().split("```yaml")[2].split("```")[0])
+    assert added["volumes"][0]["name"] == added["model"]["volumeMounts"][0]["name"]
+    namespace.dry_run(merged(example("kserve/inference-service.yaml"), {"spec": {"predictor": added}}))
 
 
 def test_kserves_schemas_catch_a_misspelt_field(namespace):

@@ -158,6 +158,9 @@ def test_every_dashboard_query_runs_and_counts_the_pod_once(release, weight_byte
     assert sum(values["Warm cache"]) == 1
     assert {"staging", "booting", "loading"} <= {labels["phase"] for labels, _ in rows["Time in each phase"]}
     assert {labels["step"]: value for labels, value in rows["Time in each boot step"]}["import"] > 0
+    origins = {labels["origin"]: value for labels, value in rows["Bytes by origin"]}
+    assert origins == status["ranks"]["0"]["bytes_by_origin"]
+    assert origins["store"] + origins["head_start"] == weight_bytes
     # These two hide their zeros.
     assert prometheus.query(queries["Retries"].removesuffix("> 0"))
     assert prometheus.query(queries["Errors"].removesuffix("> 0"))

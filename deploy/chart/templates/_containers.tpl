@@ -1,4 +1,4 @@
-{{/* What the two containers have in common. */}}
+{{/* What the containers that run modelstage have in common. */}}
 {{- define "modelstage.container" -}}
 imagePullPolicy: {{ .Values.images.pullPolicy }}
 # modelstage writes its own reason. The log is for a crash that leaves none.
@@ -12,12 +12,16 @@ envFrom:
 {{- end }}
 
 {{- define "modelstage.env" -}}
+{{- if not .prefetch }}
 - {name: MODELSTAGE_STATE_DIR, value: /var/lib/modelstage}
+{{- end }}
 - {name: MODELSTAGE_TIMEOUT, value: {{ .Values.s3.timeoutSeconds | int | quote }}}
+{{- if not .prefetch }}
 {{- if eq (include "modelstage.headStartMiB" .) "0" }}
 - {name: MODELSTAGE_HEAD_START, value: "0"}
 {{- else }}
 - {name: MODELSTAGE_HEAD_START_DIR, value: /mnt/head-start}
+{{- end }}
 {{- end }}
 {{- with .Values.model.expectRevision }}
 - {name: MODELSTAGE_EXPECT_REVISION, value: {{ quote . }}}
@@ -28,10 +32,15 @@ envFrom:
 {{- end }}
 
 {{- define "modelstage.mounts" -}}
+{{- if not .prefetch }}
 - {name: state, mountPath: /var/lib/modelstage}
+{{- end }}
 - {name: tmp, mountPath: /tmp}
-{{- if ne (include "modelstage.headStartMiB" .) "0" }}
+{{- if and (not .prefetch) (ne (include "modelstage.headStartMiB" .) "0") }}
 - {name: head-start, mountPath: /mnt/head-start}
+{{- end }}
+{{- if include "modelstage.cached" . }}
+- {name: node-cache, mountPath: /mnt/node-cache}
 {{- end }}
 {{- if .Values.model.signedBy }}
 - {name: signed-by, mountPath: /etc/modelstage/signed-by, readOnly: true}
@@ -41,15 +50,39 @@ envFrom:
 {{- end }}
 {{- end }}
 
+{{- define "modelstage.connectionArgs" -}}
+{{- with .Values.s3.endpoint }}
+- {{ printf "--endpoint-url=%s" . | quote }}
+{{- end }}
+{{- with .Values.s3.region }}
+- {{ printf "--region=%s" . | quote }}
+{{- end }}
+{{- with .Values.s3.addressing }}
+- --addressing={{ . }}
+{{- end }}
+{{- if .Values.s3.anonymous }}
+- --anonymous
+{{- end }}
+{{- range $index, $_ := (include "modelstage.ca" . | fromYaml).bundles }}
+- --ca-bundle=/etc/modelstage/ca/{{ $index }}.crt
+{{- end }}
+{{- end }}
+
+{{/* Takes (list RESOURCES MIB), and adds that much memory unless they name some. */}}
+{{- define "modelstage.withMemory" -}}
+{{- $resources := deepCopy (first .) }}
+{{- if not (or (dig "limits" "memory" "" $resources) (dig "requests" "memory" "" $resources)) }}
+{{- $memory := printf "%dMi" (last .) }}
+{{- $resources = merge $resources (dict "requests" (dict "memory" $memory) "limits" (dict "memory" $memory)) }}
+{{- end }}
+{{- toYaml $resources }}
+{{- end }}
+
 {{- define "modelstage.fetcher" -}}
 {{- $sidecar := eq .Values.fetcher.mode "sidecar" }}
 {{- $bundles := (include "modelstage.ca" . | fromYaml).bundles }}
-{{- $resources := deepCopy .Values.fetcher.resources }}
-{{- if not (or (dig "limits" "memory" "" $resources) (dig "requests" "memory" "" $resources)) }}
 {{- /* Pages of a memory-backed volume count against the container that wrote them. */}}
-{{- $memory := printf "%dMi" (add 512 (ternary (include "modelstage.headStartMiB" .) 0 $sidecar)) }}
-{{- $resources = merge $resources (dict "requests" (dict "memory" $memory) "limits" (dict "memory" $memory)) }}
-{{- end -}}
+{{- $mib := add 512 (ternary (include "modelstage.headStartMiB" .) 0 $sidecar) -}}
 name: fetcher
 image: {{ include "modelstage.image" (list . .Values.images.fetcher) | quote }}
 args:
@@ -59,21 +92,8 @@ args:
   - --sidecar
   {{- end }}
   {{- /* The server reads the connection from the manifest, so only the fetcher is told. */}}
-  {{- with .Values.s3.endpoint }}
-  - {{ printf "--endpoint-url=%s" . | quote }}
-  {{- end }}
-  {{- with .Values.s3.region }}
-  - {{ printf "--region=%s" . | quote }}
-  {{- end }}
-  {{- with .Values.s3.addressing }}
-  - --addressing={{ . }}
-  {{- end }}
-  {{- if .Values.s3.anonymous }}
-  - --anonymous
-  {{- end }}
-  {{- range $index, $_ := $bundles }}
-  - --ca-bundle=/etc/modelstage/ca/{{ $index }}.crt
-  {{- end }}
+  {{- include "modelstage.connectionArgs" . | nindent 2 }}
+  {{- include "modelstage.cacheArgs" . | nindent 2 }}
   {{- range include "modelstage.verifyArgs" . | fromJsonArray }}
   - {{ quote . }}
   {{- end }}
@@ -81,8 +101,13 @@ args:
   - {{ quote . }}
   {{- end }}
 {{ include "modelstage.container" . }}
-env: {{- include "modelstage.env" . | nindent 2 }}
-resources: {{- toYaml $resources | nindent 2 }}
+env:
+  {{- if and $sidecar (include "modelstage.isOneStage" .) }}
+  {{- /* Not a flag, which an older image would fail on. LeaderWorkerSet puts its variables first, also here. */}}
+  - {name: MODELSTAGE_PIPELINE_STAGE, value: $(LWS_WORKER_INDEX)/$(LWS_GROUP_SIZE)}
+  {{- end }}
+  {{- include "modelstage.env" . | nindent 2 }}
+resources: {{- include "modelstage.withMemory" (list .Values.fetcher.resources $mib) | nindent 2 }}
 volumeMounts:
   - {name: model, mountPath: /mnt/models}
   {{- if $bundles }}
@@ -142,6 +167,7 @@ args:
   - --warm-cache-read-only
   {{- end }}
   {{- end }}
+  {{- include "modelstage.cacheArgs" . | nindent 2 }}
   {{- range include "modelstage.verifyArgs" . | fromJsonArray }}
   - {{ quote . }}
   {{- end }}

@@ -8,8 +8,19 @@
 {{ if gt (int .Values.nodes) 1 }}yes{{ end }}
 {{- end }}
 
+{{/* Not empty if this pod's place in its group is its pipeline stage. Other flags may divide the ranks otherwise. */}}
+{{- define "modelstage.isOneStage" -}}
+{{- $flags := list "-pp" "--pipeline-parallel-size" "--pipeline_parallel_size" }}
+{{- $size := toString (int .Values.nodes) }}
+{{- range include "modelstage.pickFlags" (list .Values.server.extraArgs $flags list) | fromJsonArray }}
+{{- $size = splitList "=" . | last }}
+{{- end }}
+{{- if and .role (eq $size (toString (int .Values.nodes))) }}yes{{ end }}
+{{- end }}
+
+{{/* Prefetch pods have a name of their own, so nothing that selects the servers finds them. */}}
 {{- define "modelstage.selectorLabels" -}}
-app.kubernetes.io/name: modelstage
+app.kubernetes.io/name: modelstage{{ if .prefetch }}-prefetch{{ end }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
@@ -43,9 +54,26 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 
 {{- define "modelstage.headStartMiB" -}}
 {{- $size := toString .Values.headStart.size }}
-{{- /* In a group, the buffer would hold the layers of other pods. */}}
-{{- if include "modelstage.grouped" . }}{{ $size = "0" }}{{ end }}
 {{- mul (regexFind "^[0-9]+" $size | atoi) (ternary 1024 1 (hasSuffix "Gi" $size)) }}
+{{- end }}
+
+{{/* Takes (list ARGUMENTS OPTIONS SWITCHES). A JSON list of those flags, which take a value and take none. */}}
+{{- define "modelstage.pickFlags" -}}
+{{- $options := index . 1 }}
+{{- $switches := index . 2 }}
+{{- $args := list }}
+{{- $flag := "" }}
+{{- range first . }}
+{{- if $flag }}
+{{- $args = append $args (printf "%s=%s" $flag .) }}
+{{- $flag = "" }}
+{{- else if has . $options }}
+{{- $flag = . }}
+{{- else if or (has . $switches) (has (splitList "=" . | first) $options) }}
+{{- $args = append $args . }}
+{{- end }}
+{{- end }}
+{{- toJson $args }}
 {{- end }}
 
 {{/* Every CA bundle, as YAML with one key: bundles. */}}

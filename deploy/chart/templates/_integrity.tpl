@@ -32,21 +32,8 @@ then fails, where it would ignore a variable.
 
 {{/* The fetcher's flags that choose files, as a JSON list. A server with a demand does not believe the manifest's. */}}
 {{- define "modelstage.selectionArgs" -}}
-{{- $args := list }}
-{{- $flag := "" }}
-{{- if include "modelstage.demanded" . }}
-{{- range .Values.fetcher.extraArgs }}
-{{- if $flag }}
-{{- $args = append $args (printf "%s=%s" $flag .) }}
-{{- $flag = "" }}
-{{- else if has . (list "--include" "--exclude" "--weights") }}
-{{- $flag = . }}
-{{- else if regexMatch "^--((include|exclude|weights)=|ignore-index$)" . }}
-{{- $args = append $args . }}
-{{- end }}
-{{- end }}
-{{- end }}
-{{- toJson $args }}
+{{- $given := ternary .Values.fetcher.extraArgs list (not (empty (include "modelstage.demanded" .))) }}
+{{- include "modelstage.pickFlags" (list $given (list "--include" "--exclude" "--weights") (list "--ignore-index")) }}
 {{- end }}
 
 {{/*

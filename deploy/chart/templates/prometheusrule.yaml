@@ -2,7 +2,8 @@
 {{- $alerts := .Values.monitoring.alerts }}
 {{- $suffix := ternary "[^-]+-[^-]+" "group-[0-9]+(-[0-9]+)?" (empty (include "modelstage.grouped" .)) }}
 {{- $pods := $alerts.pods | default (printf "%s-%s" (include "modelstage.name" .) $suffix) }}
-{{- $ours := printf "namespace=%q, pod=~%q" .Release.Namespace $pods }}
+{{- /* A prefetch pod's name has the shape of a server's. */}}
+{{- $ours := printf "namespace=%q, pod=~%q, pod!~%q" .Release.Namespace $pods ".+-prefetch-[^-]+" }}
 {{- $pod := "{{ $labels.namespace }}/{{ $labels.pod }}" }}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
@@ -49,6 +50,17 @@ spec:
           annotations:
             summary: {{ printf "%s failed with {{ $labels.reason }} and is not serving." $pod | quote }}
             description: kubectl describe pod shows the message, and docs/troubleshooting.md the fix.
+
+        - alert: ModelstageStartedInOutage
+          # The gauge outlasts the outage, so the alert ends after an hour.
+          expr: |
+            max by (namespace, pod) (modelstage_started_in_outage{ {{- $ours -}} }) == 1
+            unless
+            max by (namespace, pod) (max_over_time(modelstage_started_in_outage{ {{- $ours -}} }[10m] offset 1h)) == 1
+          labels: {severity: warning}
+          annotations:
+            summary: {{ printf "%s started from the node cache, because the store was unreachable." $pod | quote }}
+            description: The store_outage event in its log has the cause. A node without the model cannot start it.
 
         # A container that has exited cannot be scraped. These three need kube-state-metrics.
         - alert: ModelstageFetcherFailing
