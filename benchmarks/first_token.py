@@ -2,14 +2,15 @@
 
 import itertools
 import re
+import shutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks.lab import Lab, Sample, WrongOutputError, confirm_check, s5cmd_copy, succeeded
+from benchmarks.lab import CACHE_SIZE, Lab, Sample, WrongOutputError, confirm_check, s5cmd_copy, succeeded
 from benchmarks.reference import PROMPTS, acceptable_tokens, check_tokens, next_tokens
-from testbed import engine
+from testbed import engine, models
 from testbed.process import (
     BIN,
     MODELSTAGE,
@@ -39,6 +40,7 @@ class Starts:
 
     eager: bool
     env: dict[str, str] = field(default_factory=dict)
+    ranks: int = 1
 
     def stock(self, lab: Lab, store: Store) -> Callable[[], Sample]:
         command = [BIN / "vllm", "serve", lab.llama_uri, "--load-format", "runai_streamer"]
@@ -52,6 +54,20 @@ class Starts:
 
     def defaults(self, lab: Lab, store: Store) -> Callable[[], Sample]:
         command = [MODELSTAGE, "serve", lab.llama_uri]
+        return lambda: self._start(lab, command, lab.wipe() | store.env)
+
+    def window(self, lab: Lab, store: Store) -> Callable[[], Sample]:
+        """The defaults, but with a window that holds as little of this model as of a large one."""
+        command = [MODELSTAGE, "serve", lab.llama_uri, "--head-start", lab.window]
+        return lambda: self._start(lab, command, lab.wipe() | store.env)
+
+    def cached(self, lab: Lab, store: Store) -> Callable[[], Sample]:
+        """An earlier pod has filled the node cache."""
+        cache = lab.disk / "node-cache"
+        lab.until_scenario_ends.callback(shutil.rmtree, cache)
+        command = [MODELSTAGE, "serve", lab.llama_uri, "--head-start", lab.window, "--node-cache", cache]
+        command += ["--node-cache-size", CACHE_SIZE]
+        self._start(lab, command, lab.wipe() | store.env)
         return lambda: self._start(lab, command, lab.wipe() | store.env)
 
     def pushed(self, lab: Lab, store: Store, verify: str = "auto") -> Callable[[], Sample]:
@@ -95,7 +111,9 @@ class Starts:
         then: Callable[[Process, int], None] | None = None,
     ) -> Sample:
         acceptable, port = acceptable_tokens(lab.llama), free_port()
-        env = env | engine.engine_environment() | self.env
+        env = env | engine.engine_environment(ranks=self.ranks) | self.env
+        if self.ranks > 1:
+            command = [*command, "--tensor-parallel-size", self.ranks]
         if not self.eager and not engine.on_gpu():
             # The CPU build cannot reload its ahead-of-time artifact, so no cache could help it.
             env["VLLM_USE_AOT_COMPILE"] = "0"
@@ -120,6 +138,7 @@ class Starts:
         times = [began, *(ends[phase] for phase in PHASES)]
         phases = dict(zip(PHASES, (b - a for a, b in itertools.pairwise(times)), strict=True))
         sample = {"seconds": times[-1] - began, "phases": phases, "tokens": tokens, "memory_bytes": memory}
+        sample["weight_bytes"] = models.weight_bytes(lab.llama)
         for event in server.result().named("serving"):
             sample["reported_phases"] = event["phase_seconds"]
             sample["reported_boot"] = event["boot"]

@@ -22,6 +22,9 @@ Contender = Callable[["Lab", Store], Callable[[], Sample]]
 
 # S3 wants at least this much in each part of an upload but the last.
 SMALLEST_PART = 5 << 20
+# Less than a sixth of the Llama, as a node's window is of a large model.
+WINDOW = 236 << 20
+CACHE_SIZE = 4 << 30
 CACHE_VARIABLES = ("XDG_", "VLLM_", "TORCHINDUCTOR_", "TRITON_", "FLASHINFER_", "HF_HOME", "CUDA_CACHE_")
 
 
@@ -59,6 +62,10 @@ class Lab:
     @property
     def home(self) -> Path:
         return self.disk / "home"
+
+    @property
+    def window(self) -> int:
+        return 32 << 20 if self.small else WINDOW
 
     def wipe(self) -> dict[str, str | None]:
         """Make this machine a fresh pod, and return its variables.
@@ -101,6 +108,8 @@ class Lab:
     def repeat_weights(self, copies: int) -> str:
         """A model that has each tensor `copies` times, as "N.NAME". The store copies nearly all of it."""
         client, bucket, prefix = self.bucket.store.client, self.bucket.name, f"llama-x{copies}"
+        if f"{prefix}/{checkpoints.INDEX}" in self.bucket.keys(prefix):
+            return self.bucket.uri(prefix)
         folder, source = self.weights[0], self.weights[1].removeprefix("s3://")
         weight_map = {}
         for shard in sorted(folder.glob("*.safetensors")):

@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from benchmarks.results import FIGURES, READS, Results
+from benchmarks.counting import READS
+from benchmarks.results import FIGURES, Results
 from benchmarks.scenarios import LABELS, SCENARIOS
+from benchmarks.sharing import SHARED
 from benchmarks.targets import TARGETS
 
 
@@ -13,7 +15,10 @@ def markdown(results: Results) -> str:
         ["Scenario", "Contender", "Runs", "Time", "Ratio", "Memory", "Rate", "Decoding"], _run_rows(results)
     )
     targets = _table(["Measure", "modelstage", "Peer", "Ratio", "Target", "Met"], _target_rows(results))
-    return f"Medians, with the least and the most in brackets.\n\n{runs}\n\n{targets}"
+    reads = _table(
+        ["Scenario", "Contender", "Read from the store", "Most in the window"], _read_rows(results)
+    )
+    return f"Medians, with the least and the most in brackets.\n\n{runs}\n\n{reads}\n\n{targets}"
 
 
 def _table(header: list[str], rows: Iterable[list[str]]) -> str:
@@ -22,12 +27,12 @@ def _table(header: list[str], rows: Iterable[list[str]]) -> str:
 
 def _amount(figure: str, value: float) -> tuple[str, str]:
     if figure == READS:
-        return f"{value:.2f}", "checkpoints"
+        return f"{value:.{2 if value >= 0.1 else 4}f}", "checkpoints"
     if figure == "tokens_per_second":
         return f"{value:.1f}", "tokens/s"
     if figure == "seconds":
         return f"{value:.{1 if value >= 10 else 2}f}", "s"
-    return f"{value / 1e6:.{1 if value < 1e8 else 0}f}", "MB" if figure == "memory_bytes" else "MB/s"
+    return f"{value / 1e6:.{1 if value < 1e8 else 0}f}", "MB" if figure.endswith("_bytes") else "MB/s"
 
 
 def _spread(entry: dict[str, Any], figure: str) -> str:
@@ -49,6 +54,16 @@ def _run_rows(results: Results) -> Iterator[list[str]]:
             ratio = f"{entry['ratio']:.2f}" if "ratio" in entry else ""
             yield [title, LABELS.get(name, name), str(len(entry["runs"])), seconds, ratio, *others]
             title = ""
+
+
+def _read_rows(results: Results) -> Iterator[list[str]]:
+    for result in results.values():
+        title = result["title"]
+        for name, entry in result["contenders"].items():
+            if READS in entry:
+                most = (" ".join(_amount(f, entry[f]["max"])) if f in entry else "" for f in (READS, SHARED))
+                yield [title, LABELS.get(name, name), *most]
+                title = ""
 
 
 def _target_rows(results: Results) -> Iterator[list[str]]:

@@ -12,12 +12,13 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+from benchmarks.counting import READS
 from benchmarks.lab import Sample
 from benchmarks.scenarios import SCENARIOS
+from benchmarks.sharing import SHARED
 from testbed.process import ROOT
 
 FIGURES = ("seconds", "memory_bytes", "bytes_per_second", "tokens_per_second")
-READS = "checkpoints_read"
 Results = dict[str, dict[str, Any]]
 
 
@@ -49,7 +50,7 @@ def save(directory: Path, name: str, samples: dict[str, list[Sample]], *, small:
 
 def _summary(runs: list[Sample]) -> dict[str, Any]:
     summary = {}
-    for figure in (*FIGURES, READS):
+    for figure in (*FIGURES, READS, SHARED):
         if values := [run[figure] for run in runs if figure in run]:
             summary[figure] = {"median": statistics.median(values), "min": min(values), "max": max(values)}
     return summary | {"runs": runs}

@@ -2,17 +2,21 @@
 
 from dataclasses import dataclass
 
-from benchmarks import fetches, pushes
+from benchmarks import fetches, prefetches, pushes
+from benchmarks.counting import counted
 from benchmarks.decoding import after_boot
+from benchmarks.drafts import with_draft
 from benchmarks.first_token import Starts
 from benchmarks.gpu_boot import until_cuda
 from benchmarks.lab import Contender
 from benchmarks.ranks import two_ranks
+from benchmarks.sharing import Loads
 from benchmarks.streams import Streams
 from benchmarks.verification import hashed_then_streamed, verified
 from testbed.devices import gpus
 
 CAP = 50e6
+DISTRIBUTED = '{"distributed": true}'
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Scenario:
 
 
 eager, compiled = Starts(eager=True), Starts(eager=False)
+two = Starts(eager=True, ranks=2)
 to_cpu, many = Streams(), Streams(many=True)
 # As on a CPU with many cores: each worker has several OpenMP threads to pin.
 bound = Starts(eager=True, env={"VLLM_CPU_OMP_THREADS_BIND": "0-1"})
@@ -61,6 +66,14 @@ SCENARIOS = {
         },
         CAP,
         0.02,
+    ),
+    "start-ranks": Scenario(
+        "First token, two tensor ranks, 50 MB/s and 20 ms link, eager",
+        {
+            "stock": counted(two.stock, CAP, 0.02),
+            "window": counted(two.window, CAP, 0.02),
+            "cached": counted(two.cached, CAP, 0.02),
+        },
     ),
     "start-compiled": Scenario(
         "First token, loopback, compiled", {"stock": compiled.stock, "everything": compiled.everything}
@@ -141,16 +154,54 @@ SCENARIOS = {
     "push-loopback": Scenario(
         "`push` of a folder, loopback", {"s5cmd-up": pushes.s5cmd, "modelstage": pushes.modelstage}, turns=2
     ),
+    "prefetch-loopback": Scenario(
+        "`prefetch`, loopback",
+        {"s5cmd-down": prefetches.s5cmd(), "modelstage": prefetches.modelstage()},
+        turns=2,
+    ),
+    "prefetch-fivefold": Scenario(
+        "`prefetch`, loopback, five times the size",
+        {"s5cmd-down": prefetches.s5cmd(5), "modelstage": prefetches.modelstage(5)},
+    ),
     "ranks": Scenario(
         "Two ranks",
         {
-            "stock-tensor": two_ranks("tensor", stock=True),
-            "tensor": two_ranks("tensor"),
-            "distributed": two_ranks("tensor", "--model-loader-extra-config", '{"distributed": true}'),
-            "stock-pipeline": two_ranks("pipeline", stock=True),
-            "pipeline": two_ranks("pipeline", "--head-start", "0"),
+            "stock-data": counted(two_ranks("data", stock=True)),
+            "data": counted(two_ranks("data")),
+            "distributed": counted(two_ranks("tensor", "--model-loader-extra-config", DISTRIBUTED)),
+            "stock-pipeline": counted(two_ranks("pipeline", stock=True)),
+            "pipeline": counted(two_ranks("pipeline")),
         },
         is_count=True,
+    ),
+    "draft": Scenario(
+        "A draft inside the checkpoint",
+        {"stock": counted(with_draft(stock=True)), "defaults": counted(with_draft())},
+        is_count=True,
+    ),
+    "share-loopback": Scenario(
+        "Eight ranks, stream alone, loopback", {"each": Loads(8), "shared": Loads(8, ranks=True)}
+    ),
+    "share-count": Scenario(
+        "Stream alone",
+        {
+            "eight-each": counted(Loads(8)),
+            "eight-shared": counted(Loads(8, ranks=True)),
+            "four-each": counted(Loads(4)),
+            "four-filling": counted(Loads(4, cache="empty")),
+        },
+        is_count=True,
+    ),
+    "cache-capped": Scenario(
+        "Node cache, stream alone, 50 MB/s and 20 ms",
+        {"uncached": Loads(1), "filling": Loads(1, cache="empty")},
+        CAP,
+        0.02,
+    ),
+    "cache-loopback": Scenario(
+        "Node cache, stream alone, loopback",
+        {"uncached": Loads(1), "filling": Loads(1, cache="empty"), "full": Loads(1, cache="full")},
+        turns=2,
     ),
     # Last, because their 15 GB push everything else out of the page cache.
     "push-tenfold": Scenario(
@@ -159,12 +210,18 @@ SCENARIOS = {
     "stream-tenfold": Scenario(
         "Stream alone, loopback, ten times the size", {"modelstage": to_cpu.modelstage_tenfold}
     ),
+    "share-tenfold": Scenario(
+        "Stream alone, ten times the size",
+        {"eight-shared": counted(Loads(8, ranks=True, is_tenfold=True))},
+        is_count=True,
+    ),
 }
 
 LABELS = {
     "stock": "stock vllm serve s3://",
     "s5cmd": "s5cmd to tmpfs",
     "s5cmd-up": "s5cmd cp",
+    "s5cmd-down": "s5cmd cp to the same disk",
     "defaults": "modelstage, defaults",
     "spawn": "modelstage, --boot spawn",
     "spawning": "modelstage, where it must spawn",
@@ -180,6 +237,20 @@ LABELS = {
     "list": "by the digest list",
     "signature": "by a third party's signature",
     "apart": "SHA-256, then --verify off",
-    "stock-tensor": "stock, tensor parallel",
+    "window": "modelstage, window of a sixth",
+    "cached": "modelstage, from the node cache",
+    "each": "each for itself",
+    "shared": "sharing one read",
+    "eight-each": "eight ranks, each for itself",
+    "eight-shared": "eight ranks, sharing",
+    "four-each": "four loads without a cache",
+    "four-filling": "four loads on an empty cache",
+    "uncached": "without a cache",
+    "filling": "filling the cache",
+    "full": "from the cache",
+    "data": "modelstage, data parallel",
+    "distributed": "modelstage, tensor parallel and distributed",
+    "pipeline": "modelstage, pipeline parallel",
+    "stock-data": "stock, data parallel",
     "stock-pipeline": "stock, pipeline parallel",
 }

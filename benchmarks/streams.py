@@ -39,9 +39,7 @@ class Streams:
         return self.ours(lab, store, uri, fingerprints_in(folder))
 
     def modelstage_tenfold(self, lab: Lab, store: Store) -> Callable[[], Sample]:
-        once = fingerprints_in(lab.weights[0])
-        expected = {f"{copy}.{name}": value for copy in range(10) for name, value in once.items()}
-        return self.ours(lab, store, lab.repeat_weights(10), expected)
+        return self.ours(lab, store, lab.repeat_weights(10), tenfold(fingerprints_in(lab.weights[0])))
 
     def buffered(self, lab: Lab, store: Store) -> Callable[[], Sample]:
         """A sidecar has fetched all of it into the head start buffer."""
@@ -61,7 +59,7 @@ class Streams:
 
         def copy() -> Sample:
             seconds = timed(command, lab.wipe() | store.env)["seconds"]
-            return _checked({"seconds": seconds}, fingerprints_in(lab.memory), expected)
+            return checked({"seconds": seconds}, fingerprints_in(lab.memory), expected)
 
         return copy
 
@@ -98,7 +96,7 @@ class Streams:
         if check:
             confirm_check(result, check)
         sample = json.loads(result.stdout.splitlines()[-1])
-        return _checked(sample, sample.pop("fingerprints"), expected)
+        return checked(sample, sample.pop("fingerprints"), expected)
 
 
 @contextlib.contextmanager
@@ -109,7 +107,11 @@ def _sidecar(lab: Lab, uri: str, env: Env) -> Iterator[None]:
         yield
 
 
-def _checked(sample: Sample, found: Fingerprints, expected: Fingerprints) -> Sample:
+def tenfold(once: Fingerprints) -> Fingerprints:
+    return {f"{copy}.{name}": value for copy in range(10) for name, value in once.items()}
+
+
+def checked(sample: Sample, found: Fingerprints, expected: Fingerprints) -> Sample:
     if wrong := sorted(name for name in found | expected if found.get(name) != expected.get(name)):
         raise WrongOutputError(f"{len(wrong)} tensors are wrong or missing, first {wrong[0]}.")
     return sample | {"bytes_per_second": sum(size for size, _ in found.values()) / sample["seconds"]}

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
-from benchmarks.results import READS
+from benchmarks.counting import READS
+from benchmarks.lab import WINDOW
 from benchmarks.scenarios import CAP
+from benchmarks.sharing import SHARED
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,24 @@ TARGETS = (
     Target("`push` of a folder", PUSH, "push-loopback/s5cmd-up", 1.50),
     Target("`push` of a folder, memory", PUSH, 512e6, 1.00, MEMORY),
     Target("`push`'s memory at ten times the size", "push-tenfold/modelstage", PUSH, 1.20, MEMORY),
-    # Stock reads it twice, so this is 1.2 checkpoints.
-    Target("Read by two tensor ranks, head start", "ranks/tensor", "ranks/stock-tensor", 0.60, READS),
-    Target("Read by two tensor ranks, distributed", "ranks/distributed", "ranks/stock-tensor", 0.60, READS),
-    Target("Read by two pipeline stages", "ranks/pipeline", "ranks/stock-pipeline", 0.60, READS),
+    Target("Read by two tensor ranks", "start-ranks/window", 1.0, 1.10, READS),
+    Target("Read by two tensor ranks, distributed", "ranks/distributed", 1.0, 1.10, READS),
+    Target("Read by two data ranks", "ranks/data", 1.0, 1.10, READS),
+    Target("Read by two pipeline stages", "ranks/pipeline", 1.0, 1.10, READS),
+    Target("Read by eight ranks, stream alone", "share-count/eight-shared", 1.0, 1.10, READS),
+    Target("Read with a draft inside the checkpoint", "draft/defaults", 1.0, 1.10, READS),
+    Target("First token, two tensor ranks, capped link", "start-ranks/window", "start-ranks/stock", 0.45),
+    Target("The same from the node cache", "start-ranks/cached", "start-ranks/stock", 0.25),
+    Target("Read by a start from the node cache", "start-ranks/cached", 1.0, 0.01, READS),
+    Target("Read by four loads on an empty cache", "share-count/four-filling", 1.0, 1.10, READS),
+    Target("Filling the cache, capped link", "cache-capped/filling", "cache-capped/uncached", 1.05),
+    Target("`prefetch`", "prefetch-loopback/modelstage", "prefetch-loopback/s5cmd-down", 1.25),
+    Target(
+        "The same at five times the size",
+        "prefetch-fivefold/modelstage",
+        "prefetch-fivefold/s5cmd-down",
+        1.25,
+    ),
+    Target("Most in the window", "share-count/eight-shared", float(WINDOW), 1.00, SHARED),
+    Target("The same at ten times the size", "share-tenfold/eight-shared", float(WINDOW), 1.00, SHARED),
 )
