@@ -38,6 +38,16 @@ def from_streamer(request: Request) -> bool:
     return "CRTS3NativeClient" in agent or "aws-sdk-cpp" in agent
 
 
+def streams_over(size: int) -> Predicate:
+    """The streamer's reads of more than `size` bytes. It also asks for short remainders, in any order."""
+
+    def chosen(request: Request) -> bool:
+        start, last = request.range or (0, None)
+        return from_streamer(request) and last is not None and last - start >= size
+
+    return chosen
+
+
 def _setting(**fields: object) -> Fault:
     return lambda exchange: vars(exchange).update(fields)
 

@@ -96,7 +96,8 @@ def test_a_store_that_closes_each_connection_is_no_stall(staged, relay):
 def test_one_slow_connection_is_no_stall(staged, relay):
     files = checkpoint(shards=1, tensors_per_shard=6, tensor_bytes=8 * MIB)
     model = staged(files)
-    rule = relay.inject(faults.trickle(60e3, after=8 * MIB - 512 * KIB), when=faults.from_streamer, times=1)
+    slow_end = faults.trickle(60e3, after=8 * MIB - 512 * KIB)
+    rule = relay.inject(slow_end, when=faults.streams_over(8 * MIB - 64 * KIB), times=1)
     assert load(model, 2) == tensor_hashes(files)
     assert time.monotonic() - rule.first_hit > 3 * 2
 

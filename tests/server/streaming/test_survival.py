@@ -62,7 +62,7 @@ def test_a_store_that_is_down_is_waited_for(seconds, model, relay):
     ids=["reset", "reset-in-body", "cut", "stall", "trickle"],
 )
 def test_a_broken_body_is_read_again(fault, model, relay):
-    load_through(lambda: relay.inject(fault, when=faults.from_streamer, times=2), model, relay, 8)
+    load_through(lambda: relay.inject(fault, when=faults.streams_over(100_000), times=2), model, relay, 8)
     assert sum(request.faulted for request in relay.requests) == 2
 
 
