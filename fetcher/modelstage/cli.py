@@ -45,7 +45,8 @@ def _with_options(command: Callable[..., None]) -> Callable[..., None]:
         if command.__name__ in option.metadata["commands"]:
             flag, text = flag_of(option.name), option.metadata["help"]
             text = _OWN_HELP.get((command.__name__, option.name), text)
-            if option.default is False:
+            if isinstance(option.default, bool):
+                flag += f"/--no-{flag[2:]}" if option.default else ""
                 command = click.option(flag, is_flag=True, default=None, help=text)(command)
             else:
                 metavar, many = option.metadata["metavar"], option.default == ()
@@ -94,7 +95,8 @@ def check(src: str, as_json: bool, **given: Any) -> None:
     from modelstage.commands.check import check
     from modelstage_vllm.bench.measure import streamer_read
 
-    given["timeout"] = given["timeout"] or variable(variable_of("timeout")) or _CHECK_TIMEOUT
+    if given["timeout"] is None and not variable(variable_of("timeout")):
+        given["timeout"] = _CHECK_TIMEOUT
     with contextlib.suppress(ModelstageError):  # The report has it, as its first step.
         log_settings("check", Options.read(given), version=__version__, arguments=[src])
     report = asyncio.run(check(src, given, streamer_read))
