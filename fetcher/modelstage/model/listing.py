@@ -10,6 +10,8 @@ class StoredObject:
     key: str
     size: int
     etag: str
+    modified: float = field(default=0, compare=False, repr=False)
+    """When it was written, in seconds since the epoch by the store's clock. 0 if that is unknown."""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import io
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -73,11 +74,14 @@ class Store(abc.ABC):
 
     in_flight_variable: ClassVar[str | None] = None
     """Bounds what each of the streamer's clients has requested. None where the streamer has no clients."""
+    answering = False
+    """Whether the latest attempt had an answer from a bucket's store itself, if only "slow down"."""
 
     def __init__(self, location: Location, connection: Connection | None, timeout: float, progress: Progress):
         self._location = location
         self._timeout = timeout
         self._progress = progress
+        self._clock_ahead = 0.0
 
     async def __aenter__(self) -> Self:
         return self
@@ -103,6 +107,10 @@ class Store(abc.ABC):
     def credential_source(self) -> str | None:
         """Where the credentials came from. None if there are none."""
         return None
+
+    def now(self) -> float:
+        """The time on the clock that `StoredObject.modified` is from. Ask after a listing."""
+        return time.time() + self._clock_ahead
 
     def uri(self, key: str) -> str:
         return self._location.uri(key)

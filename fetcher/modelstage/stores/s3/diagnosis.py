@@ -1,14 +1,13 @@
 """From what a store answered, to a named failure with its remedy."""
 
-import email.utils
 import html
 import re
-import time
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.stores.connection import Connection
 from modelstage.stores.interface import SOURCE_CHANGED_REMEDY
 from modelstage.stores.s3.credentials import Credentials
+from modelstage.stores.s3.responses import clock_ahead
 from modelstage.stores.s3.settings import is_region
 from modelstage.system.redaction import safe_text
 
@@ -24,9 +23,8 @@ _BAD_CREDENTIALS = (
     "Unauthorized",
 )
 # S3 passes on the codes of other services, such as KMS.ThrottlingException, and not always under a 503.
-_BUSY = re.compile(
-    r"SlowDown|Throttl|TooManyRequests|(Request|Rate)LimitExceeded|Timeout|Internal|Unavailable"
-)
+_THROTTLED = re.compile(r"SlowDown(?!Read|Write)|Throttl|TooManyRequests|(Request|Rate)LimitExceeded")
+_BUSY = re.compile(r"SlowDown|Timeout|Internal|Unavailable")
 _DAMAGED = re.compile(r"BadDigest|(Checksum|SHA256)Mismatch|IncompleteBody")
 # Refusals that have no code of their own, by what the code and the text say.
 _OBSTACLES = {
@@ -63,12 +61,18 @@ class ErrorResponse(Exception):
         return html.unescape(match[1]) if match else ""
 
     @property
+    def throttled(self) -> bool:
+        """Whether the store works, and asks for fewer requests. MinIO's SlowDownRead means lost drives."""
+        return self.status == 429 or bool(_THROTTLED.search(self.field("Code")))
+
+    @property
     def busy(self) -> bool:
         """Whether the same request may succeed later."""
         status = self.status
         return (
             (status >= 500 and status != 501)
-            or status in (408, 429)
+            or status == 408
+            or self.throttled
             or bool(_BUSY.search(self.field("Code")))
         )
 
@@ -160,8 +164,5 @@ def _classify_write(status: int, code: str) -> tuple[Reason, str] | None:
 
 
 def _skew(response: ErrorResponse) -> str:
-    try:
-        theirs = email.utils.parsedate_to_datetime(response.headers["date"]).timestamp()
-    except (KeyError, ValueError):
-        return ""
-    return f"The clocks differ by {abs(theirs - time.time()):.0f} s. "
+    ahead = clock_ahead(response.headers)
+    return f"The clocks differ by {abs(ahead):.0f} s. " if ahead else ""

@@ -68,23 +68,23 @@ class Reads:
     async def _is_replaced(self, client: Any, stored: StoredObject) -> bool | None:
         """By the listing's account. None if it gives none, as under a role that may only read."""
         try:
-            (first, written), (second, again) = [await self._listed(client, stored.key) for _ in range(2)]
+            first, second = [await self._listed(client, stored.key) for _ in range(2)]
         except ErrorResponse as response:
             if response.busy:
                 raise
             return None
         if second is None:  # A page may be empty. If the object is gone, a read will say so.
             return None
-        invents_etags = first != second and written == again
+        invents_etags = first is not None and first != second and first.modified == second.modified
         return second != stored and not invents_etags
 
-    async def _listed(self, client: Any, key: str) -> tuple[StoredObject | None, Any]:
-        """The object and the time of its last write. A key sorts before all others that begin with it."""
+    async def _listed(self, client: Any, key: str) -> StoredObject | None:
+        """A key sorts before all others that begin with it."""
         answer = await client.list_objects_v2(Bucket=self._bucket, Prefix=key, Delimiter="/", MaxKeys=1)
         for item in answer.get("Contents", ()):
             if item["Key"] == key:
-                return responses.listed_object(item), item.get("LastModified")
-        return None, None
+                return responses.listed_object(item)
+        return None
 
 
 def _replaced(stored: StoredObject, where: str) -> ModelstageError:

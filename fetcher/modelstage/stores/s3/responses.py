@@ -1,6 +1,8 @@
 """Reading a store's successful answers without taking them on trust."""
 
+import email.utils
 import re
+import time
 from typing import Any
 
 import aiohttp
@@ -25,7 +27,14 @@ def page_of(answer: dict[str, Any], where: str) -> Page:
 
 
 def listed_object(item: dict[str, Any]) -> StoredObject:
-    return StoredObject(item["Key"], item.get("Size", 0), _bare(item.get("ETag")))
+    modified = item["LastModified"].timestamp() if "LastModified" in item else 0
+    return StoredObject(item["Key"], item.get("Size", 0), _bare(item.get("ETag")), modified)
+
+
+def clock_ahead(headers: dict[str, str]) -> float:
+    """By how many seconds an answer's Date is ahead of this node's clock. 0 if it has none."""
+    date = email.utils.parsedate_tz(headers.get("date"))
+    return email.utils.mktime_tz(date) - time.time() if date else 0
 
 
 def version_of(answer: dict[str, Any]) -> tuple[str, int | None]:

@@ -181,6 +181,7 @@ class S3Store(Store):
         async def attempt(client: Any, _: RequestDeadline) -> Page:
             more = {"ContinuationToken": token} if token else {}
             answer = await client.list_objects_v2(Bucket=self._bucket, Prefix=prefix, Delimiter="/", **more)
+            self._clock_ahead = responses.clock_ahead(answer["ResponseMetadata"]["HTTPHeaders"])
             return responses.page_of(answer, self.describe(prefix))
 
         return await self._request("list", prefix, attempt, once=once)
@@ -224,8 +225,11 @@ class S3Store(Store):
         connection, action = client.connection, f"{verb} {uri}"
         try:
             async with deadline.running():
-                return await attempt(client.s3, deadline)
+                result = await attempt(client.s3, deadline)
+            self.answering = True
+            return result
         except ErrorResponse as response:
+            self.answering = response.throttled or not response.busy
             region = response.region
             if response.status < 404 and region and region not in self._regions_tried:
                 self._regions_tried.add(region)
@@ -241,7 +245,7 @@ class S3Store(Store):
                 f"Could not {action} at {connection.url}: the answer is not S3's."
             ) from None
         except (BotoCoreError, aiohttp.ClientError, TimeoutError, ConnectionError, ssl.SSLError) as error:
-            cause = error
+            cause, self.answering = error, False
         raise file_limit_failure(cause) or await in_thread(
             lambda: explain_transport(cause, action, connection)
         )
