@@ -1,11 +1,12 @@
-"""What vLLM refuses in an adapter_config.json. tests/contract holds these rules to vLLM's own."""
+"""What rules an adapter out for any model. tests/contract holds these rules to vLLM's own."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from modelstage.errors import abbreviate
+from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.model.contents import shorten
+from modelstage.model.headers import Tensor
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -35,6 +36,19 @@ def parse_config(data: bytes) -> dict[str, Any]:
     except (ValueError, RecursionError):
         return {}
     return config if isinstance(config, dict) else {}
+
+
+def check_not_empty(tensors: Sequence[Tensor], path: str) -> None:
+    """DeepSpeed's ZeRO-3 and FSDP leave such a file if the weights were not gathered before the save."""
+    hollow = next((tensor for tensor in tensors if 0 in tensor.shape), None)
+    if hollow or not tensors:
+        why = f"{shorten(hollow.name)} has the shape {list(hollow.shape)}" if hollow else "it has no tensors"
+        raise ModelstageError(
+            Reason.ADAPTER_INCOMPATIBLE,
+            f"{path} holds no adapter. It is empty: {why}.",
+            "Save it again. Under DeepSpeed's ZeRO-3 or FSDP, gather its weights first.",
+            path=path,
+        )
 
 
 def unsupported_feature(config: Mapping[str, Any]) -> str | None:
