@@ -18,7 +18,14 @@ from modelstage.pieces.folder import TRAILER_BYTES, PieceFolder
 from modelstage.pieces.layout import FORMAT, Piece, size_in
 from modelstage.pieces.locks import LOCK_SECONDS, EntryLocks
 from modelstage.status.logs import log
-from modelstage.system.files import is_writable, make_folder, make_shared_folder, write_whole
+from modelstage.system.files import (
+    PRIVATE_FILE,
+    PRIVATE_FOLDER,
+    is_writable,
+    make_folder,
+    make_shared_folder,
+    write_whole,
+)
 from modelstage.system.resources import is_memory_backed, memory_headroom, writes_are_piling_up
 from modelstage.system.tasks import in_background
 
@@ -52,7 +59,7 @@ class NodeCache(PieceFolder):
         self.failure: OSError | None = None
         """Why it is only read."""
         try:
-            make_folder(root)
+            make_folder(root, PRIVATE_FOLDER)
             make_shared_folder(self.path)
             self._locks = EntryLocks.for_writing(self.path / _LOCKS)
         except OSError as error:
@@ -208,7 +215,7 @@ class NodeCache(PieceFolder):
             more = max(0, min(room, size - charged.get(entry, 0)))
             if (total := charged.get(entry, 0) + more) >= ENTRY_BYTES:
                 make_shared_folder(self.path / entry)
-                write_whole(self.path / entry / _RESERVED, b"%d" % total)
+                write_whole(self.path / entry / _RESERVED, b"%d" % total, mode=PRIVATE_FILE)
                 granted[entry], room = min(size, total), room - more
         return granted
 

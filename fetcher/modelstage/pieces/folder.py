@@ -128,7 +128,7 @@ class PieceFolder:
     def claim(self, piece: Piece) -> Claim | None:
         """None if it has a file already. Raises OSError if the folder cannot be written."""
         try:
-            return Claim(self.path_of(piece), piece, self.path.stat().st_mode & 0o644)
+            return Claim(self.path_of(piece), piece, self.path.stat().st_mode & 0o640)
         except FileExistsError:
             return None
 

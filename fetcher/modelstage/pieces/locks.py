@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
+from modelstage.system.files import PRIVATE_FILE
+
 LOCK_SECONDS = 10.0
 """Whoever holds a lock for longer may be frozen."""
 _WHOLE_CACHE = ""
@@ -26,9 +28,9 @@ class EntryLocks:
         if not path.exists():
             # It appears with its mode, or a process of another user might find it closed.
             unfinished = path.with_name(f"{path.name}.{os.urandom(8).hex()}")
-            unfinished.touch()
+            unfinished.touch(0o600)
             with contextlib.suppress(FileExistsError):
-                unfinished.chmod(path.parent.stat().st_mode & 0o666)
+                unfinished.chmod(path.parent.stat().st_mode & PRIVATE_FILE)
                 path.hardlink_to(unfinished)
             unfinished.unlink()
         return cls(path, os.O_RDWR)

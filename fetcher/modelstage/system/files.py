@@ -1,8 +1,9 @@
-"""Writing to a shared volume: whole files, readable by other users, under a lock."""
+"""Writing to a shared volume: whole files, with modes that do not depend on the umask, under a lock."""
 
 import contextlib
 import errno
 import fcntl
+import functools
 import hashlib
 import os
 import secrets
@@ -13,10 +14,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-# Whatever the umask: the server reads under another UID, and on OpenShift the next writer
-# shares nothing with this one but its group.
-FILE_MODE = 0o664
-FOLDER_MODE = 0o775
+# A server reads a staged directory under any UID. On OpenShift, the next writer shares only our group.
+FILE_MODE, FOLDER_MODE = 0o664, 0o775
+# For caches and state, which hold weights or code, or steer a server.
+PRIVATE_FILE, PRIVATE_FOLDER = 0o660, 0o2770
 TEMPORARY_SUFFIX = ".tmp"
 TEMPORARY_FILES = f".{'[0-9a-f]' * 16}{TEMPORARY_SUFFIX}"
 """A glob for what `replacing` leaves if it is killed."""
@@ -27,28 +28,32 @@ def is_writable(path: Path) -> bool:
     return os.access(path, os.W_OK, effective_ids=True)
 
 
-def make_folder(path: Path) -> None:
+def make_folder(path: Path, mode: int = FOLDER_MODE) -> None:
+    """A folder that exists keeps its mode."""
     if path.is_dir():
         return
     make_folder(path.parent)
     try:
-        path.mkdir()
+        path.mkdir(mode)
     except FileExistsError:
         if not path.is_dir():
             raise
     else:
-        add_permissions(path, FOLDER_MODE)
+        add_permissions(path, mode)
 
 
 def make_shared_folder(path: Path) -> None:
-    """With its parent's permissions and group, so that it is open to the same users from its first moment."""
+    """With its parent's group and permissions from its first moment, but closed to all other users."""
     if path.is_dir():
+        if path.stat().st_mode & stat.S_IRWXO:  # Up to 0.2.0 it was left open.
+            with contextlib.suppress(OSError):
+                add_permissions(path, 0)
         return
     unfinished = Path(tempfile.mkdtemp(prefix=".", suffix=TEMPORARY_SUFFIX, dir=path.parent))
     try:
         with contextlib.suppress(PermissionError):  # We may not be in that group.
             os.chown(unfinished, -1, path.parent.stat().st_gid)
-        add_permissions(unfinished, path.parent.stat().st_mode & 0o777 | stat.S_ISGID)
+        add_permissions(unfinished, path.parent.stat().st_mode & PRIVATE_FOLDER | stat.S_ISGID)
         unfinished.rename(path)
     except OSError:
         unfinished.rmdir()
@@ -57,8 +62,9 @@ def make_shared_folder(path: Path) -> None:
 
 
 def add_permissions(path: Path, mode: int = FILE_MODE) -> None:
+    """Users outside its group keep only what `mode` gives them."""
     try:
-        path.chmod(path.stat().st_mode | mode)
+        path.chmod(path.stat().st_mode & ~stat.S_IRWXO | mode)
     except OSError as error:
         # Some network volumes fix modes at mount time.
         if error.errno not in (errno.EPERM, errno.EACCES, errno.EOPNOTSUPP, errno.ENOSYS):
@@ -66,20 +72,22 @@ def add_permissions(path: Path, mode: int = FILE_MODE) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: Path, scratch: Path | None = None) -> Iterator[BinaryIO]:
+def replacing(path: Path, scratch: Path | None = None, mode: int = FILE_MODE) -> Iterator[BinaryIO]:
     """Write the file so that a reader sees the old content or the new, never a part."""
     temporary = (scratch or path.parent) / f".{secrets.token_hex(8)}{TEMPORARY_SUFFIX}"
     try:
-        with temporary.open("xb") as file:
+        with open(temporary, "xb", opener=functools.partial(os.open, mode=mode)) as file:
             yield file
-        add_permissions(temporary)
+        add_permissions(temporary, mode)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
 
 
-def write_whole(path: Path, data: bytes, *, scratch: Path | None = None, durable: bool = False) -> None:
-    with replacing(path, scratch) as file:
+def write_whole(
+    path: Path, data: bytes, *, scratch: Path | None = None, durable: bool = False, mode: int = FILE_MODE
+) -> None:
+    with replacing(path, scratch, mode) as file:
         file.write(data)
         if durable:
             file.flush()
