@@ -1,5 +1,6 @@
 """Whether this environment can serve. `python -m modelstage_vllm.compat` fails an image build if not."""
 
+import functools
 import importlib.metadata
 import importlib.util
 import re
@@ -10,7 +11,7 @@ from modelstage.errors import ModelstageError, Reason
 
 # From the first, up to but not including the second. The server extra in pyproject.toml says the same.
 SUPPORTED = {
-    "vllm": ((0, 32), (0, 36)),
+    "vllm": ((0, 32), (0, 37)),
     "runai-model-streamer": ((0, 18), (0, 19)),
     "runai-model-streamer-s3": ((0, 18), (0, 19)),
 }
@@ -48,6 +49,12 @@ def untested(ranges: Mapping[str, tuple[tuple[int, int], tuple[int, int]]] = SUP
             span = f">={first[0]}.{first[1]},<{beyond[0]}.{beyond[1]}"
             problems.append(f"modelstage is tested with {name}{span}, and found {version or 'none'}.")
     return problems
+
+
+@functools.cache
+def is_tested() -> bool:
+    """Whether we may count on how this vLLM works inside, where a mistake would go unnoticed."""
+    return not untested({"vllm": SUPPORTED["vllm"]})
 
 
 if __name__ == "__main__":
