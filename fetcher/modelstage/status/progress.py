@@ -10,7 +10,6 @@ from typing import Literal
 import msgspec
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.status import clock
 from modelstage.status.logs import log
 from modelstage.status.phases import PHASES
 from modelstage.status.records import (
@@ -40,7 +39,7 @@ class Progress:
     def __init__(self, state_dir: Path | None = None, name: str = "", *, background: bool = True) -> None:
         self.state_dir = state_dir
         self.name = name
-        self._record = Record(clock=(clock.NAME, clock.OFFSET))
+        self._record = Record()
         self._load_began = 0.0
         self._received: Callable[[], int] | None = None
         self._lock = threading.Lock()
@@ -58,17 +57,19 @@ class Progress:
                 ours[slug] = _carry(ours.get(slug, 0), theirs[slug])
         record.fetch_bytes = _carry(record.fetch_bytes, earlier.fetch_bytes)
         record.boot_fallbacks = _carry(record.boot_fallbacks, earlier.boot_fallbacks)
-        if phases:
-            record.phases = {phase: began for phase, began in earlier.phases.items() if phase in PHASES}
+        if phases:  # A time still to come is from before the node's reboot.
+            record.phases = {
+                p: at for p, at in earlier.phases.items() if p in PHASES and at <= time.monotonic()
+            }
 
     def enter(self, phase: str) -> None:
         """Phases only go forward: staging an adapter or a draft is part of the phase that does it."""
         if not self._record.phases.keys() & PHASES[PHASES.index(phase) :]:
-            self._record.phases[phase] = clock.now()
+            self._record.phases[phase] = time.monotonic()
         self.flush()
 
     def is_a_restart(self) -> None:
-        self._record.restarted = clock.now()
+        self._record.restarted = time.monotonic()
 
     def holds_its_lock(self) -> None:
         self._record.holds_lock = True
@@ -77,11 +78,11 @@ class Progress:
         self._record.served_name = name
 
     def vllm_said(self, text: str) -> None:
-        self._record.cause = Cause(text, clock.now())
+        self._record.cause = Cause(text, time.monotonic())
         self.flush()
 
     def begin_boot_step(self, step: str) -> None:
-        self._record.boot_steps.setdefault(step, clock.now())
+        self._record.boot_steps.setdefault(step, time.monotonic())
         self.flush()
 
     def booted_by(self, method: str) -> None:
@@ -122,7 +123,7 @@ class Progress:
     @contextlib.contextmanager
     def fetching_ahead(self, expected: int, held: int) -> Iterator[None]:
         """Around head start, until the load is over. Within it, `fetched` counts towards the load."""
-        self._record.head_start = HeadStart(expected, clock.now(), clock.now(), held)
+        self._record.head_start = HeadStart(expected, time.monotonic(), time.monotonic(), held)
         try:
             yield
         finally:
@@ -164,7 +165,7 @@ class Progress:
         self.enter("loading")
         try:
             yield
-            self._record.phases["warming"] = clock.now()
+            self._record.phases["warming"] = time.monotonic()
         finally:
             self._received = None
             load.seconds, load.active = time.monotonic() - self._load_began, False
@@ -183,7 +184,7 @@ class Progress:
         self._record.fetch_bytes += count
         if head := self._record.head_start:
             head.received_bytes += count
-            head.latest = clock.now()
+            head.latest = time.monotonic()
 
     def retried(self, error: ModelstageError) -> None:
         self._count(self._record.retries, error, final=False)
@@ -225,7 +226,7 @@ class Progress:
     def _encode(self) -> bytes:
         if (load := self._record.load) and load.active:
             load.seconds = time.monotonic() - self._load_began
-            self._record.updated = clock.now()  # The heartbeat that the watchdog listens for.
+            self._record.updated = time.monotonic()  # The heartbeat that the watchdog listens for.
         return msgspec.json.encode(self._record)
 
     def _count(self, counter: dict[str, int], error: ModelstageError, *, final: bool) -> None:

@@ -2,13 +2,13 @@
 
 import contextlib
 import enum
+import time
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 
 from modelstage.errors import ErrorFacts, ModelstageError, Reason
-from modelstage.status import clock
 from modelstage.system.environment import variable
 from modelstage.system.files import try_lock
 
@@ -25,7 +25,6 @@ MAX_COUNT = 1 << 60
 # A record with a value outside these is damaged. Within them, no sum or quotient of ours overflows.
 Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=_MAX_SECONDS)]
-Offset = Annotated[float, msgspec.Meta(ge=-_MAX_SECONDS, le=_MAX_SECONDS)]
 Name = Annotated[str, msgspec.Meta(pattern=r"\A[\w.-]{1,64}\Z")]
 Text = Annotated[str, msgspec.Meta(max_length=16_384)]
 
@@ -51,12 +50,11 @@ class Failure(msgspec.Struct):
 
     @classmethod
     def of(cls, error: ModelstageError, *, final: bool = True) -> "Failure":
-        return cls(error.reason.slug, error.problem, error.remedy, clock.now(), final, error.facts)
+        return cls(error.reason.slug, error.problem, error.remedy, time.monotonic(), final, error.facts)
 
     @property
     def error(self) -> ModelstageError:
-        reason = Reason.__members__.get(self.reason.upper(), Reason.INTERNAL_ERROR)
-        return ModelstageError(reason, self.problem, self.remedy, **self.facts)
+        return ModelstageError(Reason[self.reason.upper()], self.problem, self.remedy, **self.facts)
 
 
 class Verified(msgspec.Struct):
@@ -137,7 +135,7 @@ class Cause(msgspec.Struct):
 
 
 class Record(msgspec.Struct):
-    """What one process has done. Only its `Progress` writes it, and other releases may read it."""
+    """What one process has done. Only its `Progress` writes it. Its times are on the monotonic clock."""
 
     updated: Seconds = 0.0
     phases: dict[Name, Seconds] = {}
@@ -175,8 +173,6 @@ class Record(msgspec.Struct):
     boot_blame: Name | None = None
     """What this process knows to be the cause of a failed boot: fork or settings."""
     boot_fallbacks: Count = 0
-    clock: tuple[Text, Offset] | None = None
-    """The monotonic clock behind its times, and what was added to it. Without it, they are wall-clock."""
 
 
 def record_path(state_dir: Path, name: str) -> Path:
@@ -188,12 +184,12 @@ def lock_path(state_dir: Path, name: str) -> Path:
 
 
 def read_records(state_dir: Path | None) -> dict[str, Record]:
-    """Whatever can be read, with its times on our clock. Progress must never make a start fail."""
+    """Whatever can be read. Progress must never make a start fail."""
     records = {}
     with contextlib.suppress(OSError):
         for path in sorted(state_dir.glob(f"*{_SUFFIX}")) if state_dir else ():
             with contextlib.suppress(OSError, ValueError, RecursionError):
-                records[path.name.removesuffix(_SUFFIX)] = _on_our_clock(_read(path))
+                records[path.name.removesuffix(_SUFFIX)] = _read(path)
     for name, record in records.items():
         if state_dir and record.holds_lock and _is_free(lock_path(state_dir, name)):
             # It was killed. That cannot have been before the last sign of life.
@@ -213,23 +209,3 @@ def _read(path: Path) -> Record:
         raise ValueError(f"{path} is not a file")
     with path.open("rb") as file:
         return msgspec.json.decode(file.read(_MAX_RECORD_BYTES), type=Record)
-
-
-def _on_our_clock(record: Record) -> Record:
-    name, offset = record.clock or (None, 0.0)
-
-    def ours(moment: float) -> float:
-        moved = moment + (clock.OFFSET - offset) if name == clock.NAME else clock.from_wall_clock(moment)
-        return min(max(moved, 0.0), _MAX_SECONDS)  # It may be inherited, and written again.
-
-    record.updated = record.updated and ours(record.updated)
-    record.phases = {phase: ours(moment) for phase, moment in record.phases.items()}
-    record.boot_steps = {step: ours(moment) for step, moment in record.boot_steps.items()}
-    record.restarted = record.restarted and ours(record.restarted)
-    for event in (record.failure, record.cause):
-        if event:
-            event.at = ours(event.at)
-    if head := record.head_start:
-        head.began, head.latest = ours(head.began), ours(head.latest)
-    record.clock = clock.NAME, clock.OFFSET
-    return record

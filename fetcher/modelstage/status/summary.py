@@ -1,11 +1,11 @@
 """One view of the whole start, merged from the records of the pod's processes."""
 
+import time
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from modelstage.model.names import lasting_name
-from modelstage.status import clock
 from modelstage.status.control import first_final_failure, loads_of
 from modelstage.status.estimate import estimate
 from modelstage.status.phases import FAILED, PHASES, START_PHASES, lengths, phase_starts
@@ -97,7 +97,7 @@ def summarise(records: Mapping[str, Record]) -> Status:
     final = first_final_failure(records)
     last = final or max((r.failure for r in ordered if r.failure), key=lambda f: f.at, default=None)
     began = phase_starts(records)
-    now = final.at if final else began.get(STOPPED, clock.now())
+    now = final.at if final else began.get(STOPPED, time.monotonic())
     ahead = estimate(records, began.get("loading"))
     models = {source: revision for record in ordered for source, revision in record.models.items()}
     return Status(

@@ -5,11 +5,11 @@ import logging
 import multiprocessing
 import os
 import sys
+import time
 from types import TracebackType
 from typing import Literal
 
 from modelstage.options import Options
-from modelstage.status import clock
 from modelstage.status.progress import Progress
 from modelstage_vllm.boot.wording import describe, masked
 
@@ -45,7 +45,7 @@ def note_error(text: str) -> None:
     """Errors come in chains, of which the first is the cause."""
     progress = _progress(os.getpid())
     earlier = progress.snapshot().cause
-    if not earlier or clock.now() - earlier.at > CHAIN_SECONDS:
+    if not earlier or time.monotonic() - earlier.at > CHAIN_SECONDS:
         progress.vllm_said(masked(text, sys.argv[1:]))
 
 

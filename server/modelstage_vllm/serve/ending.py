@@ -2,11 +2,11 @@
 
 import signal
 import textwrap
+import time
 from collections.abc import Mapping
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.options import Options
-from modelstage.status import clock
 from modelstage.status.logs import report_failure
 from modelstage.status.progress import Progress
 from modelstage.status.records import Record
@@ -23,7 +23,9 @@ _SIGNALS = {128 + each: each for each in signal.Signals}
 
 def cause_of_failure(records: Mapping[str, Record]) -> str | None:
     """The first of the last errors. Those after it are the processes that it brought down."""
-    recent = [r.cause for r in records.values() if r.cause and clock.now() - r.cause.at < _RECENT_SECONDS]
+    recent = [
+        r.cause for r in records.values() if r.cause and time.monotonic() - r.cause.at < _RECENT_SECONDS
+    ]
     chain = [cause for cause in recent if all(other.at - cause.at < CHAIN_SECONDS for other in recent)]
     return textwrap.shorten(min(chain, key=lambda cause: cause.at).text, _MAX_CAUSE) if chain else None
 

@@ -6,7 +6,6 @@ import time
 
 import pytest
 
-from modelstage.status.control import first_final_failure
 from modelstage.status.progress import Progress
 from modelstage.status.records import read_records, record_path
 from modelstage.status.summary import summarise
@@ -53,7 +52,7 @@ def test_phases_and_boot_steps_keep_their_lengths(step, tmp_path, monkeypatch):
 def test_the_first_failure_stays_the_first(tmp_path):
     for name, step, reason in (("rank-1", 0, "SOURCE_CHANGED"), ("rank-0", -300, "VLLM_FAILED")):
         process(tmp_path, name, step, f"progress.failed(ModelstageError(Reason.{reason}, 'No.', 'Mend.'))")
-    assert first_final_failure(read_records(tmp_path)).reason == "source_changed"
+    assert summarise(read_records(tmp_path)).last_error["reason"] == "source_changed"
 
 
 def test_a_restarted_sidecar_keeps_the_phases_from_before_a_step(tmp_path):
@@ -64,17 +63,10 @@ def test_a_restarted_sidecar_keeps_the_phases_from_before_a_step(tmp_path):
     assert 0 < summarise(read_records(tmp_path)).phase_seconds["staging"] < 100
 
 
-@pytest.mark.parametrize("step", STEPS)
-@pytest.mark.parametrize("clock", [{}, {"clock": ["before the node's reboot", 12345.0]}])
-def test_a_record_without_our_monotonic_clock_is_read_by_the_wall_clock(clock, step, tmp_path, monkeypatch):
-    step_clock(monkeypatch, step)
-    record_path(tmp_path, "fetcher").write_text(json.dumps({"phases": {"staged": time.time() - 7}} | clock))
-    assert 6 < summarise(read_records(tmp_path)).phase_seconds["staged"] < 100
-    step_clock(monkeypatch, step)
-    assert 6 < summarise(read_records(tmp_path)).phase_seconds["staged"] < 100
-
-
-def test_an_older_release_finds_wall_clock_times(tmp_path):
-    process(tmp_path, "rank-0", 0, "progress.enter('loading')")
-    written = json.loads(record_path(tmp_path, "rank-0").read_text())
-    assert written["phases"]["loading"] == pytest.approx(time.time(), abs=100)
+def test_a_restarted_sidecar_drops_the_phases_from_before_a_reboot(tmp_path):
+    record_path(tmp_path, "fetcher").write_text(json.dumps({"phases": {"staged": time.monotonic() + 1e6}}))
+    ours = Progress(tmp_path, "fetcher", background=False)
+    ours.inherit(read_records(tmp_path)["fetcher"], phases=True)
+    ours.enter("staged")
+    time.sleep(0.01)
+    assert 0 < summarise(read_records(tmp_path)).phase_seconds["staged"] < 100

@@ -47,10 +47,9 @@ def test_a_record_with_an_absurd_number_anywhere_is_passed_over(number, tmp_path
         {"models": {"\ud800": "r"}},
         {"load": LOAD | {"rank": "0" * 1000}},
         {"failure": FAILURE | {"problem": "x" * 100_000}},
-        {"clock": ["ours", 1e300]},
     ],
 )
-def test_a_record_with_an_absurd_string_or_clock_is_passed_over(record, tmp_path):
+def test_a_record_with_an_absurd_string_is_passed_over(record, tmp_path):
     assert read(record, tmp_path) == {}
 
 

@@ -1,18 +1,18 @@
 """Which of vLLM's errors becomes the cause, and what is left out of it."""
 
 import argparse
+import time
 
 import pydantic
 import pytest
 
-from modelstage.status import clock
 from modelstage.status.records import Cause, Record
 from modelstage_vllm.boot.wording import complaint_of, describe, masked
 from modelstage_vllm.serve.ending import cause_of_failure
 
 
 def said(**ages):
-    return {text: Record(cause=Cause(text, clock.now() - age)) for text, age in ages.items()}
+    return {text: Record(cause=Cause(text, time.monotonic() - age)) for text, age in ages.items()}
 
 
 def test_the_cause_is_the_first_error_that_vllm_did_not_survive():
