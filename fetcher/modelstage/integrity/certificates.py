@@ -1,12 +1,16 @@
-"""Whether a certificate may sign a model now, whom it leads to, and the names that it proves."""
+"""Whether a key or a certificate may sign a model now, whom it leads to, and the names that it proves."""
 
 import datetime
+import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from cryptography.x509 import verification
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
@@ -14,6 +18,7 @@ from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.system.redaction import safe_text
 
 ANY_SIGNER = "*"
+CURVE_HASHES = {"secp256r1": hashes.SHA256(), "secp384r1": hashes.SHA384(), "secp521r1": hashes.SHA512()}
 _SIGNING_PURPOSES = {ExtendedKeyUsageOID.CODE_SIGNING, ExtendedKeyUsageOID.ANY_EXTENDED_KEY_USAGE}
 _NAME_KINDS = (x509.DNSName, x509.RFC822Name, x509.UniformResourceIdentifier)
 _FULCIO_OIDS = "1.3.6.1.4.1.57264.1."
@@ -26,10 +31,30 @@ _LIBRARY_NOISE = re.compile(
 _E = TypeVar("_E", bound=x509.ExtensionType)
 
 
-def load_certificate(der: bytes) -> x509.Certificate:
+def supported(key: object) -> ec.EllipticCurvePublicKey:
+    """The public key, if a model signature can be made with its kind. Else raises ValueError."""
+    if not isinstance(key, ec.EllipticCurvePublicKey):
+        kind = type(key).__name__.removesuffix("PublicKey")
+    elif key.curve.name not in CURVE_HASHES:
+        kind = f"on the curve {key.curve.name}"
+    else:
+        return key
+    raise ValueError(f"its key is {kind}, and model signatures use ECDSA with P-256, P-384 or P-521")
+
+
+def key_text(key: ec.EllipticCurvePublicKey) -> str:
+    return key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo).decode()
+
+
+def key_hint(key: ec.EllipticCurvePublicKey) -> str:
+    """How a bundle names its key. The reference tool hashes the PEM text, not the DER."""
+    return hashlib.sha256(key_text(key).encode()).hexdigest()
+
+
+def load_certificate(data: bytes, load: Callable[[bytes], x509.Certificate]) -> x509.Certificate:
     """Raises ValueError. The library parses fields when they are first read, so all are read here."""
     try:
-        found = x509.load_der_x509_certificate(der)
+        found = load(data)
         _ = found.extensions, found.subject.rfc4514_string(), found.issuer.rfc4514_string()
         _ = found.public_key(), found.not_valid_before_utc, found.not_valid_after_utc
     except Exception:  # Its errors share no base class.

@@ -14,7 +14,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric import ec, utils
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.integrity import certificates, pem, trust
+from modelstage.integrity import certificates, trust
 from modelstage.integrity.checks import Check
 from modelstage.integrity.statement import WHOLE, decode, invalid, parse_statement
 from modelstage.model import limits
@@ -139,7 +139,7 @@ def _open_bundle(data: bytes) -> tuple[trust.Claim, bytes]:
         return hashlib.new(algorithm, signed_bytes(payload)).digest()
 
     def is_signed_with(key: ec.EllipticCurvePublicKey) -> bool:
-        algorithm = pem.CURVE_HASHES[key.curve.name]
+        algorithm = certificates.CURVE_HASHES[key.curve.name]
         for signature in signatures:
             with contextlib.suppress(InvalidSignature):
                 key.verify(signature, digest(algorithm.name), ec.ECDSA(utils.Prehashed(algorithm)))
@@ -163,7 +163,7 @@ def _load_chain(chain: _Chain | None) -> list[x509.Certificate]:
         der = _from_base64(each.raw_bytes, "certificate")
         limits.check(len(der), MAX_CERTIFICATE_BYTES, f"bytes in a certificate in {SIGNATURE}")
         try:
-            loaded.append(certificates.load_certificate(der))
+            loaded.append(certificates.load_certificate(der, x509.load_der_x509_certificate))
         except ValueError as error:
             raise invalid(str(error)) from None
     return loaded

@@ -10,6 +10,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from modelstage.errors import ModelstageError, Reason, file_limit_failure
 from modelstage.integrity import pem
+from modelstage.integrity.certificates import CURVE_HASHES, key_hint, key_text, supported
 from modelstage.integrity.signature import MEDIA_TYPE, PAYLOAD_TYPE, signed_bytes
 from modelstage.integrity.statement import encode_statement
 from modelstage.model import limits
@@ -21,7 +22,7 @@ NEVER_SIGNED = (".git", ".gitattributes", ".github", ".gitignore", SIGNATURE)
 
 def read_signing_key(path: Path) -> ec.EllipticCurvePrivateKey:
     try:
-        return _parse_key(pem.read_text(path))
+        return _parse_key(pem.read_blocks(path))
     except ValueError as error:
         raise file_limit_failure(error) or ModelstageError(
             Reason.SIGNING_KEY_INVALID,
@@ -31,30 +32,25 @@ def read_signing_key(path: Path) -> ec.EllipticCurvePrivateKey:
         ) from None
 
 
-def _parse_key(text: str) -> ec.EllipticCurvePrivateKey:
-    blocks = list(pem.blocks(text))
-    private = [block for block in blocks if "PRIVATE KEY" in block.label]
+def _parse_key(blocks: Sequence[tuple[str, str]]) -> ec.EllipticCurvePrivateKey:
+    private = [text for label, text in blocks if "PRIVATE KEY" in label]
     if not private:
-        found = f"a {blocks[0].label.lower()}" if blocks else "only a curve's name"
-        raise ValueError(f"it holds {found}, and no private key")
+        raise ValueError(f"it holds a {blocks[0][0].lower() if blocks else 'curve'}, and no private key")
     if len(private) > 1:
         raise ValueError(f"it holds {len(private)} private keys")
-    [block] = private
-    if block.label.startswith("ENCRYPTED") or "Proc-Type:" in block.body:
-        raise ValueError("it is encrypted (`openssl pkey -in FILE` decrypts it)")
-    if block.label.startswith("OPENSSH"):
-        raise ValueError("it is in OpenSSH's format")
     try:
-        key = serialization.load_der_private_key(block.der(), None)
-    except (ValueError, TypeError, UnsupportedAlgorithm):
-        raise ValueError("its private key is damaged, or of an unknown kind") from None
-    pem.supported(key.public_key())
+        key = serialization.load_pem_private_key(private[0].encode(), None)
+    except TypeError:
+        raise ValueError("it is encrypted (`openssl pkey -in FILE` decrypts it)") from None
+    except (ValueError, UnsupportedAlgorithm):
+        raise ValueError("its private key is damaged, or in another format, such as OpenSSH's") from None
+    supported(key.public_key())
     assert isinstance(key, ec.EllipticCurvePrivateKey)
     return key
 
 
 def public_pem(key: ec.EllipticCurvePrivateKey) -> str:
-    return pem.key_text(key.public_key())
+    return key_text(key.public_key())
 
 
 def sign(
@@ -69,12 +65,12 @@ def sign(
     needed = {*signed, *(folder.rstrip("/") for path in signed for folder in folders_of(path))}
     ignored = {path.rstrip("/") for path in (*NEVER_SIGNED, *ignore_paths)} - needed
     payload = encode_statement(name or "model", signed, sorted(ignored))
-    signature = key.sign(signed_bytes(payload), ec.ECDSA(pem.CURVE_HASHES[key.curve.name]))
+    signature = key.sign(signed_bytes(payload), ec.ECDSA(CURVE_HASHES[key.curve.name]))
     data = msgspec.json.encode(  # It writes bytes as base64.
         {
             "mediaType": MEDIA_TYPE,
             "verificationMaterial": {
-                "publicKey": {"hint": pem.key_hint(key.public_key())},
+                "publicKey": {"hint": key_hint(key.public_key())},
                 "tlogEntries": [],
             },
             "dsseEnvelope": {

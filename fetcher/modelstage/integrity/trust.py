@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from modelstage.errors import ModelstageError, Reason, abbreviate, file_limit_failure
 from modelstage.integrity import certificates, pem
+from modelstage.integrity.certificates import key_hint, key_text, supported
 from modelstage.integrity.statement import invalid
 
 
@@ -38,10 +39,10 @@ def read_trusted(paths: Sequence[Path]) -> str:
     texts: list[str] = []
     for path in paths:
         try:
-            found = _parse(pem.read_text(path))
+            found = _parse(pem.read_blocks(path))
         except ValueError as error:
             raise file_limit_failure(error) or _unusable(pem.shown(path), error) from None
-        texts += map(pem.key_text, found.keys)
+        texts += map(key_text, found.keys)
         for certificate in (*found.pinned, *found.authorities):
             texts.append(certificate.public_bytes(serialization.Encoding.PEM).decode())
     return "".join(dict.fromkeys(texts))
@@ -56,11 +57,11 @@ def identify(claim: Claim, trusted: str, signers: Sequence[str]) -> str:
     known = _checked(trusted, signers)
     for key in known.keys:
         if claim.is_signed_with(key):
-            return _key_name(pem.key_hint(key))
+            return _key_name(key_hint(key))
 
     refusals = []
     for certificate in known.pinned:
-        if claim.is_signed_with(pem.supported(certificate.public_key())):
+        if claim.is_signed_with(supported(certificate.public_key())):
             try:
                 certificates.check_leaf(certificate)
                 return certificates.matched_name([certificate], signers)
@@ -71,8 +72,8 @@ def identify(claim: Claim, trusted: str, signers: Sequence[str]) -> str:
     if claim.chain:
         return _certified_name(claim, known, signers)
 
-    keys = [*known.keys, *(pem.supported(each.public_key()) for each in known.pinned)]
-    hints = [pem.key_hint(key) for key in keys]
+    keys = [*known.keys, *(supported(each.public_key()) for each in known.pinned)]
+    hints = [key_hint(key) for key in keys]
     if claim.hint in hints:
         raise _altered()
     found = _key_name(claim.hint[:100]) if claim.hint else "a key that it does not name"
@@ -87,7 +88,7 @@ def identify(claim: Claim, trusted: str, signers: Sequence[str]) -> str:
 def _certified_name(claim: Claim, known: _Trusted, signers: Sequence[str]) -> str:
     leaf = claim.chain[0]
     try:
-        key = pem.supported(leaf.public_key())
+        key = supported(leaf.public_key())
     except ValueError as error:
         raise invalid(str(error)) from None
     if not claim.is_signed_with(key):
@@ -98,7 +99,7 @@ def _certified_name(claim: Claim, known: _Trusted, signers: Sequence[str]) -> st
 
 def _checked(trusted: str, signers: Sequence[str]) -> _Trusted:
     try:
-        known = _parse(trusted) if trusted else _Trusted([], [], [])
+        known = _parse(pem.blocks(trusted.encode())) if trusted else _Trusted([], [], [])
     except ValueError as error:
         raise _unusable("the text that was kept", error) from None
     if signers and not (known.pinned or known.authorities):
@@ -116,27 +117,26 @@ def _checked(trusted: str, signers: Sequence[str]) -> _Trusted:
     return known
 
 
-def _parse(text: str) -> _Trusted:
+def _parse(blocks: Sequence[tuple[str, str]]) -> _Trusted:
     """Raises ValueError with the cause."""
     found = _Trusted([], [], [])
-    for block in pem.blocks(text):
-        if "PRIVATE KEY" in block.label:
-            raise ValueError("it holds a private key, which only the signer should have")
-        if block.label not in ("CERTIFICATE", "PUBLIC KEY", "RSA PUBLIC KEY"):
-            raise ValueError(f"its {block.label} is neither a PUBLIC KEY nor a CERTIFICATE")
-        try:
-            der = block.der()
-            key = None if block.label == "CERTIFICATE" else serialization.load_der_public_key(der)
-        except (ValueError, UnsupportedAlgorithm):
-            raise ValueError(f"its {block.label} is damaged, or of an unknown kind") from None
-        if key is not None:
-            found.keys.append(pem.supported(key))
-        elif certificates.is_authority(certificate := certificates.load_certificate(der)):
+    if any("PRIVATE KEY" in label for label, _ in blocks):
+        raise ValueError("it holds a private key, which only the signer should have")
+    for label, text in blocks:
+        if label != "CERTIFICATE":
+            try:
+                key = serialization.load_pem_public_key(text.encode())
+            except (ValueError, UnsupportedAlgorithm):
+                raise ValueError(f"its {label} is damaged, or is no public key of a known kind") from None
+            found.keys.append(supported(key))
+            continue
+        certificate = certificates.load_certificate(text.encode(), x509.load_pem_x509_certificate)
+        if certificates.is_authority(certificate):
             found.authorities.append(certificate)
         else:
-            pem.supported(certificate.public_key())
+            supported(certificate.public_key())
             found.pinned.append(certificate)
-    if not (found.keys or found.pinned or found.authorities):
+    if not blocks:
         raise ValueError("it holds no public key and no certificate")
     return found
 

@@ -5,6 +5,7 @@ import hashlib
 import json
 import subprocess
 import sys
+import traceback
 import tracemalloc
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from modelstage.integrity.signing import public_pem, read_signing_key, sign
 from modelstage.integrity.trust import read_trusted
 from modelstage.model import limits
 from modelstage.model.paths import is_safe
+from modelstage.stores.s3.tls import private_certificates
 from testbed import signatures
 from testbed.signatures import P256, P384, P521, authority, key_pair, reference_sign, reference_verify
 
@@ -484,8 +486,40 @@ def test_an_unusable_signing_key_is_named_with_its_cause(tmp_path, make, words):
     assert "openssl genpkey" in caught.value.remedy
 
 
-def test_a_key_given_in_place_of_its_file_is_not_shown():
-    text = private_pem(KEY).decode()
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+        lambda text: text.replace("\n", " ").encode(),
+        lambda text: text.replace("\n", "\n    ").encode(),
+        lambda text: f"Bag Attributes: caf\xe9\n{TRUSTED}{text}".encode("latin-1"),
+    ],
+    ids=["bom", "PowerShell", "one line", "indented", "after other things"],
+)
+def test_a_signing_key_is_read_as_people_save_it(tmp_path, saved):
+    (tmp_path / "key.pem").write_bytes(saved(private_pem(KEY).decode()))
+    assert public_pem(read_signing_key(tmp_path / "key.pem")) == TRUSTED
+
+
+@pytest.mark.parametrize(
+    "read", [read_signing_key, lambda path: read_trusted([path]), lambda path: private_certificates([path])]
+)
+@pytest.mark.parametrize(
+    "written",
+    [
+        lambda text: text,
+        lambda text: text.replace("\n", "\\n"),
+        lambda text: "\n".join(text.splitlines()[1:-1]),
+        lambda text: "".join(text.splitlines()[1:-1]),
+        lambda text: base64.b64encode(text.encode()).decode(),
+        lambda _: json.dumps({"kty": "EC", "d": "0123456789-abcdefghij_" * 2}),
+    ],
+    ids=["PEM", "escaped", "body", "body on one line", "as in a Secret", "JWK"],
+)
+def test_a_key_given_in_place_of_its_file_is_not_shown(read, written):
+    text = written(private_pem(KEY).decode())
     with pytest.raises(ModelstageError, match="PEM text, where the name of a file") as caught:
-        read_signing_key(Path(text))
-    assert text.splitlines()[2][:12] not in str(caught.value)
+        read(Path(text).absolute())
+    shown = "".join(traceback.format_exception(caught.value))
+    assert not [at for at in range(len(text) - 12) if text[at : at + 12] in shown]

@@ -51,7 +51,7 @@ def page_of(keys: list[str]) -> Page:
             etag = ""
             with contextlib.suppress(PermissionError, FileNotFoundError):
                 etag = _etag(key, details)
-            page.objects.append(StoredObject(key, details.st_size, etag))
+            page.objects.append(StoredObject(key, details.st_size, etag, details.st_mtime))
     return page
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import re
 import socket
 import ssl
 from collections.abc import Iterator
@@ -13,9 +12,9 @@ from urllib.parse import urlsplit
 from botocore.httpsession import get_cert_path
 
 from modelstage.errors import ModelstageError, Reason, file_limit_failure
+from modelstage.integrity import pem
 from modelstage.system.environment import variable
 
-_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----([A-Za-z0-9+/=\s]+)-----END CERTIFICATE-----")
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 _IGNORE_VALIDITY_PERIOD = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME
 
@@ -35,7 +34,7 @@ def private_certificates(bundles: list[Path]) -> str:
             cause = "it holds no valid certificate" if isinstance(error, ssl.SSLError) else error.strerror
             raise file_limit_failure(error) or ModelstageError(
                 Reason.BAD_SETTING,
-                f"Cannot use the CA bundle {bundle}: {cause}.",
+                f"Cannot use the CA bundle {pem.shown(bundle)}: {cause}.",
                 "Mount a PEM file there, or correct --ca-bundle or AWS_CA_BUNDLE.",
             ) from None
         found += certificates
@@ -113,8 +112,7 @@ def _is_sound(certificate: str) -> bool:
 def _certificates(data: bytes) -> list[str]:
     """Each certificate in one spelling, so that equal ones compare equal."""
     result = []
-    for body in _CERTIFICATE.findall(data.replace(b"\0", b"")):  # PowerShell redirects in UTF-16.
-        text = "".join(body.decode().split())
-        lines = "".join(text[start : start + 64] + "\n" for start in range(0, len(text), 64))
-        result.append(f"-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
+    for _, text in pem.blocks(data):
+        with contextlib.suppress(ValueError):  # Such as a key.
+            result.append(ssl.DER_cert_to_PEM_cert(ssl.PEM_cert_to_DER_cert(text)))
     return result
