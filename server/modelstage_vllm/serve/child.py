@@ -13,6 +13,7 @@ from typing import Self
 from modelstage.options import Options, variable_of
 from modelstage.status.logs import log
 from modelstage_vllm.boot import handover
+from modelstage_vllm.engine import channel
 
 STOP_SECONDS = 5.0
 """What vLLM gets to stop when it has no request to finish."""
@@ -25,12 +26,14 @@ class VllmProcess:
     """It imports vLLM at once, and waits for `hand_over`. Leaving the `with` block kills it."""
 
     def __init__(self, boot: str, options: Options) -> None:
+        self.channel = channel.Channel()
         self._message = os.memfd_create("modelstage-handover")
         self._process = subprocess.Popen(
             # -P: a file in the working directory must not stand in for one of vLLM's imports.
             [sys.executable, "-P", "-m", handover.ENTRY_MODULE, boot, str(self._message)],
             # Each of vLLM's processes reports there, not only those that load.
-            env=os.environ | {variable_of("state_dir"): str(options.state_dir or "")},
+            env=os.environ
+            | {variable_of("state_dir"): str(options.state_dir or ""), channel.VARIABLE: self.channel.name},
             stdin=subprocess.PIPE,
             pass_fds=[self._message],
             process_group=0,
@@ -44,6 +47,7 @@ class VllmProcess:
     def __exit__(self, *_: object) -> None:
         self._kill()
         os.close(self._message)
+        self.channel.socket.close()
 
     @property
     def code(self) -> int | None:
