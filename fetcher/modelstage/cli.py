@@ -17,7 +17,7 @@ from modelstage.commands.settings import log_settings
 from modelstage.errors import ModelstageError, Reason, as_failure
 from modelstage.options import OPTION_NAMES, Options, flag_of, variable_of
 from modelstage.status.logs import log_to_stderr, report_failure
-from modelstage.status.terminal import is_terminal, screen
+from modelstage.status.terminal import is_dumb, is_terminal, screen
 from modelstage.system.descriptors import raise_file_limit
 from modelstage.system.environment import variable
 from modelstage.system.redaction import remember_secrets
@@ -137,12 +137,9 @@ def serve(arguments: tuple[str, ...], **given: Any) -> None:
     model = [argument for argument in arguments[:1] if not argument.startswith("-")]
     flags = Flags(list(arguments[len(model) :]))
     remember_secrets(*flags.values("api-key") or (), flags.value("hf-token"))
-    theirs = {
-        name: values[0] if len(values) == 1 else values or True for name, values in flags.settings().items()
-    }
-    options = _read(given, arguments=model, vllm=theirs)
-    screen.relay_children()
-    if is_terminal():  # Ours is the one bar. vLLM sets tqdm's `disable` itself, but not its delay.
+    options = _read(given, arguments=model, vllm=flags.settings())
+    screen.draws = False  # vLLM's processes write to the terminal too, and would tear a bar.
+    if is_terminal():  # Our lines would tear theirs. vLLM sets tqdm's `disable` itself, but not its delay.
         os.environ.setdefault("TQDM_DELAY", "inf")
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     serve(list(arguments), options)
@@ -215,12 +212,7 @@ def _note_termination_log(given: dict[str, Any]) -> None:
 
 def main() -> None:
     log_to_stderr()
-    screen.open()
-    with contextlib.closing(screen):
-        _run()
-
-
-def _run() -> None:
+    screen.draws = is_terminal() and not is_dumb()
     shared: dict[str, Path | None] = {"termination_log": None}
     # The kernel ignores a signal that has no handler when it is sent to a container's first process.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -237,4 +229,6 @@ def _run() -> None:
         sys.exit(128 + signal.SIGINT)
     except Exception as error:
         failure = as_failure(error)
+    finally:
+        screen.draw("")
     sys.exit(report_failure(failure, shared["termination_log"]))

@@ -25,7 +25,7 @@ if __name__ == "__main__":
 """
 
 
-def test_serve_has_one_bar_among_vllms_lines_and_ends_its_start_with_a_summary(
+def test_serve_tears_none_of_vllms_lines_and_ends_its_start_with_a_summary(
     bucket, relay, engine_env, tmp_path
 ):
     files, port = read_files(models.llama()), free_port()
@@ -38,10 +38,10 @@ def test_serve_has_one_bar_among_vllms_lines_and_ends_its_start_with_a_summary(
         terminal.wait_for("  Weights ", START_TIMEOUT)
         terminal.press_ctrl_c()
         view = terminal.wait()
-    assert any(0 < percent < 100 for percent in view.percentages("loading"))
-    assert not view.leftovers
+    assert view.erased == []
+    assert all(re.match(r"\w+( \[[#-]+\]|: .* read$)", line) for line in view.leftovers)
     assert "Completed |" not in view.raw
-    assert re.search(r"^\d\d:\d\d:\d\d loaded rank=0 ", view.text, re.MULTILINE)
+    assert re.search(r"^\d\d:\d\d:\d\d \[info *\] loaded +rank=0 ", view.text, re.MULTILINE)
     assert [
         line for line in view.lines if ") INFO " in line and not re.match(r"\(\S+ pid=\d+\) ", line)
     ] == []
@@ -53,13 +53,13 @@ def test_serve_has_one_bar_among_vllms_lines_and_ends_its_start_with_a_summary(
     assert summary["Weights"].endswith("iB/s (100% from the store)")
 
 
-def test_the_bar_moves_while_vllm_boots_and_ctrl_c_removes_it(bucket, relay, engine_env):
+def test_a_line_gives_the_progress_while_vllm_boots(bucket, relay, engine_env):
     uri = bucket.upload(models.llama())
     relay.link = Link(models.weight_bytes(models.llama()) / 20)
     with Terminal("serve", uri, *engine_flags(free_port()), env=relay.env | engine_env) as terminal:
         terminal.wait_for("booting [#", START_TIMEOUT)
         terminal.press_ctrl_c()
-        assert not terminal.wait().leftovers
+        assert terminal.wait().leftovers[-1].startswith(("booting [#", "loading ["))
 
 
 def test_a_flag_that_vllm_refuses_is_the_last_thing_on_the_screen(bucket, engine_env):
@@ -67,7 +67,7 @@ def test_a_flag_that_vllm_refuses_is_the_last_thing_on_the_screen(bucket, engine
     with Terminal("serve", *arguments, env=bucket.store.env | engine_env) as terminal:
         view = terminal.wait(2, START_TIMEOUT)
     assert re.fullmatch(r"vllm_failed: .*--no-such-flag.*\nTo fix: .*", "\n".join(view.lines[-2:]))
-    assert not view.leftovers
+    assert view.erased == []
 
 
 @pytest.mark.parametrize(("level", "events"), [("INFO", ["streaming", "loaded"]), ("WARNING", [])])

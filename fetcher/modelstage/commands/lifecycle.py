@@ -48,5 +48,5 @@ def exit_now(code: int) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
             stream.flush()
-    screen.close()
+    screen.draw("")
     os._exit(code)

@@ -1,9 +1,9 @@
-"""The `settings` event, with which each command says once what it runs with."""
+"""The `settings` event, with which each command says once what it runs with.
 
-import contextlib
+It shows only values that are known to be harmless, since a secret may have been put in the wrong place.
+"""
+
 import dataclasses
-import difflib
-import json
 import os
 import re
 from collections.abc import Mapping
@@ -12,61 +12,59 @@ from typing import Any
 from modelstage.options import Options
 from modelstage.status.logs import log
 from modelstage.status.terminal import is_terminal
-from modelstage.system.redaction import SECRET_NAME
+from modelstage.system.redaction import MASK, remember_secrets
 
-_MASK = "***"
 # Only those that decide where requests go and how they are made. No variable of credentials is among them.
 _VARIABLES = re.compile(
     r"AWS_(ENDPOINT_URL(_S3)?|(DEFAULT_)?REGION|PROFILE|CA_BUNDLE)|(AWS_)?S3_ENDPOINT|HF_ENDPOINT"
-    r"|(?i:(https?|no)_proxy)|RUNAI_STREAMER_\w+"
+    r"|(?i:(https?|no)_proxy)|RUNAI_STREAMER_S3_ENDPOINT"
 )
-_SECRET_NAME = re.compile(f"{SECRET_NAME}$", re.IGNORECASE)
-_MISTYPED = ("api-key", "hf-token")  # What is nearly one of these was meant to be.
+_STREAMER_TUNING = re.compile(r"RUNAI_STREAMER_\w+=(-?[\d.]+|auto|true|false)")
+_VLLM_FLAGS = re.compile(
+    r"model|tokenizer|served-model-name|host|port|seed|quantization|nnodes|max-(num-\w+(-\w+)?|loras)"
+    r"|([a-z]+-)*(size|len|rank|count|utilization|dtype|format|backend|mode|parser)"
+)
 # Wider than what is masked in all text, since a value is one address: its password may hold any character.
-_USER = re.compile(r"(?<=://)([^/]*:.*|[^/]*)@|^[^/]*:(?!//).*@", re.DOTALL)
+_USER = re.compile(r"(?<=://)([^/]*:.*|[^/]*)(?=@)|^[^/]*:(?!//).*(?=@)", re.DOTALL)
 _QUERY = re.compile(r"(://[^?]*\?).+", re.DOTALL)
+_NO_FILE_NAME = re.compile(r"[A-Za-z0-9+]{32}|([A-Z][^A-Z]*){8}")  # Hex, base64, PEM or JSON.
 
 
-def log_settings(command: str, options: Options, **arguments: Any) -> None:
+def log_settings(
+    command: str, options: Options, vllm: Mapping[str, list[str]] | None = None, **arguments: Any
+) -> None:
     """`arguments` are those that are no member of Options. A terminal is spared the defaults."""
+    for path in filter(None, (options.sign_key, *options.signed_by, *options.ca_bundle)):
+        if not os.path.exists(path) and _NO_FILE_NAME.search(os.path.relpath(path)):
+            remember_secrets(str(path))  # It is the key itself, in whatever encoding.
+    if vllm is not None:
+        arguments["vllm"] = dict(_vllm_flag(name, values) for name, values in vllm.items())
     values = {
         option.name: getattr(options, option.name)
         for option in dataclasses.fields(Options)
         if command in option.metadata["commands"]
         and not (is_terminal() and getattr(options, option.name) == option.default)
     }
-    variables = {name: value for name, value in sorted(os.environ.items()) if _VARIABLES.fullmatch(name)}
-    log.info(
-        "settings",
-        command=command,
-        **_masked(arguments),
-        **{name: _masked(value) for name, value in values.items()},  # None is a secret: --sign-key is a path.
-        environment=_masked(variables),
-    )
+    variables = {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if _VARIABLES.fullmatch(name) or _STREAMER_TUNING.fullmatch(f"{name}={value}")
+    }
+    log.info("settings", command=command, **_masked(arguments | values), environment=_masked(variables))
+
+
+def _vllm_flag(name: str, values: list[str]) -> tuple[str, str | bool]:
+    name, *rest = name.split() or [""]  # A flag and its value may have been quoted as one argument.
+    if not (values or rest):
+        return name, True
+    return name, values[0] if _VLLM_FLAGS.fullmatch(name) and len(values) == 1 else MASK
 
 
 def _masked(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {
-            _first_word(name): _MASK if _is_secret(name) else _masked(item) for name, item in value.items()
-        }
+        return {name: _masked(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_masked(item) for item in value]
     if not isinstance(value, str):
         return value
-    if value.startswith("-"):  # A flag and its value in one argument.
-        return _first_word(value)
-    if re.match(r"""\s*[{[].*["']""", value, re.DOTALL):  # Many of vLLM's flags take JSON.
-        with contextlib.suppress(ValueError, RecursionError):
-            return _masked(json.loads(value))
-        return _MASK
-    return _QUERY.sub(rf"\1{_MASK}", _USER.sub(f"{_MASK}@", value))
-
-
-def _is_secret(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name) or difflib.get_close_matches(name, _MISTYPED, cutoff=0.8))
-
-
-def _first_word(text: str) -> str:
-    first, space, _ = text.partition(" ")
-    return f"{first} {_MASK}" if space else first
+    return _QUERY.sub(rf"\1{MASK}", _USER.sub(MASK, value))

@@ -24,7 +24,6 @@ _TERMINATION_LOG = Path("/dev/termination-log")
 _TERMINATION_BYTES = 4000  # Kubernetes cuts a longer message, and may cut the reason off with it.
 # A variable, because it must reach vLLM's processes however they are started.
 _IN_COMMAND = "_MODELSTAGE_IN_COMMAND"
-_COLOURS = {"warning": "yellow", "error": "red"}
 
 _logger = logging.getLogger("modelstage")
 _logger.addHandler(_silence := logging.NullHandler())
@@ -63,7 +62,8 @@ class _Sink:
             if host.isEnabledFor(level):
                 _write(event)
         else:
-            _logger.log(level, "%s%s", event["event"], _details(event), extra={"modelstage": event})
+            text = _for_people(event | {"level": None}, colours=False)
+            _logger.log(level, "%s", text, extra={"modelstage": event})
 
     info = warning = error = _emit
 
@@ -79,7 +79,7 @@ log = structlog.wrap_logger(
 def show_instead(title: str, lines: list[str], *, colour: str) -> bool:
     """Show these to the person at the terminal. If there is none, the caller logs an event."""
     if is_terminal():
-        heading = _styled(safe_text(title), fg=colour, bold=True)
+        heading = click.style(safe_text(title), fg=colour, bold=True) if has_colour() else safe_text(title)
         screen.write("\n".join(["", heading, *map(safe_text, lines)]))
     return is_terminal()
 
@@ -108,29 +108,15 @@ def _scrubbed(value: Any) -> Any:
 
 
 def _write(event: dict[str, Any]) -> None:
-    if not is_terminal():
+    if is_terminal():
+        screen.write(_for_people(event | {"timestamp": time.strftime("%H:%M:%S")}, colours=has_colour()))
+    else:
         screen.write(json.dumps(_stamp(None, "", event)))
-        return
-    level = event["level"]
-    name = event["event"] if level == "info" else f"{level}: {event['event']}"
-    clock = _styled(time.strftime("%H:%M:%S"), dim=True)
-    screen.write(f"{clock} {_styled(name, fg=_COLOURS.get(level), bold=True)}{_details(event)}")
 
 
-def _details(event: Mapping[str, Any]) -> str:
-    """What follows the event's name, for people: its sentence, and then the facts that have a value."""
-    facts = "".join(
-        f" {name}={_word(value)}"
-        for name, value in event.items()
-        if name not in ("event", "level", "message") and value not in (None, [], {})
-    )
-    return f": {event['message']}{facts}" if "message" in event else facts
-
-
-def _word(value: Any) -> str:
-    plain = isinstance(value, str) and value and " " not in value
-    return value if plain else json.dumps(value, ensure_ascii=False)
-
-
-def _styled(text: str, **style: Any) -> str:
-    return click.style(text, **style) if has_colour() else text
+def _for_people(event: Mapping[str, Any], *, colours: bool) -> str:
+    """The event's name and its sentence, and then the facts that have a value."""
+    shown = {name: value for name, value in event.items() if value not in (None, [], {})}
+    if "message" in shown:
+        shown["event"] += f": {shown.pop('message')}"
+    return structlog.dev.ConsoleRenderer(0, colors=colours, sort_keys=False)(None, "", shown)

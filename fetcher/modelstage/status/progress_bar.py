@@ -91,8 +91,9 @@ async def _draw(describe: Describe) -> None:
 
 
 async def _write_now_and_then(describe: Describe) -> None:
-    """For a terminal that cannot redraw a line."""
+    """For a terminal that cannot redraw a line, or that other programs write to."""
+    last = None
     while True:
         await asyncio.sleep(_PLAIN_SECONDS)
-        if _under_way[-1:] == [describe] and (bar := describe()):
-            screen.write(bar.text(screen.columns - 1))
+        if _under_way[-1:] == [describe] and (bar := describe()) and bar != last:
+            screen.write((last := bar).text(screen.columns - 1))

@@ -80,8 +80,8 @@ def test_fetch_shows_its_phase_and_leaves_its_log_and_its_result(uri, relay, des
     relay.inject(faults.error(503), times=3)
     view = seen("fetch", uri, dest, env=relay.env)
     assert "listing: 0 B read" in view.erased
-    assert "warning: retrying: " in view.text
-    assert all(re.match(r"\d\d:\d\d:\d\d \w", line) for line in view.lines[:-1]), view
+    assert re.search(r"\[warning *\] retrying: ", view.text)
+    assert all(re.match(r"\d\d:\d\d:\d\d \[\w", line) for line in view.lines[:-1]), view
     assert json.loads(view.lines[-1])["dest"] == str(dest)
 
 
@@ -98,7 +98,7 @@ def test_fetch_shows_its_phase_and_leaves_its_log_and_its_result(uri, relay, des
 def test_one_bar_moves_tears_no_line_and_goes(command, verb, columns, arguments, slow_model, relay):
     view = seen(*arguments(command, slow_model), env=relay.env, columns=columns)
     assert any(0 < percent < 100 for percent in view.percentages(verb)), view.erased
-    assert re.search(r"^\d\d:\d\d:\d\d warning: retrying", view.text, re.MULTILINE)
+    assert re.search(r"^\d\d:\d\d:\d\d \[warning *\] retrying", view.text, re.MULTILINE)
     assert not view.leftovers
     assert max(map(len, view.erased)) < (columns or 80)
     first = next(number for number, bar in enumerate(view.erased) if bar.startswith(verb))
@@ -168,6 +168,13 @@ def test_a_dumb_terminal_gets_a_line_now_and_then(slow_model, relay):
     with Terminal("seal", slow_model, env=relay.env | {"TERM": "dumb"}) as terminal:
         terminal.wait_for("sealing [")
         assert "\x1b" not in terminal.view.raw
+
+
+def test_serve_draws_no_bar_since_vllm_writes_to_the_terminal_too(relay, bucket):
+    relay.inject(faults.error(503), times=2)
+    view = seen("serve", bucket.uri("none"), env=relay.env, code=4)
+    assert "retrying" in view.text
+    assert not re.search(r"\x1b\[K|\r(?!\n)", view.raw)
 
 
 def test_a_background_job_does_not_draw_over_the_prompt(uri, relay, dest):

@@ -1,4 +1,4 @@
-"""What the bar says of a start, and how it shares a terminal with other processes."""
+"""What the bar says of a start."""
 
 import dataclasses
 import socket
@@ -11,31 +11,6 @@ import pytest
 from modelstage.status.progress_bar import Bar
 from modelstage.status.summary import summarise
 from modelstage.system.sizes import GIB
-from tests.support.terminal import seen
-
-# A child that knows nothing of the bar: short lines, halves of lines, and a burst just before the end.
-TALKS = r"""
-import os, time
-assert os.isatty(1) and os.isatty(2) and os.get_terminal_size().columns == 60
-for number in range(10):
-    os.write(1, b"half ")
-    time.sleep(0.03)
-    os.write(2, b"%d\n" % number)
-    time.sleep(0.03)
-os.write(1, b"burst\n" * 20_000)
-"""
-DRAWS = """
-import subprocess, sys
-from modelstage.commands.lifecycle import exit_now
-from modelstage.status.terminal import screen
-screen.open()
-screen.relay_children()
-child = subprocess.Popen([sys.executable, "-c", sys.argv[1]])
-while child.poll() is None:
-    screen.draw("loading [####------------]")
-screen.write("last words")
-exit_now(child.returncode)
-"""
 
 
 def bar_of(**status):
@@ -67,18 +42,6 @@ def test_the_estimate_goes_by_what_this_run_has_moved():
     resumed = Bar.of_bytes("prefetching", 9 * GIB, 10 * GIB, began=began, had=8 * GIB)
     assert (resumed.fraction, resumed.seconds_left) == (0.9, pytest.approx(100, rel=0.1))
     assert Bar.of_bytes("pushing", 1000, 10 * GIB, began=began).seconds_left is None
-
-
-def test_the_output_of_children_arrives_whole_and_in_order_above_the_bar():
-    view = seen("-c", DRAWS, TALKS, program=sys.executable, columns=60)
-    assert view.lines == [*(f"half {number}" for number in range(10)), *["burst"] * 20_000, "last words"]
-    assert set(view.erased) == {"loading [####------------]"}
-
-
-def test_there_is_no_bar_where_a_pipe_brings_the_childrens_output_to_the_terminal():
-    talks = r"import os, time; time.sleep(0.2); os.write(1, b'through cat\n')"
-    view = seen("-c", '"$@" | cat', "-", sys.executable, "-c", DRAWS, talks, program="sh")
-    assert (sorted(view.lines), view.erased) == (["last words", "through cat"], [])
 
 
 def test_a_result_is_one_write_so_that_nothing_comes_before_its_newline():
