@@ -50,8 +50,15 @@ def _with_options(command: Callable[..., None]) -> Callable[..., None]:
                 command = click.option(flag, is_flag=True, default=None, help=text)(command)
             else:
                 metavar, many = option.metadata["metavar"], option.default == ()
-                command = click.option(flag, metavar=metavar, multiple=many, help=text)(command)
+                command = click.option(flag, metavar=metavar, multiple=many, callback=_given, help=text)(
+                    command
+                )
     return command
+
+
+def _given(_context: click.Context, _option: click.Parameter, value: object) -> object:
+    """click gives () for a repeatable option that is absent, but an empty value means something else."""
+    return None if value == () else value
 
 
 @click.group(context_settings={"max_content_width": 110})

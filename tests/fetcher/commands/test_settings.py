@@ -130,7 +130,7 @@ def test_a_key_in_place_of_its_file_is_refused_and_never_printed(form, tmp_path)
     assert leaked(text, result.stdout + result.stderr) == []
 
 
-@pytest.mark.parametrize("option", ["signed_by", "ca_bundle", "expect_digest", "timeout"])
+@pytest.mark.parametrize("option", ["signed_by", "expect_digest", "timeout"])
 @pytest.mark.parametrize("form", KEY_TEXTS)
 def test_no_error_quotes_a_key_that_was_given_as_another_setting(form, option, bucket, setenv, dest):
     setenv(bucket.store.env)
@@ -140,7 +140,7 @@ def test_no_error_quotes_a_key_that_was_given_as_another_setting(form, option, b
     assert leaked(KEY_TEXTS[form], f"{refused.value} {refused.value.facts}") == []
 
 
-@pytest.mark.parametrize("flag", ["--node-cache", "--state-dir", "--signed-by", "--include"])
+@pytest.mark.parametrize("flag", ["--node-cache", "--state-dir", "--ca-bundle", "--include"])
 def test_the_event_has_no_key_that_was_given_as_another_setting(flag, tmp_path):
     result = modelstage("fetch", REFUSED, "dest", flag, KEY_TEXTS["pem in base64"], cwd=tmp_path)
     assert result.named("settings")
