@@ -144,8 +144,8 @@ def serve(arguments: tuple[str, ...], **given: Any) -> None:
     model = [argument for argument in arguments[:1] if not argument.startswith("-")]
     flags = Flags(list(arguments[len(model) :]))
     remember_secrets(*flags.values("api-key") or (), flags.value("hf-token"))
-    options = _read(given, arguments=model, vllm=flags.settings())
     screen.draws = False  # vLLM's processes write to the terminal too, and would tear a bar.
+    options = _read(given, arguments=model, vllm=flags.settings())
     if is_terminal():  # Our lines would tear theirs. vLLM sets tqdm's `disable` itself, but not its delay.
         os.environ.setdefault("TQDM_DELAY", "inf")
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
