@@ -1,5 +1,6 @@
 """Our judgement of an adapter, against vLLM's own and against real architectures."""
 
+import collections
 import json
 import typing
 
@@ -7,10 +8,11 @@ import pytest
 
 from modelstage import ModelstageError, stage
 from modelstage.model.adapter_base import BaseModel
-from modelstage.model.adapter_config import DEFAULT_MAX_RANK, MAX_RANKS
+from modelstage.model.adapter_config import DEFAULT_MAX_RANK, MAX_RANKS, scale_of
 from modelstage.model.adapter_fit import check_fit
 from modelstage.model.headers import Tensor
 from modelstage_vllm.engine.adapter_checks import check_adapters
+from modelstage_vllm.engine.adapter_weights import read_weights
 from testbed import architectures, models, quantized
 from testbed.checkpoints import write_files
 
@@ -39,6 +41,8 @@ CHANGES = [
         for on in ([1], None)
     ),
     {"task_type": "SEQ_CLS"},
+    *({"lora_alpha": alpha} for alpha in (-16, 0.5, "16", None)),
+    {"alpha_pattern": {"^model.layers.0.*": 8}},
 ]
 
 
@@ -80,6 +84,48 @@ def test_a_tensor_that_we_call_no_lora_matrix_is_none_to_vllm(name):
         parse_fine_tuned_lora_name(name)
 
 
+@pytest.mark.parametrize("rslora", [False, True])
+@pytest.mark.parametrize(
+    "module", ["model.layers.0.q_proj", "model.layers.1.q_proj", "model.layers.1.xv_proj"]
+)
+def test_we_scale_each_module_as_vllm_does(module, rslora):
+    from vllm.lora.peft_helper import PEFTHelper
+
+    patterns = {"rank_pattern": {"q_proj": 4}, "alpha_pattern": {"layers.0.q_proj": 3, "v_proj": 5}}
+    config = PLAIN | patterns | {"use_rslora": rslora}
+    assert scale_of(module, config) == PEFTHelper.from_dict(config).get_rank_and_scaling(module)[1]
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("file", ["adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt"])
+def test_we_read_the_weights_that_torch_saved(file, dtype, tmp_path):
+    import safetensors.torch
+    import torch
+
+    flat = torch.randn(100).to(getattr(torch, dtype))
+    saved = {"view": flat[10:34].view(4, 6).T, "parameter": torch.nn.Parameter(flat.view(5, 20))}
+    if file.endswith("safetensors"):
+        safetensors.torch.save_file(
+            {name: each.contiguous() for name, each in saved.items()}, tmp_path / file
+        )
+    else:
+        torch.save(collections.OrderedDict(saved), tmp_path / file)
+    read = {tensor.name: read().tolist() for tensor, read in read_weights(tmp_path).items()}
+    assert read == {name: each.tolist() for name, each in saved.items()}
+
+
+def test_pickled_weights_get_the_same_judgement(tmp_path):
+    import safetensors.torch
+    import torch
+
+    for name, files in (("sound", models.lora()), ("diverged", models.lora(scale=float("nan")))):
+        weights = safetensors.torch.load(files.pop("adapter_model.safetensors"))
+        torch.save(weights, write_files(files, tmp_path / name) / "adapter_model.bin")
+    check_adapters([("sound", str(tmp_path / "sound"))], None, 16)
+    with pytest.raises(ModelstageError, match="NaN"):
+        check_adapters([("diverged", str(tmp_path / "diverged"))], None, 16)
+
+
 def every_linear_layer(architecture, folder):
     """By the names that PEFT would give them, which are not always those of the checkpoint."""
     import torch
@@ -98,7 +144,7 @@ def holds_to_its_own(architecture, folder, tmp_path):
     deeper = {name.replace(".1.", ".7.", 1): shape for name, shape in modules.items()}
     for name, shapes in (("own", modules), ("wider", wider), ("deeper", deeper)):
         write_files(models.lora(shapes), tmp_path / name)
-    check_adapters([("own", str(tmp_path / "own"))], base, 16)
+    check_adapters([("own", str(tmp_path / "own"))], base, 16, {"enable_tower_connector_lora": True})
     for name in ("wider", "deeper"):
         with pytest.raises(ModelstageError, match=f"^adapter_incompatible: The adapter '{name}'"):
             check_adapters([(name, str(tmp_path / name))], base, 16)

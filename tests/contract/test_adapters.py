@@ -8,6 +8,7 @@ import pytest
 
 from modelstage import ModelstageError, stage
 from modelstage_vllm import lora_request
+from modelstage_vllm.engine import adapter_ids
 from testbed.checkpoints import shard
 from testbed.process import run
 from tests.fetcher.outcomes import logged
@@ -56,16 +57,18 @@ def test_an_adapter_keeps_its_id_when_asked_for_again_and_in_another_process(upl
     assert result.stdout.split()[-1:] == [str(first.lora_int_id)], result
 
 
-def test_a_given_id_is_kept_and_a_second_use_of_it_is_named(upload, caplog):
-    assert lora_request("sql", upload("sql"), 41).lora_int_id == 41
-    assert not logged(caplog, "lora_id_reused")
-    assert lora_request("chat", upload("chat"), lora_id=41).lora_int_id == 41
-    assert logged(caplog, "lora_id_reused")
+def test_a_given_id_is_kept_and_never_stands_for_other_weights(upload):
+    sql = upload("sql")
+    assert [lora_request("sql", sql, 41).lora_int_id for _ in range(2)] == [41, 41]
+    for name, adapter in (("chat", upload("chat")), ("sql", upload("sql", "b"))):
+        with pytest.raises(ModelstageError, match=r"^bad_setting: lora_id 41 was given to 'sql'"):
+            lora_request(name, adapter, lora_id=41)
 
 
-def test_an_id_that_was_given_away_is_not_chosen(upload):
+def test_an_id_that_was_given_away_is_not_chosen(upload, monkeypatch):
     sql = upload("sql")
     taken = lora_request("sql", sql).lora_int_id
+    monkeypatch.setattr(adapter_ids, "_holders", {})  # As in another process.
     lora_request("chat", upload("chat"), taken)
     assert lora_request("sql", sql).lora_int_id != taken
 

@@ -20,16 +20,32 @@ _USUAL_MODULES = PROJECTIONS | {EMBEDDING, HEAD, "experts", "gate", "router", "w
 # Releases of transformers add, drop and reorder these, as in model.language_model and language_model.model.
 _WRAPPERS = ("model", "language_model", "base_model")
 _UNPACKED = ("F16", "BF16", "F32", "F64", "F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
+_TOWER = re.compile(r"(^|\.)(visual|vision_(tower|model)|audio_tower|multi_modal_projector)\.")
 _NUMBERED = re.compile(r"(.+?)\.([0-9]{1,9})(?:\.|$)")
+
+ARGUMENTS = (
+    *("dtype", "lora_dtype", "runner", "convert", "hf_overrides"),
+    *("lora_target_modules", "language_model_only", "enable_tower_connector_lora"),
+)
+"""Those of vLLM's engine arguments that bear on an adapter."""
 
 Shape = tuple[int, int]
 """Outputs and inputs."""
 
 
 class BaseModel:
-    """The modules of one checkpoint. `whole` is false if its tensors are pre-sharded slices."""
+    """One checkpoint, run with the engine's `arguments`. `whole` is false for pre-sharded slices."""
 
-    def __init__(self, tensors: Iterable[Tensor], config: Mapping[str, Any], *, whole: bool = True) -> None:
+    def __init__(
+        self,
+        tensors: Iterable[Tensor],
+        config: Mapping[str, Any],
+        arguments: Mapping[str, Any] = {},
+        *,
+        whole: bool = True,
+    ) -> None:
+        self._given = {name: str(arguments[name]) for name in ARGUMENTS if arguments.get(name)}
+        self._blocks: set[str] = set()
         self._shapes: dict[str, set[Shape | None]] = defaultdict(set)
         self._layers: dict[str, int] = defaultdict(int)
         self._parts: set[str] = set()
@@ -40,6 +56,8 @@ class BaseModel:
             name = _key(tensor.name)
             self._parts.update(parts := name.split("."))
             self._sizes.update(tensor.shape)
+            if parts[-2:-1] and parts[-2] in PROJECTIONS:
+                self._blocks.add(_block(tensor.name.rpartition(".")[0]))
             if len(tensor.shape) > 1:
                 usual.add(not _USUAL_MODULES.isdisjoint(parts))
             if numbered := _NUMBERED.match(name):
@@ -48,6 +66,43 @@ class BaseModel:
                 self._shapes[name.removesuffix(".weight")].add(_true_shape(tensor))
         self._only_usual_modules = usual == {True}
         self._has_matrices = bool(usual)
+
+    @property
+    def is_float16(self) -> bool:
+        """Whether vLLM computes the model or its adapters in it. Any other type reaches 1e38."""
+        stored = [each.get("dtype") or each.get("torch_dtype") for each in self._configs]
+        asked = self._given.get("dtype", "auto")
+        types = [*(stored if asked == "auto" else [asked]), self._given.get("lora_dtype")]
+        return any(each in ("float16", "half", "torch.float16") for each in types)
+
+    @property
+    def takes_parts(self) -> bool:
+        """Whether the user has told vLLM to leave out parts of every adapter."""
+        return "lora_target_modules" in self._given or "language_model_only" in self._given
+
+    def ignores_tower(self, module: str) -> bool:
+        """Whether the module is in an encoder of images or sound, to which vLLM applies no adapter."""
+        asked = self.takes_parts or "enable_tower_connector_lora" in self._given
+        return self._has_matrices and not asked and bool(_TOWER.search(module))
+
+    def is_misnamed(self, module: str) -> bool:
+        """vLLM passes over such a module in silence. torch.compile, DDP and FSDP each add a name."""
+        parts = module.split(".")
+        if any((part.startswith("_") or part == "module") and part not in self._parts for part in parts):
+            return True
+        # Beyond this, it is certain only of a model like Llama, and where vLLM maps no names.
+        plain = {each.removeprefix("model.").partition(".")[0] for each in self._blocks} == {"layers"}
+        mapped = "expert" in module or module.startswith("model.language_model.")
+        if mapped or not (plain and self._only_usual_modules and parts[-1] in PROJECTIONS):
+            return False
+        names = {_block(module), *([f"model.{_block(module)}"] if self._may_pool() else [])}
+        return names.isdisjoint(f"model.{each.removeprefix('model.')}" for each in self._blocks)
+
+    def _may_pool(self) -> bool:
+        """vLLM then also takes the names of a model without a head."""
+        asked = {self._given.get("runner"), self._given.get("convert")} & {"pooling", "embed", "classify"}
+        generates = "ForCausalLM" in str(self._configs[0].get("architectures"))
+        return bool(asked) or "hf_overrides" in self._given or not generates
 
     def shapes_of(self, module: str) -> list[Shape]:
         """Empty if it is not known. A head that is not stored is tied to the embedding."""
@@ -84,6 +139,11 @@ class BaseModel:
 
 def _key(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def _block(module: str) -> str:
+    """What holds the module, in any layer."""
+    return re.sub(r"\.[0-9]+\.", ".N.", module).rpartition(".")[0]
 
 
 def _true_shape(tensor: Tensor) -> Shape | None:

@@ -1,6 +1,8 @@
 """What rules an adapter out for any model. tests/contract holds these rules to vLLM's own."""
 
 import json
+import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -59,6 +61,10 @@ def unsupported_feature(config: Mapping[str, Any]) -> str | None:
         return f"Its {ADAPTER_CONFIG} lacks {', '.join(missing)}.{why}"
     if not isinstance(config["r"], int | float) or config["r"] <= 0:
         return f"Its rank r is {shorten(repr(config['r']))}, which is no positive number."
+    try:
+        scale_of("", config)
+    except (ArithmeticError, AttributeError, TypeError, ValueError, re.error):
+        return "Its lora_alpha, alpha_pattern or rank_pattern is not what PEFT writes."
     for key, feature in _FEATURES.items():
         if config.get(key):
             return f"It sets {key}, and vLLM does not support {feature}."
@@ -70,6 +76,18 @@ def unsupported_feature(config: Mapping[str, Any]) -> str | None:
     if isinstance(init := config.get("init_lora_weights"), str) and init.lower() not in _PLAIN_INITS:
         return f"Its init_lora_weights is {shorten(init)!r}, which expects changed base weights."
     return None
+
+
+def scale_of(module: str, config: Mapping[str, Any]) -> float:
+    """What the product of the module's matrices is multiplied by. It tries every pattern."""
+
+    def setting(default: str, patterns: str) -> float:
+        values = {key: math.fabs(value) for key, value in (config.get(patterns) or {}).items()}
+        matches = [value for key, value in values.items() if re.match(rf"(.*\.)?({key})$", module)]
+        return matches[0] if matches else math.fabs(config[default])
+
+    rank = setting("r", "rank_pattern")
+    return setting("lora_alpha", "alpha_pattern") / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
 def declared_rank(config: Mapping[str, Any]) -> int:

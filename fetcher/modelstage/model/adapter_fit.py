@@ -1,8 +1,9 @@
-"""Whether a LoRA adapter can fit a model, from the headers of both. It refuses only what is certain.
+"""Whether a LoRA adapter can fit a model, and what it would do to it. It refuses only what is certain.
 
 vLLM pads a matrix that is too small and ignores a layer that the model lacks, and then answers nonsense.
 """
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,13 +11,16 @@ from typing import Any
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.model.adapter_base import HEAD, PROJECTIONS, BaseModel
-from modelstage.model.adapter_config import HEADS, MAX_RANKS, declared_rank, unsupported_feature
+from modelstage.model.adapter_config import HEADS, MAX_RANKS, declared_rank, scale_of, unsupported_feature
 from modelstage.model.contents import shorten
 from modelstage.model.headers import Tensor
 
-_MATRIX = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:([AB])\.weight|(embedding)_([AB]))")
+_MATRIX = re.compile(r"(?:base_model\.model\.)*(.+)\.lora_(?:([AB])\.weight|(embedding)_([AB]))")
 # vLLM skips copies of base weights and, for some models, the draft's layers. Fused experts are stacked.
-_NOT_JUDGED = re.compile(rf"base_layer|(^|\.)mtp\.|\.experts\.(w\d\.)?lora_|(^|\.)({'|'.join(HEADS)})\.")
+_SKIPPED = re.compile(r"\.(embed_tokens|lm_head)\.base_layer\.weight$|(^|\.)mtp\.")
+_NOT_JUDGED = re.compile(rf"\.experts\.(w\d\.|base_layer\.)?lora_|(^|\.)({'|'.join(HEADS)})\.")
+_FLOAT16_MAX = 65504.0
+_FLOAT32_ROOM = 2.0**96  # It ends at 2**128, as bfloat16 does. The rest is for the model's own values.
 
 _OTHER_MODEL = "Serve it with the base model that it was trained on."
 _MERGE = "Save it as a plain LoRA, or merge it into its base model and publish that."
@@ -30,6 +34,12 @@ def check_fit(
 ) -> None:
     """An empty config says nothing of what the adapter is, and is left to vLLM."""
     if config and (problem := next(_problems(config, tensors, base, max_rank), None)):
+        raise incompatible(name, *problem)
+
+
+def check_effect(name: str, config: Mapping[str, Any], lengths: Mapping[str, float], base: BaseModel) -> None:
+    """For an adapter that fits. `lengths` has the length of each tensor's longest row."""
+    if config and (problem := next(_bad_effects(config, lengths, base), None)):
         raise incompatible(name, *problem)
 
 
@@ -47,7 +57,7 @@ def _problems(
     rank = declared_rank(config)
     modules: dict[tuple[str, bool], dict[str, tuple[int, ...]]] = defaultdict(dict)
     for tensor in tensors:
-        if _NOT_JUDGED.search(tensor.name):
+        if _SKIPPED.search(tensor.name) or _NOT_JUDGED.search(tensor.name):
             continue
         if match := _MATRIX.fullmatch(tensor.name):
             modules[match[1], bool(match[3])][match[2] or match[4]] = tensor.shape
@@ -68,11 +78,47 @@ def _problems(
     sizes = {size for pair in modules.values() for size in (*pair["A"][1:2], *pair["B"][:1])}
     if sizes and base.has_none_of(sizes):  # Whatever its modules are called.
         yield "No tensor of the model has any of its sizes.", _OTHER_MODEL
+    for module in (module for module, _ in modules if base.is_misnamed(module)):
+        problem = f"It changes {_shown(module)}, which is the name of no layer of the model."
+        yield (
+            problem,
+            "Save it from the model itself, without a wrapper such as torch.compile's, or rename it.",
+        )
     # Last, so that nobody restarts a server with a higher limit for an adapter that would still not fit.
     if max_rank and rank > max_rank:
         enough = next((allowed for allowed in MAX_RANKS if allowed >= rank), None)
         remedy = f"Raise --max-lora-rank to {enough}." if enough else "Merge it into its base model."
         yield f"Its rank is {rank}, and --max-lora-rank is {max_rank}.", remedy
+
+
+def _bad_effects(
+    config: Mapping[str, Any], lengths: Mapping[str, float], base: BaseModel
+) -> Iterator[Problem]:
+    """One value that overflows stays in vLLM's buffers as NaN, and spoils every later answer."""
+    most, dtype = (_FLOAT16_MAX, "float16") if base.is_float16 else (_FLOAT32_ROOM, "the model's dtype")
+    remedy = "Take a checkpoint from before its training diverged, or correct its lora_alpha."
+    remedy += " If it is sound, use --dtype bfloat16." if base.is_float16 else ""
+    gains: dict[str, float] = defaultdict(lambda: 1.0)  # By how much each module enlarges its input.
+    for tensor, length in lengths.items():
+        if _SKIPPED.search(tensor):
+            continue
+        match = _MATRIX.fullmatch(tensor)
+        scale = scale_of(match[1], config) if match and "B" in match.groups() else 1.0
+        if not (length < most and length * scale < most):  # NaN is not less than anything.
+            yield f"Its {_shown(tensor)}, as scaled, is NaN, infinite or too large for {dtype}.", remedy
+        gains[match[1] if match else tensor] *= length * scale
+    blocks: dict[str, list[float]] = defaultdict(list)
+    for module, gain in sorted(gains.items(), key=lambda item: -item[1]):
+        # A norm squares what a module gives it, and an MLP multiplies the work of three modules.
+        (block := blocks[module.rpartition(".")[0]]).append(gain)
+        if max(gain * gain, math.prod(block[:3])) > most:
+            yield f"Its {_shown(module)} enlarges values {gain:.0e} times, which overflows {dtype}.", remedy
+        if gain and base.ignores_tower(module):
+            problem = f"It changes {_shown(module)}, and vLLM would apply only its part for text."
+            yield problem, "Add --enable-tower-connector-lora, or merge it into its base model."
+    if not any(gains.values()):
+        problem = "It changes nothing, because its lora_alpha or a matrix of each module is zero."
+        yield problem, "Use the base model, or save the adapter after its training."
 
 
 def _misplaced(module: str, base: BaseModel) -> str | None:

@@ -4,8 +4,8 @@ import hashlib
 import itertools
 import threading
 
+from modelstage.errors import ModelstageError, Reason
 from modelstage.staged import StagedModel
-from modelstage.status.logs import log
 
 # vLLM keeps ids in 32 signed bits. Its own adapters, and most people's, count from 1.
 _CHOSEN_IDS = range(2**30, 2**31)
@@ -22,12 +22,8 @@ def identify(name: str, staged: StagedModel, given_id: int | None) -> tuple[int,
         adapter = (name, path, staged.revision)
         number = _free_id(adapter) if given_id is None else given_id
         if (holder := _holders.get(number, adapter))[1:] != adapter[1:]:
-            log.warning(
-                "lora_id_reused",
-                lora_id=number,
-                message=f"An engine that has loaded {holder[0]!r} may answer with it in place of {name!r}. "
-                "Leave lora_id out.",
-            )
+            problem = f"lora_id {number} was given to {holder[0]!r}, which vLLM would take for this {name!r}."
+            raise ModelstageError(Reason.BAD_SETTING, problem, "Leave lora_id out, or give a new one.")
         _holders[number] = adapter
         return number, path
 
