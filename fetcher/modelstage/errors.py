@@ -47,6 +47,7 @@ class Reason(Enum):
     DUPLICATE_TENSOR = "duplicate_tensor", 4
     PLACEHOLDER_FILE = "placeholder_file", 4
     DOWNLOAD_UNFINISHED = "download_unfinished", 4
+    UPLOAD_UNFINISHED = "upload_unfinished", 4
     JSON_INVALID = "json_invalid", 4
     TEXT_UNREADABLE = "text_unreadable", 4
     KEY_UNSAFE = "key_unsafe", 4
@@ -89,6 +90,11 @@ class Reason(Enum):
     def transient(self) -> bool:
         """Whether trying again later may help."""
         return self.exit_code == 5
+
+    @property
+    def about_the_model(self) -> bool:
+        """Whether what the source holds is at fault, rather than the settings, the store or the volume."""
+        return self.exit_code == 4
 
 
 class ErrorFacts(TypedDict, total=False):

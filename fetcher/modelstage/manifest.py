@@ -16,9 +16,8 @@ from modelstage.stores.connection import Connection
 from modelstage.stores.location import FILE, Location
 from modelstage.stores.sources import parse_location
 
-FIRST_FORMAT = 1
-LATEST_FORMAT = 2
-"""The same with a folder as source, or with demands. The first release can keep neither, and refuses it."""
+FORMAT = 3
+"""It is that of the earlier releases, 1 and 2, with `release`. Their servers refuse it by name."""
 _ONLY_IF_SET = ("revision_alias", "more_aliases", "digest", "signer", "demands")
 RESTAGE = "Run `modelstage fetch` again; it repairs the directory."
 
@@ -59,7 +58,9 @@ class Shard:
 class Manifest:
     """One whole revision. It holds no secret."""
 
-    format: int = FIRST_FORMAT
+    format: int = FORMAT
+    release: str = "0.2.0 or earlier"
+    """Of the modelstage that staged it."""
     source: str
     name: str
     kind: Kind
@@ -73,7 +74,7 @@ class Manifest:
     """Files that somebody else had put there with the right content. They are never deleted."""
     revision_alias: str = ""
     more_aliases: tuple[str, ...] = ()
-    """Other revisions that satisfy a pin: with files that the first release staged, or from before a seal."""
+    """Other revisions that satisfy a pin, such as that from before a seal."""
     digest: str | None = None
     signer: str | None = None
     """These two are the fetcher's findings, for people. A server works them out again."""
@@ -110,10 +111,10 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         data = path.read_bytes()
         version = msgspec.json.decode(data, type=_Format).format
-        if version not in (FIRST_FORMAT, LATEST_FORMAT):
+        if version not in range(1, FORMAT + 1):
             raise ModelstageError(
                 Reason.MANIFEST_UNSUPPORTED,
-                f"{path} has format {version!r}, and this modelstage reads up to {LATEST_FORMAT}.",
+                f"{path} has format {version!r}, and this modelstage reads up to {FORMAT}.",
                 "Use the same release in the fetcher and the server, or stage into an empty directory.",
             )
         manifest = msgspec.json.decode(data, type=Manifest)

@@ -1,5 +1,6 @@
 """Every option, declared once: its flag, its MODELSTAGE_ variable and its Python keyword."""
 
+import difflib
 import math
 import os
 import re
@@ -20,6 +21,11 @@ _ALL = (*_LOADING, *_PUBLISHING)
 _POD = ("fetch", "serve")
 _CACHING = (*_POD, "prefetch")
 _SERVE = ("serve",)
+# An empty one, as from a shell variable that is unset, would turn a check off unnoticed.
+_NEVER_EMPTY = ("expect_revision", "verify", "expect_digest", "signed_by", "signer", "sign_key")
+_OUR_VARIABLE = re.compile(r"MODEL[-_]?STA?GE?[-_]+(.+)")
+# Kubernetes sets these for each Service, and a Service's name may begin with "modelstage".
+_SERVICE_LINK = re.compile(r"_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_\w+)?)$")
 
 
 def _option(
@@ -122,7 +128,10 @@ class Options:
         (), str, "NAME", "The name that the signing certificate must have. Repeatable.", _LOADING
     )
     sign_key: Path | None = _option(
-        None, _path, "FILE", "Also write a signature, with this private key (PEM).", _PUBLISHING
+        None, _path, "FILE", "Also write a signature, with this private key (PEM).", (*_PUBLISHING, *_SERVE)
+    )
+    replace: bool = _option(
+        False, parse_bool, "", "Replace a list that the bytes contradict, or break a signature.", ("seal",)
     )
 
     sidecar: bool = _option(
@@ -174,10 +183,16 @@ class Options:
     warm_cache: str | None = _option(
         None, str, "URI|DIR", "Restore and publish vLLM's compile caches here. They are executable.", _SERVE
     )
-    warm_cache_read_only: bool = _option(False, parse_bool, "", "Restore, but never publish.", _SERVE)
+    warm_cache_read_only: bool = _option(
+        True, parse_bool, "", "Restore, but never publish (the default).", _SERVE
+    )
     device_ring: bool = _option(False, parse_bool, "", "Stream through a ring in GPU memory.", _SERVE)
     grace_period: float = _option(
-        20.0, _seconds, "SECONDS", "How long requests under way may take after SIGTERM (20).", _SERVE
+        math.inf,
+        _seconds,
+        "SECONDS",
+        "How long requests under way may take after SIGTERM (no limit).",
+        _SERVE,
     )
 
     @classmethod
@@ -190,13 +205,20 @@ class Options:
                 f"There is no option {unknown[0]!r}.",
                 f"The options are {', '.join(sorted(OPTION_NAMES))}.",
             )
+        _refuse_misspelt_variables()
         values: dict[str, Any] = {}
         for option in fields(cls):
-            origin, texts = flag_of(option.name), _texts(given.get(option.name))
-            if not texts and (text := variable(variable_of(option.name))):
+            origin, value = flag_of(option.name), given.get(option.name)
+            if value is None or not (_texts(value) or option.name in _NEVER_EMPTY):
                 origin = variable_of(option.name)
-                texts = _texts(text.split(",") if option.default == () else text)
-            if not texts:
+                value = os.environ.get(origin)
+                if value and option.default == ():
+                    value = (clean(value) or "").split(",")
+            if not (texts := _texts(value)):
+                if value is not None and option.name in _NEVER_EMPTY:
+                    raise ModelstageError(
+                        Reason.BAD_SETTING, f"{origin} is empty.", "Give it a value, or leave it out."
+                    )
                 continue
             try:
                 parsed = tuple(option.metadata["parse"](text) for text in texts)
@@ -267,6 +289,17 @@ def bool_variable(name: str) -> bool | None:
         raise ModelstageError(
             Reason.BAD_SETTING, f"{name} is {value!r}.", "Set it to true or false."
         ) from None
+
+
+def _refuse_misspelt_variables() -> None:
+    for name in os.environ.keys() - map(variable_of, OPTION_NAMES):
+        if (ours := _OUR_VARIABLE.fullmatch(name.upper())) and not _SERVICE_LINK.search(name):
+            for meant in difflib.get_close_matches(ours[1].lower(), OPTION_NAMES, n=1, cutoff=0.8):
+                raise ModelstageError(
+                    Reason.BAD_SETTING,
+                    f"The variable {name} is set, but modelstage has no such option.",
+                    f"Did you mean {variable_of(meant)}? If not, unset it.",
+                )
 
 
 def _texts(value: Any) -> list[str]:

@@ -1,8 +1,7 @@
 """Holds a staged directory to its evidence. A demanded digest or signature leaves the manifest no say."""
 
 import os
-from collections.abc import Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from modelstage.errors import ModelstageError, Reason, abbreviate
@@ -21,6 +20,7 @@ from modelstage.model.plan import make_plan
 from modelstage.model.skip_rules import Selection
 from modelstage.model.small_files import check_modules
 from modelstage.model.tensor_index import Header, parse_index
+from modelstage.policy import Policy, own_connection
 from modelstage.staged import StagedModel
 from modelstage.status.progress import Progress
 from modelstage.status.records import NO_CHECK, Verified
@@ -35,43 +35,41 @@ class Proof:
     """All that is staged has met the evidence. The shards are held to it as they stream."""
 
     staged: StagedModel
+    """Its manifest has the digest, the signer and the connection that were proved. Use no other."""
+    policy: Policy
+    """With the fetcher's demands."""
     evidence: Evidence
-    digest: str | None
-    unlisted: Set[str]
-    """What a fetcher that did not read the digest list has staged beyond it, as the first release does."""
 
 
 def report_small_files(manifest: Manifest, proof: Proof | None, progress: Progress) -> Verified:
     """Without a proof, what the fetcher found is reported."""
     found = Verified(manifest.revision, manifest.digest, manifest.signer)
     if proof:
-        found = Verified(manifest.revision, proof.digest, proof.evidence.signer)
+        found.digest, found.signer = proof.staged.digest, proof.staged.manifest.signer
     for path in manifest.files.keys() - manifest.shards.keys() - {*EVIDENCE_FILES}:
         file = manifest.files[path]
         recorded = file.verified_by if file.verified_by in _METHODS else NO_CHECK
-        method = proof.evidence.method if proof and path not in proof.unlisted else None
+        method = proof.evidence.method if proof else None
         found.add(method or str(recorded), file.size)
     progress.staged(manifest.source, manifest.revision)
     progress.verified_files(manifest.source, found)
     return found
 
 
-def prove(staged: StagedModel, demands: Demands = (), *, verify: bool = True) -> Proof | None:
-    """`demands` are this process's own, and the fetcher's hold too. None only if verification is off."""
+def prove(staged: StagedModel, policy: Policy) -> Proof:
+    """`policy` is this process's own, and the fetcher's demands hold too."""
     manifest = staged.manifest
-    demands = tuple(dict.fromkeys((*demands, *manifest.demands)))
-    if not (verify or demands):
-        return None
-    if demands:  # It may have been opened on the word of another process, left in the state directory.
+    manifest.check_pin(policy.revision, staged.path)
+    policy = policy.joined(manifest.demands)
+    if not policy.verify:
+        return Proof(staged, policy, Evidence())
+    if demands := policy.demands:  # It may have been opened on the word of another process.
         staged = StagedModel.holding(staged.path, manifest)
     try:
+        if policy.store and manifest.connection:
+            manifest = replace(manifest, connection=own_connection(policy.store, manifest.connection))
         evidence = read_evidence(_evidence_files(staged, demands), demands)
-        unlisted: set[str] = set()
-        if evidence.listed and not (demands or manifest.digest):
-            unlisted = manifest.files.keys() - {*evidence.listed, *staged.main_shards, *EVIDENCE_FILES}
-        sizes = {
-            p: (manifest.shards.get(p) or f).size for p, f in manifest.files.items() if p not in unlisted
-        }
+        sizes = {path: (manifest.shards.get(path) or file).size for path, file in manifest.files.items()}
         # Without a demand, the fetcher has seen that nothing is missing from the folder.
         digest = evidence.judge(sizes, manifest.kind, manifest.selection, found=evidence.listed or ())
         for path in sizes.keys() - EVIDENCE_FILES:
@@ -83,7 +81,8 @@ def prove(staged: StagedModel, demands: Demands = (), *, verify: bool = True) ->
                 check_modules(read_modules(staged.content("modules.json"), "modules.json"), sizes)
     except ModelstageError as error:
         raise error.replace(f"In {staged.path}, staged from {manifest.source}: {error.problem}") from None
-    return Proof(staged, evidence, None if unlisted else digest, unlisted)
+    manifest = replace(manifest, digest=digest, signer=evidence.signer)
+    return Proof(replace(staged, manifest=manifest), policy, evidence)
 
 
 def _evidence_files(staged: StagedModel, demands: Demands) -> dict[str, bytes]:

@@ -5,15 +5,14 @@ import dataclasses
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
-from modelstage import StagedModel
 from modelstage.api import read_keywords
+from modelstage.errors import ModelstageError, Reason
 from modelstage.options import OPTION_NAMES, Options, StageOptions, StreamOptions, StrPath
-from modelstage.staged import is_staged
-from modelstage.stores.sources import parse_location, parse_source
+from modelstage.policy import Policy
 from modelstage.system.tasks import run_blocking
-from modelstage_vllm.engine.model_checks import check_kind, check_ranks
+from modelstage_vllm.engine.model_checks import check_ranks
 from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY, LOAD_FORMAT
 from modelstage_vllm.engine.served_name import default_name
 from modelstage_vllm.engine.setup import (
@@ -25,6 +24,23 @@ from modelstage_vllm.engine.setup import (
     uses_our_loader,
 )
 from modelstage_vllm.engine.timeouts import lengthen_timeouts
+
+if TYPE_CHECKING:
+    from modelstage.proof import Proof
+
+
+@dataclasses.dataclass(frozen=True)
+class Engine:
+    """What `engine_args` has prepared, and with which options."""
+
+    arguments: dict[str, Any]
+    proof: "Proof"
+    options: Options
+
+
+_CONNECTION = {"endpoint_url", "region", "addressing", "anonymous", "ca_bundle"}
+_engines: list[Engine] = []
+"""vLLM lets a request name any adapter, so `lora_request` must remember what the engines demand."""
 
 
 def engine_args(
@@ -62,7 +78,13 @@ def engine_args(
     engine starts, and enables LoRA. The staged files stay on disk. Raises ModelstageError.
     """
     ours = {name: value for name, value in locals().items() if name in OPTION_NAMES}
-    ours |= {name: overrides.pop(name) for name in OPTION_NAMES & overrides.keys()}
+    _engines.append(engine := prepare_engine(model, ours | overrides))
+    return dict(engine.arguments)
+
+
+def prepare_engine(model: StrPath, keywords: Mapping[str, Any]) -> Engine:
+    overrides = dict(keywords)
+    ours = {name: overrides.pop(name) for name in OPTION_NAMES & keywords.keys()}
     used = {*StreamOptions.__optional_keys__, "boot"}
     options = read_keywords(ours, used)
     ours = {name: value for name, value in ours.items() if name in used}
@@ -70,37 +92,65 @@ def engine_args(
     ours |= {"node_cache": options.node_cache, "node_cache_size": options.node_cache_size}
     check_load_format(overrides.get("load_format"))
     prepare_environment()
-    arguments = run_blocking(_engine_args(os.fspath(model), ours, options, overrides))
+    engine = run_blocking(_prepare(os.fspath(model), ours, options, overrides))
     _shorten_boot(options.boot)
-    return arguments
+    return engine
 
 
 def lora_request(
-    name: str, adapter: StrPath, lora_id: int | None = None, **options: Unpack[StageOptions]
+    name: str,
+    adapter: StrPath,
+    lora_id: int | None = None,
+    *,
+    engine: Mapping[str, Any] | None = None,
+    **options: Unpack[StageOptions],
 ) -> Any:
-    """A vLLM `LoRARequest` for a URI, a folder or a staged directory. Without `lora_id`, it gets its own."""
+    """A vLLM `LoRARequest` for a URI, a folder or a staged directory. Without `lora_id`, it gets its own.
+
+    `engine` is what `engine_args` returned. The adapter must fit that model and meet its demands. Without
+    it, it must meet the demands of every `engine_args` call of this process, and fit one of their models.
+    """
     from vllm.lora.request import LoRARequest
 
-    from modelstage.proof import prove
-    from modelstage.staging.cache_dir import default_destination
-    from modelstage.staging.request import StageRequest, demands_of, without_pins
-    from modelstage.staging.stage import stage_model
     from modelstage.status.progress import Progress
+    from modelstage_vllm.engine.adapter_checks import check_adapters
     from modelstage_vllm.engine.adapter_ids import identify
+    from modelstage_vllm.engine.prepare import stage_companion
 
+    engines = [each for each in _engines if engine is None or _is_same(each.arguments, engine)]
+    if engine is not None and not engines:
+        problem = "The engine is not one that engine_args has returned in this process."
+        raise ModelstageError(Reason.BAD_SETTING, problem, "Pass its result, or leave engine out.")
     settings = read_keywords(options, StageOptions.__optional_keys__)
-    if not options.get("expect_digest"):  # The variable pins the base model.
-        settings = dataclasses.replace(without_pins(settings), expect_revision=settings.expect_revision)
-    if (folder := parse_location(adapter).path) and is_staged(folder):
-        staged = StagedModel.open(folder)
-        if options.get("expect_revision"):  # So does this one.
-            staged.manifest.check_pin(settings.expect_revision, staged.path)
-        prove(staged, demands_of(settings), verify=settings.verify != "off")
-    else:
-        request = StageRequest.for_model(parse_source(adapter), settings)
-        staged = run_blocking(stage_model(request, default_destination(request, settings), Progress()))
-    check_kind(staged, "adapter")
+    # The variables pin the base model, so only these two keywords pin the adapter.
+    policy = (
+        Policy.of(settings)
+        .for_companion()
+        .pinned_to(options.get("expect_revision") and settings.expect_revision)
+    )
+    if options.get("expect_digest"):
+        policy = policy.joined(Policy.of(settings).demands)
+    connection = None
+    for each in engines:
+        policy = policy.joined(each.proof.policy.for_companion().demands)
+    if engines:  # So that it is staged where the engine has it already.
+        given = {name: getattr(settings, name) for name, value in options.items() if value is not None}
+        settings = dataclasses.replace(engines[-1].options, **given)
+        connection = None if given.keys() & _CONNECTION else engines[-1].proof.staged.manifest.connection
+    staged = run_blocking(stage_companion(adapter, "adapter", policy, settings, Progress(), connection))
+    misfits = []
+    for each in engines:
+        try:
+            check_adapters([(name, str(staged.path))], each.proof.staged, each.arguments.get("max_lora_rank"))
+        except ModelstageError as error:
+            misfits.append(error)
+    if misfits and len(misfits) == len(engines):
+        raise misfits[-1]
     return LoRARequest(name, *identify(name, staged, lora_id))
+
+
+def _is_same(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
+    return all(ours[key] == theirs.get(key) for key in ("model", "model_loader_extra_config"))
 
 
 def _shorten_boot(boot: str) -> None:
@@ -116,26 +166,24 @@ def _shorten_boot(boot: str) -> None:
             inspect_models_in_a_fork()
 
 
-async def _engine_args(
+async def _prepare(
     model: str, ours: Mapping[str, Any], options: Options, arguments: dict[str, Any]
-) -> dict[str, Any]:
+) -> Engine:
     # Late, because every vLLM process imports this package.
-    from modelstage.staging.request import demands_of
     from modelstage.status.progress import Progress
     from modelstage_vllm.engine.adapter_checks import check_adapters
     from modelstage_vllm.engine.companions import stage_companions
-    from modelstage_vllm.engine.prepare import all_demands, prepare_companion, prepare_model
+    from modelstage_vllm.engine.prepare import prepare_companion, prepare_model
 
     progress = Progress()
-    staged = await prepare_model(model, options, progress)
+    proof = await prepare_model(model, options, progress)
+    staged = proof.staged
     stages, ranks = arguments.get("pipeline_parallel_size", 1), arguments.get("tensor_parallel_size", 1)
     check_ranks(staged, stages=stages, ranks=ranks)
-    check_keeps_demands(
-        arguments.get, arguments.get("speculative_config") or {}, all_demands(staged, options)
-    )
+    check_keeps_demands(arguments.get, arguments.get("speculative_config") or {}, proof.policy)
 
     arguments = await stage_companions(
-        arguments, lambda name, kind: prepare_companion(name, kind, staged, options, progress)
+        arguments, lambda name, kind: prepare_companion(name, kind, proof, options, progress)
     )
     adapters = arguments.pop("lora_modules", None)
     named = [*(adapters or {}).items(), *(arguments.get("default_mm_loras") or {}).items()]
@@ -143,11 +191,11 @@ async def _engine_args(
     extra = dict(arguments.get("model_loader_extra_config") or {})
     if uses_our_loader(arguments.get("load_format")):
         extra[EXTRA_CONFIG_KEY] = loader_options(
-            ours, staged.revision, expected_local_ranks(arguments.get), demands_of(options)
+            ours, proof.policy.pinned_to(staged.revision), expected_local_ranks(arguments.get)
         )
     name = arguments.get("served_model_name") or default_name(staged)
     defaults = {"load_format": LOAD_FORMAT, "served_model_name": name}
-    return {
+    arguments = {
         **defaults,
         **({"enable_lora": True} if adapters else {}),
         **{key: value for key, value in arguments.items() if value is not None or key not in defaults},
@@ -155,3 +203,4 @@ async def _engine_args(
         "model": str(staged.path),
         "model_loader_extra_config": extra,
     }
+    return Engine(arguments, proof, options)

@@ -46,7 +46,6 @@ def stream_weights(
     compat.require("torch", *compat.STREAMER)
     tidy_environment()
     # Late, because every vLLM process imports this package.
-    from modelstage.staging.request import demands_of
     from modelstage.status.progress import Progress
     from modelstage_vllm.engine.prepare import prepare_model
     from modelstage_vllm.streaming.settings import settings_for
@@ -56,10 +55,9 @@ def stream_weights(
         rank=str(local_rank),
         local_ranks=local_ranks,
         sharers=local_ranks,
-        verify=settings.verify != "off",
-        demands=demands_of(settings),
     )
-    staged = run_blocking(prepare_model(model, settings, Progress(), wait=False))
+    proof = run_blocking(prepare_model(model, settings, Progress(), wait=False))
+    staged, how = proof.staged, dataclasses.replace(how, policy=proof.policy)
     if staged.manifest.kind == "presharded":
         raise ModelstageError(
             Reason.WRONG_KIND,

@@ -1,4 +1,4 @@
-"""Fetcher and server are upgraded apart. The `format-N` folders are frozen: never regenerate them."""
+"""What any release staged still opens. The `format-N` folders are frozen: never regenerate them."""
 
 import json
 import shutil
@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from modelstage import ModelstageError, StagedModel, stage
+from modelstage import ModelstageError, StagedModel, __version__, stage
+from modelstage.policy import Policy
 from modelstage.proof import prove
 from testbed.checkpoints import read_files
 from tests.fetcher.outcomes import on_disk, staged_form
@@ -48,7 +49,7 @@ def test_a_later_release_may_add_fields(old):
     assert StagedModel.open(old) == before
 
 
-@pytest.mark.parametrize("version", [3, "1.1"])
+@pytest.mark.parametrize("version", [4, "1.1"])
 def test_an_unknown_format_is_refused_by_name_and_left_alone(old, uri, version):
     edit_manifest(old, format=version, files="laid out differently")
     before = read_files(old)
@@ -75,22 +76,20 @@ def test_a_directory_of_format_2_opens_and_names_its_folder(dest):
 
 def test_a_directory_of_format_2_keeps_its_demands(dest):
     model = StagedModel.open(shutil.copytree(Path(__file__).with_name("format-2-signed"), dest))
-    proof = prove(model, verify=False)
-    assert proof.digest == "sha256:83864092d6e4fa3833d017ae7b52c762f32971e1fa1dd82bde092c3ec2ea2eca"
+    proof = prove(model, Policy(verify=False))
+    assert proof.staged.digest == "sha256:83864092d6e4fa3833d017ae7b52c762f32971e1fa1dd82bde092c3ec2ea2eca"
     assert proof.evidence.signer == model.manifest.signer
     (dest / "added.py").touch()
     with pytest.raises(ModelstageError, match=r"^file_unsigned: "):
-        prove(model, verify=False)
+        prove(model, Policy(verify=False))
 
 
-def test_a_bucket_is_still_staged_in_format_1_for_the_released_server(old, uri, tmp_path):
-    released = {"borrowed": []} | json.loads((old / "modelstage.json").read_text())
-    written = json.loads((stage(uri, tmp_path / "new").path / "modelstage.json").read_text())
-    assert (written["format"], written.keys(), written["connection"].keys()) == (
-        1,
-        released.keys(),
-        released["connection"].keys(),
-    )
+def test_a_directory_of_format_3_names_its_release(dest, uri, tmp_path):
+    sample = StagedModel.open(shutil.copytree(Path(__file__).with_name("format-3"), dest))
+    assert (sample.manifest.release, sample.manifest.source) == ("0.3.0", "s3://models/tiny")
+    assert prove(sample, Policy()).evidence.method == "digest_list"
+    written = stage(uri, tmp_path / "new").manifest
+    assert (written.format, written.release) == (3, __version__)
 
 
 def test_a_manifest_for_a_bucket_that_lacks_its_connection_is_damaged(old):

@@ -125,6 +125,8 @@ class Report:
         lines += ["", *(f"Warning: {warning}" for warning in self.warnings)]
         if self.error:
             lines += [f"{self.error.reason.slug}: {self.error.problem}", f"To fix: {self.error.remedy}"]
+        elif self.warnings:
+            lines.append(f"{self.source} can be staged, but read the warnings before you serve it.")
         else:
             lines.append(f"{self.source} can be loaded.")
         return "\n".join(map(safe_text, lines))

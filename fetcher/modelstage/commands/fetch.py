@@ -81,7 +81,7 @@ async def _run(pairs: list[tuple[Location, Path]], options: Options, progress: P
 async def _stage(
     source: Location, dest: Path, options: Options, progress: Progress, *, first: bool
 ) -> StagedModel:
-    request = StageRequest.for_model(source, options, pinned=first)
+    request = StageRequest.for_model(source, options, main=first)
     # vLLM may be running on a sidecar's files, and the store may be down: neither may disturb the other.
     if options.sidecar and (model := await in_thread(lambda: find_staged_model(request, dest))):
         log.info("adopted", source=model.manifest.source, dest=dest, revision=model.revision)

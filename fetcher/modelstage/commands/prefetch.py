@@ -14,18 +14,17 @@ from typing import NoReturn
 from modelstage.commands.fetch import SIDECAR_ADDRESS
 from modelstage.commands.lifecycle import exit_now, run_command, until_signalled
 from modelstage.errors import ModelstageError, Reason, volume_errors
-from modelstage.integrity.evidence import Evidence
+from modelstage.integrity.evidence import Evidence, no_evidence
 from modelstage.options import Options
 from modelstage.pieces.cache import NodeCache
 from modelstage.pieces.fill_workers import FillWorkers
 from modelstage.pieces.layout import Piece, cut
 from modelstage.pieces.shard_fill import ShardFill
 from modelstage.pieces.staged_copy import keep_copy
-from modelstage.proof import Proof, prove, report_small_files
-from modelstage.staged import StagedModel
+from modelstage.proof import Proof
+from modelstage.staging.obtain import obtain
 from modelstage.staging.offline import open_cache
 from modelstage.staging.request import StageRequest
-from modelstage.staging.stage import stage_model
 from modelstage.status.logs import log
 from modelstage.status.monitor import monitored
 from modelstage.status.progress import Progress
@@ -53,7 +52,7 @@ def prefetch(sources: tuple[str, ...], options: Options) -> NoReturn:
             Reason.BAD_SOURCE, f"{folder} is a folder, which is read in place.", "Name an s3:// URI."
         )
     # This also imports the store's client, before the workers are forked.
-    requests = [StageRequest.for_model(each, options, pinned=n == 0) for n, each in enumerate(locations)]
+    requests = [StageRequest.for_model(each, options, main=n == 0) for n, each in enumerate(locations)]
     workers, progress = FillWorkers(options.node_cache, options.timeout), Progress()
     progress.enter("starting")
     work = until_signalled(_run(requests, workers, options, progress), clean_exit=options.sidecar)
@@ -72,12 +71,10 @@ async def _run(
                     remove_abandoned(Path(tempfile.gettempdir()), _SCRATCH_PREFIX)
                     scratch = cleanup.enter_context(temporary_folder(None, _SCRATCH_PREFIX))
                 models = await gather_or_cancel(
-                    stage_model(request, scratch / str(n), progress) for n, request in enumerate(requests)
+                    obtain(request, scratch / str(n), progress) for n, request in enumerate(requests)
                 )
                 for request, model in zip(requests, models, strict=True):
                     await _fill(model, request, cache, workers, progress)
-            for model in models:
-                report_small_files(model.manifest, None, progress)
             progress.enter("staged")
             if options.sidecar:
                 await asyncio.Event().wait()
@@ -85,10 +82,9 @@ async def _run(
 
 
 async def _fill(
-    staged: StagedModel, request: StageRequest, cache: NodeCache, workers: FillWorkers, progress: Progress
+    proof: Proof, request: StageRequest, cache: NodeCache, workers: FillWorkers, progress: Progress
 ) -> None:
-    manifest = staged.manifest
-    proof = await in_thread(lambda: prove(staged, verify=request.verify))
+    staged, manifest = proof.staged, proof.staged.manifest
     paths = sorted(manifest.shards, key=lambda path: manifest.shards[path].side)
     shards = await in_thread(lambda: {path: cut(staged, path) for path in paths})
     with volume_errors(cache.path.parent):
@@ -101,14 +97,16 @@ async def _fill(
     result = Verified(manifest.revision, manifest.digest, manifest.signer)
     # The largest first, so that no worker is left alone with one at the end.
     queue, fetched = collections.deque(sorted(taken, key=lambda path: -manifest.shards[path].size)), 0
-    offline = progress.snapshot().outage and not request.demands
+    offline = progress.snapshot().outage and not request.policy.demands
 
     async def work() -> None:
         nonlocal fetched
         while queue:
             path = queue.popleft()
-            shard = await in_thread(functools.partial(_job, staged, proof, path, taken[path], offline))
+            shard = await in_thread(functools.partial(_job, proof, path, taken[path], offline))
             filled = await workers.fill(manifest, shard)
+            if proof.policy.demands and not filled.check and taken[path] == shards[path]:
+                raise no_evidence([path])  # As a load would.
             fetched += filled.fetched_bytes
             progress.fetched(filled.fetched_bytes)
             result.add(filled.check or NO_CHECK, sum(piece.size for piece in shard.pieces))
@@ -152,18 +150,16 @@ def _filling(cache: NodeCache, pieces: list[Piece]) -> Describe:
     return describe
 
 
-def _job(
-    staged: StagedModel, proof: Proof | None, path: str, pieces: list[Piece], offline: bool
-) -> ShardFill:
-    stored, found = staged.manifest.shards[path].stored, proof.evidence if proof else Evidence()
+def _job(proof: Proof, path: str, pieces: list[Piece], offline: bool) -> ShardFill:
+    stored, found = proof.staged.manifest.shards[path].stored, proof.evidence
     return ShardFill(
         path=path,
         stored=stored,
-        header=staged.content(path),
+        header=proof.staged.content(path),
         pieces=pieces,
         checks=found.part_checks(path, stored.size),
         evidence=Evidence(signed=found.signed and {}, signer=found.signer, by_list=found.by_list),
-        asks_store=bool(proof and not found.method and not offline),
+        asks_store=proof.policy.verify and not found.method and not offline,
     )
 
 

@@ -1,6 +1,6 @@
 """What a user insists on. Whoever gets a demand proves it or refuses the model."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from modelstage.model.skip_rules import Selection
 
@@ -19,8 +19,3 @@ class Demand:
 
 Demands = tuple[Demand, ...]
 """The fetcher and the server may each have their own, and all must hold."""
-
-
-def for_companions(demands: Demands) -> Demands:
-    """An adapter, a draft or a tokenizer needs the same signers, but has a digest of its own."""
-    return tuple(dict.fromkeys(replace(each, digest=None) for each in demands))

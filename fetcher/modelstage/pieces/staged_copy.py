@@ -30,10 +30,10 @@ _CONFIRMED = ".confirmed"  # Written anew whenever the store is seen to hold thi
 _LARGEST_MANIFEST = 256 * MIB
 
 
-def origin_of(source: str, connection: Connection, selection: Selection, *, tokenizer: bool) -> str:
+def origin_of(source: str, connection: Connection, selection: Selection, kind: str) -> str:
     """Without the region, which only an answer from the store would correct."""
     choices = msgspec.json.encode(selection, order="sorted").decode()
-    return identity_of(connection.endpoint, source, choices, tokenizer)
+    return identity_of(connection.endpoint, source, choices, kind == "tokenizer")
 
 
 def keep_copy(cache: NodeCache, staged: StagedModel) -> bool:
@@ -43,9 +43,7 @@ def keep_copy(cache: NodeCache, staged: StagedModel) -> bool:
     # What is one pod's own is left out, so that all share an entry.
     connection = dataclasses.replace(manifest.connection, ca="")
     data = dataclasses.replace(manifest, connection=connection, demands=(), borrowed=()).encode()
-    origin = origin_of(
-        manifest.source, connection, manifest.selection, tokenizer=manifest.kind == "tokenizer"
-    )
+    origin = origin_of(manifest.source, connection, manifest.selection, manifest.kind)
     entry = f"{hashlib.sha256(data).hexdigest()[:32]}.{origin}"
     pieces, last = _pieces_of(entry, manifest), _piece(entry, _MANIFEST, 0, len(data))
     # With its shards, which must not be evicted to make room for it.

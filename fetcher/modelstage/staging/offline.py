@@ -6,15 +6,16 @@ is demanded, are never taken from it.
 
 import contextlib
 import dataclasses
-import re
 import shutil
 from pathlib import Path
 
+import modelstage
 from modelstage.errors import ModelstageError
-from modelstage.manifest import FIRST_FORMAT, LATEST_FORMAT, Manifest
+from modelstage.manifest import FORMAT
 from modelstage.pieces.cache import NodeCache
 from modelstage.pieces.completeness import missing_bytes
 from modelstage.pieces.staged_copy import find_copies, keep_copy, origin_of, unpack_files, unpack_manifest
+from modelstage.policy import own_connection
 from modelstage.proof import prove, refuse_foreign_files
 from modelstage.staged import StagedModel
 from modelstage.staging.destination import Destination
@@ -46,24 +47,22 @@ def keep_in_cache(request: StageRequest, staged: StagedModel) -> None:
 def stage_from_cache(request: StageRequest, destination: Destination) -> StagedModel | None:
     """None unless it is known which revision is meant, and the cache has all of that."""
     earlier = destination.previous
-    if earlier and not _answers(request, earlier.manifest):
+    if earlier and not request.asks_for(earlier.manifest):
         earlier = None
-    if not (earlier or request.is_pinned or request.follows_main):
+    if not (earlier or request.policy.is_pinned or request.follows_main):
         return _not_served(request, "the model is not pinned, and has not been staged here before")
     why = "the node cache does not have this revision"
     with open_cache(request) as cache:
-        if earlier and earlier.manifest.demands == request.demands:
+        if earlier and earlier.manifest.demands == request.policy.demands:
             try:
                 return _checked(cache, request, StagedModel.holding(earlier.path, earlier.manifest))
             except (_Unusable, ModelstageError) as error:
                 why = _cause(error)
-        if earlier and not request.is_pinned:
-            request = dataclasses.replace(request, expect_revision=earlier.revision)
+        if earlier and not request.policy.is_pinned:
+            request = dataclasses.replace(request, policy=request.policy.pinned_to(earlier.revision))
         assert request.connection
-        origin = origin_of(
-            str(request.source), request.connection, request.selection, tokenizer=request.tokenizer
-        )
-        for entry in find_copies(cache, origin)[: None if request.is_pinned else 1]:
+        origin = origin_of(str(request.source), request.connection, request.selection, request.role)
+        for entry in find_copies(cache, origin)[: None if request.policy.is_pinned else 1]:
             folder = destination.scratch / "cached"
             shutil.rmtree(folder, ignore_errors=True)
             try:
@@ -74,7 +73,7 @@ def stage_from_cache(request: StageRequest, destination: Destination) -> StagedM
             if copy:
                 incoming = {path: folder / path for path in copy.manifest.files}
                 staged = StagedModel(destination.path, destination.publish(copy.manifest, incoming))
-                if request.demands:
+                if request.policy.demands:
                     refuse_foreign_files(staged)
                 return staged
     return _not_served(request, why)
@@ -83,22 +82,19 @@ def stage_from_cache(request: StageRequest, destination: Destination) -> StagedM
 def _unpack(cache: NodeCache, entry: str, request: StageRequest, folder: Path) -> StagedModel | None:
     """None if it is another revision."""
     found = unpack_manifest(cache, entry, folder)
-    if not _answers(request, found):
+    if not request.asks_for(found):
         return None
     cache.hold([entry])
     assert request.connection
     assert found.connection
-    # These two are the store's corrections. The region may become part of a host name.
-    region, addressing = found.connection.region, found.connection.addressing
-    if not re.fullmatch(r"[A-Za-z0-9-]+", region) or addressing not in ("path", "virtual"):
-        raise _Unusable("its manifest has a connection that no store can have given")
     if sum(abs(file.size) for file in found.files.values()) > request.max_staged_size:
         raise _Unusable("its files are larger than --max-staged-size")
     manifest = dataclasses.replace(
         found,
-        format=LATEST_FORMAT if request.demands else FIRST_FORMAT,
-        connection=dataclasses.replace(request.connection, region=region, addressing=addressing),
-        demands=request.demands,
+        format=FORMAT,
+        release=modelstage.__version__,
+        connection=own_connection(request.connection, found.connection),
+        demands=request.policy.demands,
         signer=None,
     )
     unpack_files(cache, entry, manifest, folder)
@@ -106,27 +102,13 @@ def _unpack(cache: NodeCache, entry: str, request: StageRequest, folder: Path) -
 
 
 def _checked(cache: NodeCache, request: StageRequest, staged: StagedModel) -> StagedModel:
-    if proof := prove(staged, request.demands, verify=request.verify):
-        if request.demands and staged.manifest.shards and not proof.evidence.method:
-            raise _Unusable("verification is required, and only the store has this model's checksums")
-        findings = dataclasses.replace(staged.manifest, digest=proof.digest, signer=proof.evidence.signer)
-        staged = StagedModel(staged.path, findings)
+    proof = prove(staged, request.policy)
+    staged = proof.staged
+    if request.policy.demands and staged.manifest.shards and not proof.evidence.method:
+        raise _Unusable("verification is required, and only the store has this model's checksums")
     if missing := missing_bytes(cache, staged, request.stages):
         raise _Unusable(f"the node cache lacks {missing} bytes of its weights")
     return staged
-
-
-def _answers(request: StageRequest, manifest: Manifest) -> bool:
-    """Whether this request may have led to it, by its own account."""
-    endpoint = manifest.connection.endpoint if manifest.connection else ""
-    asked = str(request.source), request.source.bucket, request.endpoint, request.selection, request.tokenizer
-    return (
-        (manifest.source, manifest.bucket, endpoint, manifest.selection, manifest.kind == "tokenizer")
-        == asked
-        and manifest.satisfies(request.expect_revision)
-        and request.shard_key in (None, *(shard.key for shard in manifest.shards.values()))
-        and all(manifest.digest in (None, demand.digest) for demand in request.demands if demand.digest)
-    )
 
 
 def _cause(error: Exception) -> str:

@@ -1,21 +1,23 @@
-"""What to stage, and from where."""
+"""What to stage, from where, and what it must prove."""
 
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from modelstage.errors import ModelstageError, Reason
-from modelstage.integrity.demand import Demand, Demands
 from modelstage.manifest import Manifest
 from modelstage.model.skip_rules import Selection
 from modelstage.options import Options
+from modelstage.policy import Policy, selection_of
 from modelstage.status.progress import Progress
 from modelstage.status.records import Stages
-from modelstage.stores import kserve
 from modelstage.stores.connection import Connection
 from modelstage.stores.factory import connection_for, open_store
 from modelstage.stores.interface import Store
 from modelstage.stores.location import Location
+
+Role = Literal["model", "adapter", "tokenizer"]
+"""Which of a folder's files are wanted. `model` takes whatever the folder holds."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,14 +25,12 @@ class StageRequest:
     """All that staging needs but credentials. It holds no secret, so it may travel to other nodes."""
 
     source: Location
+    policy: Policy
     connection: Connection | None
     timeout: float
     max_staged_size: int
+    role: Role = "model"
     selection: Selection = dataclasses.field(default_factory=Selection)
-    expect_revision: str | None = None
-    verify: bool = True
-    demands: Demands = ()
-    tokenizer: bool = False
     shard_key: str | None = None
     """Of one shard of the pinned model. One revision can be in several snapshots, and an old one may go."""
     node_cache: Path | None = None
@@ -43,95 +43,61 @@ class StageRequest:
 
     @classmethod
     def for_source(
-        cls, source: Location, options: Options, known: Connection | None = None
+        cls, source: Location, policy: Policy, options: Options, known: Connection | None = None
     ) -> "StageRequest":
-        """Without the options that speak of the main model alone: its pins and its choice of files."""
+        """Without the choice of files, which speaks of the main model alone."""
         connection = connection_for(source, options, known)
         return cls(
             source=source,
+            policy=policy,
             connection=connection,
             timeout=options.timeout,
             max_staged_size=options.max_staged_size,
-            verify=options.verify != "off",
             node_cache=options.node_cache if connection else None,
             node_cache_size=options.node_cache_size,
         )
 
     @classmethod
-    def for_model(cls, source: Location, options: Options, *, pinned: bool = True) -> "StageRequest":
-        follows_main = not pinned and bool(options.expect_revision or options.expect_digest)
-        hint = options.pipeline_stage if pinned else None
-        if not pinned:
-            options = without_pins(options)
+    def for_model(cls, source: Location, options: Options, *, main: bool = True) -> "StageRequest":
+        """For a command's source. Those after the first are companions."""
+        policy = Policy.of(options)
         return dataclasses.replace(
-            cls.for_source(source, options),
-            selection=_selection(options),
-            expect_revision=options.expect_revision,
-            demands=demands_of(options),
-            follows_main=follows_main,
-            stages=Stages.hinted(hint),
+            cls.for_source(source, policy if main else policy.for_companion(), options),
+            selection=selection_of(options),
+            follows_main=policy.is_pinned and not main,
+            stages=Stages.hinted(options.pipeline_stage if main else None),
         )
 
     @classmethod
-    def from_manifest(cls, manifest: Manifest, options: Options, *, pinned: bool) -> "StageRequest":
-        """For what was staged before: the same revision if `pinned`, else whatever is there now."""
+    def from_manifest(cls, manifest: Manifest, policy: Policy, options: Options) -> "StageRequest":
+        """For what was staged before. Its demands still hold."""
         return dataclasses.replace(
-            cls.for_source(manifest.location, options, manifest.connection),
+            cls.for_source(manifest.location, policy.joined(manifest.demands), options, manifest.connection),
+            role="model" if manifest.kind == "presharded" else manifest.kind,
             selection=manifest.selection,
             # It may have been staged with a larger limit than this process has.
             max_staged_size=options.max_staged_size + sum(file.size for file in manifest.files.values()),
-            expect_revision=manifest.revision if pinned else None,
-            verify=options.verify != "off" or bool(manifest.demands),
-            demands=manifest.demands,
-            tokenizer=manifest.kind == "tokenizer",
-            shard_key=next((shard.key for shard in manifest.shards.values() if pinned), None),
+            shard_key=next((shard.key for shard in manifest.shards.values() if policy.revision), None),
         )
 
     def open_store(self, progress: Progress) -> Store:
         return open_store(self.source, self.connection, self.timeout, progress)
 
     @property
-    def is_pinned(self) -> bool:
-        return bool(self.expect_revision) or any(demand.digest for demand in self.demands)
-
-    @property
     def endpoint(self) -> str | None:
         return self.connection.endpoint if self.connection else None
 
+    def has_source_of(self, manifest: Manifest) -> bool:
+        theirs = manifest.source, manifest.bucket, manifest.connection and manifest.connection.endpoint
+        return theirs == (str(self.source), self.source.bucket, self.endpoint)
 
-def demands_of(options: Options) -> Demands:
-    """This reads the trusted keys, so that a demand can travel to processes that lack their files."""
-    if not (options.verify == "require" or options.expect_digest or options.signed_by or options.signer):
-        return ()
-    if options.verify == "off":
-        raise ModelstageError(
-            Reason.BAD_SETTING,
-            "--verify is off, so no digest or signature can be demanded.",
-            "Leave out one or the other.",
+    def asks_for(self, manifest: Manifest) -> bool:
+        """Whether this is the model asked for, by the manifest's own account. It is still to be proved."""
+        return (
+            self.has_source_of(manifest)
+            and manifest.selection == self.selection
+            and (manifest.kind == self.role or (self.role == "model" and manifest.kind != "tokenizer"))
+            and manifest.satisfies(self.policy.revision)
+            and self.shard_key in (None, *(shard.key for shard in manifest.shards.values()))
+            and all(manifest.digest in (None, each.digest) for each in self.policy.demands if each.digest)
         )
-    trusted = ""
-    if options.signed_by or options.signer:
-        from modelstage.integrity import trust  # Late: most starts need no cryptography.
-
-        trusted = trust.read_trusted(options.signed_by) if options.signed_by else ""
-        trust.check_signers(trusted, options.signer)
-    selection = _selection(options)
-    return (
-        Demand(digest=options.expect_digest, trusted=trusted, signers=options.signer, selection=selection),
-    )
-
-
-def without_pins(options: Options) -> Options:
-    """For a source beside the main model. It must still be verified, and signed if that is."""
-    verify = "require" if options.expect_digest and options.verify == "auto" else options.verify
-    return dataclasses.replace(options, expect_revision=None, expect_digest=None, verify=verify)
-
-
-def _selection(options: Options) -> Selection:
-    return Selection(
-        include=options.include,
-        exclude=options.exclude + kserve.patterns("STORAGE_IGNORE_PATTERNS"),
-        only=kserve.patterns("STORAGE_ALLOW_PATTERNS"),
-        weights=options.weights,
-        ignore_index=options.ignore_index,
-    )

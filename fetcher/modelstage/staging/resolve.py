@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from msgspec import UNSET
 
+import modelstage
 from modelstage.errors import ModelstageError, Reason, abbreviate
-from modelstage.manifest import FIRST_FORMAT, LATEST_FORMAT, Manifest, Shard, StagedFile, check_revision
+from modelstage.manifest import Manifest, Shard, StagedFile, check_revision
 from modelstage.model import limits
 from modelstage.model.layout import HF_INDEX, MISTRAL_INDEX, Layout, choose_layout
 from modelstage.model.listing import Listing
@@ -50,7 +51,7 @@ class ResolvedModel:
     def manifest(self, files: dict[str, StagedFile]) -> Manifest:
         evidence = self.verifier.evidence
         return Manifest(
-            format=FIRST_FORMAT if self.connection and not self.request.demands else LATEST_FORMAT,
+            release=modelstage.__version__,
             source=str(self.request.source),
             name=self.folder.name,
             kind=self.plan.kind,
@@ -59,7 +60,7 @@ class ResolvedModel:
             more_aliases=self.revisions[2:],
             digest=self.digest,
             signer=evidence.signer,
-            demands=self.request.demands,
+            demands=self.request.policy.demands,
             bucket=self.folder.bucket,
             connection=self.connection,
             selection=self.request.selection,
@@ -102,7 +103,7 @@ async def find_layout(
     store: Store, request: StageRequest, folder: Location, listing: Listing, earlier: StagedModel | None
 ) -> Layout:
     async with explained(store, folder, listing, request.selection):
-        layout = choose_layout(listing, request.selection, tokenizer=request.tokenizer)
+        layout = choose_layout(listing, request.selection, tokenizer=request.role == "tokenizer")
     if layout is None:
         raise await no_model(store, folder)
     return await skip_other_models(store, listing, layout, reader_of(request, earlier))
@@ -118,8 +119,8 @@ async def resolve_layout(
 ) -> ResolvedModel:
     async with explained(store, folder, listing, request.selection):
         on_disk, verifier = reader_of(request, earlier), FileVerifier(store)
-        if request.verify:
-            verifier = await FileVerifier.open(store, layout.files, request.demands, on_disk)
+        if request.policy.verify:
+            verifier = await FileVerifier.open(store, layout.files, request.policy.demands, on_disk)
         if layout.kind == "tokenizer" and (listed := verifier.evidence.listed):
             layout = layout.without(
                 dict.fromkeys(_other_models_files(layout, listed), "not part of the tokenizer")
@@ -138,8 +139,8 @@ async def resolve_layout(
         for objects in (plan.objects, layout.spare | plan.spare | plan.objects)
     )
     # The pinned one comes first, since a server of the first release knows no alias.
-    ordered = sorted(revisions, key=lambda revision: not revision.startswith(request.expect_revision or ""))
-    check_revision(ordered[0], request.expect_revision, folder)
+    ordered = sorted(revisions, key=lambda revision: not revision.startswith(request.policy.revision or ""))
+    check_revision(ordered[0], request.policy.revision, folder)
     return ResolvedModel(
         request, store.connection, folder, listing, plan, index, tuple(ordered), digest, verifier
     )

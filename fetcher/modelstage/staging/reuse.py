@@ -6,6 +6,7 @@ from pathlib import Path
 from modelstage.errors import ModelstageError
 from modelstage.manifest import StagedFile
 from modelstage.model.listing import StoredObject
+from modelstage.policy import Policy
 from modelstage.proof import prove
 from modelstage.staged import StagedModel, read_intact
 from modelstage.staging.request import StageRequest
@@ -18,15 +19,12 @@ def find_staged_model(request: StageRequest, dest: Path) -> StagedModel | None:
     """The intact model in `dest`, if this request may have made it. The store is not asked."""
     try:
         staged = StagedModel.open(dest)
-        prove(staged, verify=False)
+        prove(staged, Policy(verify=False))
     except ModelstageError:
         return None
     manifest, ours, theirs = staged.manifest, request.connection, staged.manifest.connection
-    same = (manifest.source, manifest.selection) == (str(request.source), request.selection)
-    same = same and manifest.demands == request.demands
-    same = same and (not ours or not theirs or ours.has_settings_of(theirs))
-    same = same and request.shard_key in (None, *(shard.key for shard in manifest.shards.values()))
-    return staged if same and manifest.satisfies(request.expect_revision) else None
+    same = request.asks_for(manifest) and manifest.demands == request.policy.demands
+    return staged if same and (not ours or not theirs or ours.has_settings_of(theirs)) else None
 
 
 def reader_of(request: StageRequest, earlier: StagedModel | None) -> OnDisk:
@@ -41,12 +39,9 @@ def find_staged_file(
     request: StageRequest, earlier: StagedModel | None, path: str, stored: StoredObject
 ) -> StagedFile | None:
     """An earlier run's record of this very object. Its file may since have been damaged."""
-    if earlier is None:
-        return None
-    manifest = earlier.manifest
-    endpoint = manifest.connection.endpoint if manifest.connection else None
-    if (manifest.source, endpoint) != (str(request.source), request.endpoint):
+    if earlier is None or not request.has_source_of(earlier.manifest):
         return None  # Not every store's ETags depend on the content alone.
+    manifest = earlier.manifest
     staged = manifest.files.get(path)
     origin = manifest.shards.get(path) or staged
     return staged if origin and (origin.etag, origin.size) == (stored.etag, stored.size) else None

@@ -26,7 +26,7 @@ async def check_without_staging(store: Store, model: ResolvedModel) -> list[str]
             kept.seek(0)
             return lambda chunk: kept.write(chunk[: count - kept.tell()])
 
-        if model.request.verify:
+        if model.request.policy.verify:
             await model.verifier.copy(path, stored, start)
         else:
             await store.copy(stored, kept.write, 0, count)

@@ -134,7 +134,7 @@ async def _stage(
         )
     manifest = destination.publish(model.manifest(files), incoming)
     staged = StagedModel(destination.path, manifest)
-    if request.demands:  # The server would refuse a foreign file, and it is better to hear that now.
+    if request.policy.demands:  # The server would refuse a foreign file, and it is better to hear that now.
         refuse_foreign_files(staged)
 
     if foreign_files := destination.foreign_files(manifest):
@@ -160,7 +160,9 @@ def _reusable(
         elif verifier.evidence.method and path not in EVIDENCE_FILES:
             sound = not failed_check(place, staged, verifier.evidence.file_checks(path, stored.size))
         else:
-            sound = staged.size == stored.size and bool(staged.verified_by or not model.request.demands)
+            sound = staged.size == stored.size and bool(
+                staged.verified_by or not model.request.policy.demands
+            )
         if sound:
             found[path] = staged
             if staged.verified_by and not verifier.evidence.method:

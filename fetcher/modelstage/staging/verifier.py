@@ -182,10 +182,7 @@ async def _twice(progress: Progress, attempt: Callable[[bool], Awaitable[T]]) ->
     try:
         return await attempt(False)
     except ModelstageError as error:
-        if (
-            error.reason.exit_code != Reason.CONTENT_MISMATCH.exit_code
-            or error.reason is Reason.SOURCE_CHANGED
-        ):
+        if not error.reason.about_the_model or error.reason is Reason.SOURCE_CHANGED:
             raise
         first = error.replace()
     result = await attempt(True)

@@ -14,11 +14,11 @@ from modelstage.model.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, par
 from modelstage.model.adapter_fit import check_fit
 from modelstage.model.headers import Tensor, header_length, parse_header
 from modelstage.model.listing import Page, StoredObject
-from modelstage.proof import Proof, prove
+from modelstage.proof import Proof
 from modelstage.staged import StagedModel
+from modelstage.staging.obtain import obtain
 from modelstage.staging.request import StageRequest
 from modelstage.staging.resolve import resolve_model
-from modelstage.staging.stage import stage_model
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.stores.interface import Store
@@ -71,12 +71,11 @@ class Finder:
         async with self._store.use() as store:
             return await self._find(store, name) if await self.catalog.has(store, name) else None
 
-    async def stage(self, found: Found, dest: Path) -> tuple[StagedModel, Proof | None]:
+    async def stage(self, found: Found, dest: Path) -> tuple[StagedModel, Proof]:
         try:
             async with self._downloads:
-                staged = await stage_model(found.request, dest, Progress())
-            request = found.request
-            return staged, await in_thread(lambda: prove(staged, request.demands, verify=request.verify))
+                proof = await obtain(found.request, dest, Progress())
+            return proof.staged, proof
         except ModelstageError as error:
             raise self.refusals.remember(found.name, found.page, error) from None
 
@@ -122,8 +121,8 @@ class Finder:
             connection=store.connection,
             timeout=settings.timeout,
             max_staged_size=sys.maxsize,
-            verify=settings.verify,
-            demands=settings.demands,
+            role="adapter",
+            policy=settings.policy,
         )
         model = await resolve_model(store, request)
         files, size = model.plan.files, model.plan.staged_bytes
@@ -142,7 +141,12 @@ class Finder:
         tensors = await _tensors(store, files[ADAPTER_WEIGHTS]) if ADAPTER_WEIGHTS in files else []
         await in_thread(lambda: check_fit(name, config, tensors, self._base, settings.max_rank))
         # Pinned, so that what is staged is what has been judged and given room.
-        return Found(name, dataclasses.replace(request, expect_revision=model.revisions[0]), size, page)
+        return Found(
+            name,
+            dataclasses.replace(request, policy=request.policy.pinned_to(model.revisions[0])),
+            size,
+            page,
+        )
 
     @functools.cached_property
     def _base(self) -> BaseModel:

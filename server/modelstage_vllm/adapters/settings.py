@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from modelstage.integrity.demand import Demands
+from modelstage.policy import Policy
 from modelstage.stores.connection import Connection
 from modelstage.stores.location import Location
 
@@ -24,8 +24,7 @@ class AdapterSettings:
     source: Location
     connection: Connection | None
     timeout: float
-    verify: bool
-    demands: Demands
+    policy: Policy
     size: int
     folder: str
     """Where adapters are staged. No other server uses it."""

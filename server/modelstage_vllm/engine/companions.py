@@ -6,15 +6,16 @@ import os
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
+from modelstage.staging.request import Role
 from modelstage.system.tasks import gather_or_cancel
 from modelstage_vllm.engine.flags import Flags
 
-Prepare = Callable[[str, str], Awaitable[str]]
+Prepare = Callable[[str, Role], Awaitable[str]]
 """From a name and the kind that it must be, to what vLLM should be given."""
 
 # The engine arguments that name one, and those that are mappings with a name under this key or under each.
-_PLAIN = {"tokenizer": "tokenizer", "spec_model": "model"}
-_MAPPINGS = {
+_PLAIN: dict[str, Role] = {"tokenizer": "tokenizer", "spec_model": "model"}
+_MAPPINGS: dict[str, tuple[Role, str | None]] = {
     "speculative_config": ("model", "model"),
     "default_mm_loras": ("adapter", None),
     "lora_modules": ("adapter", None),
@@ -30,7 +31,7 @@ async def stage_companions(arguments: Mapping[str, Any], prepare: Prepare) -> di
             result[name] = dict(result[name])
             places += [(result[name], each, kind) for each in ([key] if key else result[name])]
 
-    async def replace(holder: dict[str, Any], key: str, kind: str) -> None:
+    async def replace(holder: dict[str, Any], key: str, kind: Role) -> None:
         if isinstance(holder.get(key), str | os.PathLike):
             holder[key] = await prepare(os.fspath(holder[key]), kind)
 

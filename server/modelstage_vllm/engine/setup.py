@@ -1,5 +1,6 @@
 """What must hold for vLLM to use our loader, however the engine is started."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import msgspec
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.integrity.demand import Demands
-from modelstage.system.environment import tidy_environment
+from modelstage.options import Options
+from modelstage.policy import Policy
+from modelstage.system.environment import tidy_environment, variable
 from modelstage_vllm.engine.names import LOAD_FORMAT, PLUGIN
 
 _LOADER_OPTIONS = (
@@ -21,17 +23,39 @@ _LOADER_OPTIONS = (
     "device_ring",
     "verify",
 )
-DEMANDS_KEY = "demands"
+_POLICY_KEY = "policy"
+_RUNTIME_LORA = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
 
-def loader_options(
-    given: Mapping[str, Any], revision: str, local_ranks: int, demands: Demands
-) -> dict[str, str]:
+def server_policy(options: Options) -> Policy:
+    """For a process that reads a manifest which somebody else has written."""
+    # Late, because every vLLM process imports this module.
+    from modelstage.stores.factory import connection_for
+    from modelstage.stores.location import Location
+
+    if not (policy := Policy.of(options)).authenticates:
+        return policy
+    return dataclasses.replace(policy, store=connection_for(Location("s3", "", ""), options))
+
+
+def loader_options(given: Mapping[str, Any], policy: Policy, local_ranks: int) -> dict[str, str]:
     """What goes under our key in `model_loader_extra_config`: the one route to vLLM's workers."""
     values = {name: str(given[name]) for name in _LOADER_OPTIONS if given.get(name) is not None}
-    if demands:  # With the keys themselves, since another node may lack their files.
-        values[DEMANDS_KEY] = msgspec.json.encode(demands).decode()
-    return values | {"expect_revision": revision, "local_ranks": str(local_ranks)}
+    if policy.demands:  # With the keys themselves, since another node may lack their files.
+        values[_POLICY_KEY] = msgspec.json.encode(policy).decode()
+    return values | {"expect_revision": str(policy.revision), "local_ranks": str(local_ranks)}
+
+
+def read_loader_options(values: Mapping[str, Any]) -> tuple[Options, Policy, int]:
+    """The reverse. Under plain `vllm serve`, all come from the variables."""
+    given = dict(values)
+    local_ranks, passed = int(given.pop("local_ranks", 1)), given.pop(_POLICY_KEY, None)
+    options = Options.read(given)
+    return (
+        options,
+        msgspec.json.decode(passed, type=Policy) if passed else server_policy(options),
+        local_ranks,
+    )
 
 
 def uses_our_loader(load_format: object) -> bool:
@@ -48,18 +72,19 @@ def check_load_format(given: object) -> None:
 
 
 def check_keeps_demands(
-    setting: Callable[[str], object], speculative: Mapping[str, object], demands: Demands
+    setting: Callable[[str], object], speculative: Mapping[str, object], policy: Policy
 ) -> None:
     """Refuses those of vLLM's settings that would have it load something else than what is verified."""
     for name, value in (
         ("load_format", None if uses_our_loader(setting("load_format")) else setting("load_format")),
         ("hf_config_path", setting("hf_config_path")),
         ("draft_load_config", speculative.get("draft_load_config")),
+        (_RUNTIME_LORA, (variable(_RUNTIME_LORA) or "").lower() in ("1", "true")),
     ):
-        if demands and value:
+        if policy.demands and value:
             raise ModelstageError(
                 Reason.BAD_SETTING,
-                f"A verified model is demanded, but with {name} {value}, vLLM would not load that.",
+                f"A verified model is demanded, but with {name} {value}, vLLM could load something else.",
                 "Leave that setting out.",
             )
 

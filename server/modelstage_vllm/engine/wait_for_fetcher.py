@@ -9,6 +9,7 @@ from modelstage.errors import ModelstageError, Reason
 from modelstage.model.layout import is_weights
 from modelstage.model.paths import JOURNAL
 from modelstage.options import Options, StrPath
+from modelstage.policy import Policy
 from modelstage.staged import StagedModel, is_staged
 from modelstage.staging.request import StageRequest
 from modelstage.staging.suggestions import no_model
@@ -79,7 +80,7 @@ def _is_locked(folder: Path) -> bool:
 
 async def _explain(missing: ModelstageError, model: StrPath, options: Options) -> ModelstageError:
     try:
-        request = StageRequest.for_source(parse_source(model), options)
+        request = StageRequest.for_source(parse_source(model), Policy(), options)
     except ModelstageError as error:
         return error
     if (folder := request.source.path) and _shows_a_fetcher(folder):

@@ -8,25 +8,21 @@ from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import torch
 from vllm.distributed import get_tp_group
 from vllm.model_executor.model_loader.runai_streamer_loader import RunaiModelStreamerLoader
 from vllm.platforms import current_platform
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.integrity.demand import Demands, for_companions
 from modelstage.manifest import read_manifest
-from modelstage.options import Options
 from modelstage.proof import Proof, prove
 from modelstage.staged import ShardRead, StagedModel, is_staged
-from modelstage.staging.request import demands_of
 from modelstage.status.logs import log, logging_like
 from modelstage.system.environment import tidy_environment
 from modelstage_vllm.engine.header_cache import open_cached
 from modelstage_vllm.engine.model_checks import check_kind, unverifiable
 from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY
-from modelstage_vllm.engine.setup import DEMANDS_KEY
+from modelstage_vllm.engine.setup import read_loader_options
 from modelstage_vllm.loader import completeness, filling, filters, presharded, weight_files
 from modelstage_vllm.loader.ranks import Ranks
 from modelstage_vllm.loader.redelivery import Redelivery
@@ -43,18 +39,14 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
     def __init__(self, load_config: Any) -> None:
         tidy_environment()
         extra = dict(load_config.model_loader_extra_config or {})
-        ours = dict(extra.pop(EXTRA_CONFIG_KEY, None) or {})
-        self._pod_ranks = int(ours.pop("local_ranks", 1))
-        passed = ours.pop(DEMANDS_KEY, None)
-        self._options = Options.read(ours)
-        self._demands = msgspec.json.decode(passed, type=Demands) if passed else demands_of(self._options)
+        ours = extra.pop(EXTRA_CONFIG_KEY, None) or {}
+        self._options, self._policy, self._pod_ranks = read_loader_options(ours)
         self._proof: Proof | None = None
         self._tracks: bool | None = extra.pop(_TRACK, None)
         # The parent checks its own options, and exports them to the streamer.
         super().__init__(dataclasses.replace(load_config, model_loader_extra_config=extra))
         self._shared_config = load_config
         self._is_draft = False
-        self._is_main_checkpoint = True
         self._on_last_stage_only = False
         self._streams = 0
         self._ranks = Ranks.of_this_process(self._options)
@@ -69,15 +61,12 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
         self._is_draft = bool(speculative) and model_config is speculative.draft_model_config
         self._is_draft = self._is_draft and model_config is not speculative.target_model_config
         # For a draft, vllm_config.model_config is the draft's own.
-        self._is_main_checkpoint = (
-            not self._is_draft or model_config.model == speculative.target_model_config.model
-        )
-        if not self._is_main_checkpoint:
+        if self._is_draft and model_config.model != speculative.target_model_config.model:
             target = speculative.target_model_config.model
             fetchers = read_manifest(Path(target)).demands if is_staged(target) else ()
-            self._demands = for_companions((*self._demands, *fetchers))
+            self._policy = self._policy.joined(fetchers).for_companion()
         if self._is_draft and not is_staged(model_config.model):
-            if self._demands:
+            if self._policy.demands:
                 with self._ranks.reporting():
                     raise unverifiable(f"The draft model {model_config.model!r}")
             # A draft from the Hub or from a disk inherits our load format, but is none of ours.
@@ -122,11 +111,9 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
             )
         staged = open_cached(model_config.model, self._options.state_dir)
         check_kind(staged, "model")
-        if self._is_main_checkpoint:
-            # vLLM has read the config by now, so it must not get the weights of a later staging.
-            staged.manifest.check_pin(self._options.expect_revision, staged.path)
-        self._proof = prove(staged, self._demands, verify=self._options.verify != "off")
-        return self._proof.staged if self._proof else staged
+        # vLLM has read the config by now, so the pin keeps it from the weights of a later staging.
+        self._proof = prove(staged, self._policy)
+        return self._proof.staged
 
     def _fill(self, staged: StagedModel, model: Any, model_config: Any) -> None:
         again = Redelivery(model)

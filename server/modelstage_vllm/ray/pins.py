@@ -1,16 +1,15 @@
 """What one node has staged, in a form from which any other node can stage exactly the same."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.integrity.demand import Demands
 from modelstage.options import Options
-from modelstage.proof import prove
+from modelstage.policy import Policy
 from modelstage.staged import StagedModel
+from modelstage.staging.obtain import obtain
 from modelstage.staging.request import StageRequest
 from modelstage.staging.reuse import find_staged_model
-from modelstage.staging.stage import stage_model
 from modelstage.status.progress import Progress
 from modelstage.system.tasks import in_thread
 
@@ -26,22 +25,15 @@ class PinnedModel:
     """A fetcher owns the directory on each node, so it is checked and never written."""
 
     @classmethod
-    def of(cls, staged: StagedModel, options: Options, demands: Demands, *, fetched: bool) -> "PinnedModel":
-        request = StageRequest.from_manifest(staged.manifest, options, pinned=True)
-        # The manifest may lack ours: a fetcher wrote it, or another job on this node has staged since.
-        demands = tuple(dict.fromkeys((*request.demands, *demands)))
-        request = replace(request, demands=demands, verify=request.verify or bool(demands))
+    def of(cls, staged: StagedModel, options: Options, policy: Policy, *, fetched: bool) -> "PinnedModel":
+        request = StageRequest.from_manifest(staged.manifest, policy.pinned_to(staged.revision), options)
         return cls(path=staged.path, request=request, fetched=fetched)
 
     async def stage(self) -> None:
         """Make this node hold the pinned revision, at the pinned path."""
         try:
-            if self.fetched:
-                staged = await in_thread(lambda: StagedModel.open(self.path))
-                staged.manifest.check_pin(self.request.expect_revision, self.path)
-                await in_thread(lambda: prove(staged, self.request.demands, verify=self.request.verify))
-            elif not await in_thread(self._is_in_place):
-                await stage_model(self.request, self.path, Progress())
+            there = self.fetched or await in_thread(self._is_in_place)
+            await obtain(self.request, self.path, Progress(), fetched=there)
         except ModelstageError as error:
             raise error.replace(remedy=self._remedy(error.reason)) from None
 

@@ -6,16 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.integrity.demand import for_companions
-from modelstage.manifest import check_revision
-from modelstage.options import OPTION_NAMES, Options
+from modelstage.proof import prove
 from modelstage.staged import StagedModel, is_staged
 from modelstage.stores.sources import is_uri
-from modelstage_vllm.api import engine_args
+from modelstage_vllm.api import prepare_engine
 from modelstage_vllm.engine.model_checks import unverifiable
-from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY
-from modelstage_vllm.engine.prepare import all_demands, was_fetched
-from modelstage_vllm.engine.setup import loader_options, with_our_plugin
+from modelstage_vllm.engine.prepare import was_fetched
+from modelstage_vllm.engine.setup import with_our_plugin
 from modelstage_vllm.ray.pins import PinnedModel
 
 _SECRETS = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_CONTAINER_AUTHORIZATION_TOKEN")
@@ -59,29 +56,23 @@ def make_plan(
             raise ModelstageError(Reason.BAD_SETTING, f"engine_kwargs has {name}.", remedy)
     refuse_secrets(runtime_env)
 
-    options = Options.read({name: engine_kwargs[name] for name in OPTION_NAMES & engine_kwargs.keys()})
-    arguments = engine_args(source, **engine_kwargs)
-    demands, pins = all_demands(StagedModel.open(arguments["model"]), options), {}
+    engine = prepare_engine(source, engine_kwargs)
+    arguments, main, pins = dict(engine.arguments), engine.proof, {}
     for given, path in _staged_paths({**engine_kwargs, "model": source}, arguments):
-        staged, own = (
-            StagedModel.open(path),
-            demands if path == arguments["model"] else for_companions(demands),
+        proof = (
+            main if path == arguments["model"] else prove(StagedModel.open(path), main.policy.for_companion())
         )
-        pins[path] = PinnedModel.of(staged, options, own, fetched=was_fetched(given, staged))
+        pins[path] = PinnedModel.of(
+            proof.staged, engine.options, proof.policy, fetched=was_fetched(given, proof.staged)
+        )
     path = arguments.pop("model")
-    if for_loader := arguments["model_loader_extra_config"].get(EXTRA_CONFIG_KEY):
-        # Another job on this node may have staged a newer revision in between.
-        revision, ranks = for_loader["expect_revision"], int(for_loader["local_ranks"])
-        check_revision(pins[path].request.expect_revision or "", revision, path)
-        # The fetcher's demands too, since a worker's own manifest may not have them.
-        for_loader |= loader_options({}, revision, ranks, demands)
     del arguments["served_model_name"]
     return RaySettings(
         model_source=path,
         engine_kwargs=arguments,
         runtime_env=_allowing_our_plugin(runtime_env),
         pins=tuple(pins.values()),
-        demanded=bool(demands),
+        demanded=bool(main.policy.demands),
     )
 
 

@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from modelstage.errors import ModelstageError, Reason, volume_errors
-from modelstage.integrity.demand import for_companions
 from modelstage.model.adapter_config import ADAPTER_CONFIG, DEFAULT_MAX_RANK
-from modelstage.model.skip_rules import Selection
 from modelstage.options import Options
+from modelstage.proof import Proof
 from modelstage.staged import StagedModel
 from modelstage.staging.cache_dir import cache_directory
 from modelstage.staging.destination import refuse_inside
@@ -27,7 +26,6 @@ from modelstage_vllm.adapters.settings import MIDDLEWARE, STORE_SECONDS, WORKER_
 from modelstage_vllm.engine.adapter_checks import check_adapters
 from modelstage_vllm.engine.companions import adapters_in_flags
 from modelstage_vllm.engine.flags import Flags
-from modelstage_vllm.engine.prepare import all_demands
 from modelstage_vllm.serve.front_end import takes_middleware
 
 _PREFIX = "server-"
@@ -64,28 +62,20 @@ def check_named_adapters(flags: Flags, staged: StagedModel) -> None:
 
 
 @contextlib.asynccontextmanager
-async def adapters_on_demand(
-    flags: Flags, staged: StagedModel, options: Options
-) -> AsyncIterator[AdapterSetup]:
+async def adapters_on_demand(flags: Flags, main: Proof, options: Options) -> AsyncIterator[AdapterSetup]:
     """Turns LoRA on in the flags. What the server has staged is removed at the end."""
     if not options.adapters:
         yield AdapterSetup()
         return
     source, parent = parse_source(options.adapters).spellings()[0], cache_directory(options) / "adapters"
-    # The base model's digest and its choice of files say nothing about an adapter. Its signers do.
-    required = options.verify == "require"
-    demands = for_companions(
-        tuple(d for d in all_demands(staged, options) if required or d.trusted or not d.digest)
-    )
     settings = AdapterSettings(
         source=source,
-        connection=connection_for(source, options, staged.manifest.connection),
+        connection=connection_for(source, options, main.staged.manifest.connection),
         timeout=min(options.timeout, STORE_SECONDS),
-        verify=options.verify != "off" or bool(demands),
-        demands=tuple(dict.fromkeys(dataclasses.replace(each, selection=Selection()) for each in demands)),
+        policy=main.policy.for_companion(),
         size=options.adapters_size,
         folder=str(parent),
-        model=str(staged.path),
+        model=str(main.staged.path),
         max_rank=_max_rank(flags),
         worker_extension=flags.value("worker-extension-cls"),
     )

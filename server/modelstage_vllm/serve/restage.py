@@ -1,72 +1,55 @@
-"""Catches up with a source that changed since the fetcher ran: a container restart does not rerun it."""
+"""Checks that the source still holds what the fetcher staged: a container restart does not rerun that."""
 
 import dataclasses
 from pathlib import Path
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.manifest import check_revision
 from modelstage.model.paths import WORK_FOLDER
 from modelstage.options import Options
 from modelstage.pieces.completeness import missing_bytes
 from modelstage.pieces.layout import shard_entries
 from modelstage.pieces.outage import outage_cause, report_outage
+from modelstage.proof import Proof
 from modelstage.staged import StagedModel
-from modelstage.staging.current import find_current
+from modelstage.staging.current import Change, find_change
+from modelstage.staging.obtain import obtain
 from modelstage.staging.offline import keep_in_cache, open_cache
 from modelstage.staging.request import StageRequest
-from modelstage.staging.stage import stage_model
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.stores.interface import Store
 from modelstage.system.files import is_writable
 from modelstage.system.tasks import gather_or_cancel, in_thread
-from modelstage_vllm.engine.prepare import accept, all_demands
 
 
-async def restage_if_changed(
-    staged: StagedModel, options: Options, progress: Progress, *, nodes: int
-) -> StagedModel:
-    """The staged model if the store still holds it, else the new revision. This proves the keys too."""
-    manifest = staged.manifest
-    request = StageRequest.from_manifest(manifest, options, pinned=False)
+async def confirm_source(proof: Proof, options: Options, progress: Progress) -> Proof:
+    """The same model, staged again if its objects have changed. This proves the credentials too.
+
+    A restart never takes another model, because the other replicas would go on answering with the old one.
+    """
+    staged, manifest = proof.staged, proof.staged.manifest
+    request = StageRequest.from_manifest(manifest, proof.policy.pinned_to(None), options)
     dest = _writable(staged.path, progress.state_dir)
     async with request.open_store(progress) as store:
         if request.node_cache and await _goes_on_without(store, request, staged):
-            return staged
-        revision, moved, aliases = await find_current(store, request, staged)
-        if revision == staged.revision and not (moved and dest):
+            return proof
+        change = await find_change(store, request, staged)
+        if change is None or (change is Change.SNAPSHOT and not dest):
             await gather_or_cancel(store.probe(shard.stored) for shard in manifest.shards.values())
             await in_thread(lambda: keep_in_cache(request, staged))
-            return staged
-
-    if moved:  # The revision is the same, so each node may follow by itself.
-        changed = f"{manifest.source} has the same model in another snapshot"
-        request = StageRequest.from_manifest(manifest, options, pinned=True)
-    else:
-        if not any(alias.startswith(options.expect_revision or "") for alias in aliases):
-            check_revision(revision, options.expect_revision, manifest.source)
-        changed = (
-            f"{manifest.source} has changed since it was staged, "
-            f"from {staged.revision[:12]} to {revision[:12]}"
-        )
-    if nodes > 1 and not moved:
+            return proof
+    changed = f"{manifest.source} has changed since it was staged as revision {staged.revision[:12]}"
+    if change is Change.MODEL or not dest:
         raise ModelstageError(
-            Reason.SOURCE_CHANGED,
-            f"{changed}.",
-            "Recreate all pods of the group, so that they stage it together.",
+            Reason.REVISION_MISMATCH if proof.policy.revision else Reason.SOURCE_CHANGED,
+            f"{changed}, and "
+            + ("a restart keeps to its model." if change is Change.MODEL else "--state-dir is not writable."),
+            "Restore the folder, or recreate all pods that serve it, as `kubectl rollout restart` does. "
+            "Give each revision its own folder.",
         )
-    if dest is None:
-        raise ModelstageError(
-            Reason.SOURCE_CHANGED,
-            f"{changed}, and there is nowhere to stage it again.",
-            "Recreate the pod, or give the server a writable --state-dir.",
-        )
-    log.warning("staging_again", message=f"{changed}.", dest=dest)
-    # The server's own demands too, so that nothing which fails them takes the place of what is staged.
-    request = dataclasses.replace(request, demands=all_demands(staged, options))
-    staged = await stage_model(request, dest, progress)
-    await accept(staged, (), options, progress)
-    return staged
+    log.warning("staging_again", message=f"{changed}, but holds the same model.", dest=dest)
+    # With the server's own policy too, so that nothing which fails it takes the place of what is staged.
+    return await obtain(dataclasses.replace(request, policy=proof.policy), dest, progress)
 
 
 async def _goes_on_without(store: Store, request: StageRequest, staged: StagedModel) -> bool:

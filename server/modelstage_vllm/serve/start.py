@@ -7,8 +7,8 @@ from typing import Any
 
 from modelstage.options import Options
 from modelstage.pieces.head_start import run_head_start
+from modelstage.proof import Proof
 from modelstage.staged import StagedModel
-from modelstage.staging.request import demands_of
 from modelstage.status.logs import log
 from modelstage.status.monitor import monitored
 from modelstage.status.progress import Progress
@@ -24,7 +24,7 @@ from modelstage_vllm.engine.flags import Flags
 from modelstage_vllm.engine.header_cache import open_cached
 from modelstage_vllm.engine.model_checks import check_ranks
 from modelstage_vllm.engine.names import EXTRA_CONFIG_FLAG, EXTRA_CONFIG_KEY, LOAD_FORMAT, MIDDLEWARE
-from modelstage_vllm.engine.prepare import all_demands, prepare_companion, prepare_model, was_fetched
+from modelstage_vllm.engine.prepare import prepare_companion, prepare_model, was_fetched
 from modelstage_vllm.engine.served_name import default_name
 from modelstage_vllm.engine.setup import check_keeps_demands, loader_options, uses_our_loader
 from modelstage_vllm.serve.adapters import adapters_on_demand, check_adapter_flags, check_named_adapters
@@ -34,7 +34,7 @@ from modelstage_vllm.serve.ending import cause_of_failure, exit_code
 from modelstage_vllm.serve.fallback import fast_boot_to_blame, may_try_again
 from modelstage_vllm.serve.front_end import takes_middleware, url_of, watch_port
 from modelstage_vllm.serve.headless import follow_leader
-from modelstage_vllm.serve.restage import restage_if_changed
+from modelstage_vllm.serve.restage import confirm_source
 from modelstage_vllm.serve.state_dir import forget_earlier_run
 from modelstage_vllm.serve.supervisor import VllmExit, supervise
 from modelstage_vllm.streaming.tuning import Host, check_ring, tune
@@ -61,13 +61,13 @@ async def start_server(
             start(warm.publish())
 
         async def run(child: VllmProcess) -> VllmExit:
-            arguments = _arguments(staged, flags, options, adapters.arguments) + drain.arguments
+            arguments = _arguments(proof, flags, options, adapters.arguments) + drain.arguments
             child.hand_over(Handover(arguments, warm.environment | drain.environment | adapters.environment))
             return await supervise(child, options, progress, on_serving, drain.run)
 
         async def download() -> None:
             await stage_companions_in_flags(
-                flags, lambda name, kind: prepare_companion(name, kind, staged, options, progress)
+                flags, lambda name, kind: prepare_companion(name, kind, proof, options, progress)
             )
             await in_thread(lambda: check_named_adapters(flags, staged))
             await warm.restore()  # After the companions, whose paths are in its key.
@@ -77,9 +77,10 @@ async def start_server(
                 reserved = _SERVER_MEMORY + flags.local_ranks * _RANK_MEMORY
                 start(run_head_start(staged, options, progress, reserved=reserved))
 
-        staged = await _prepare(model, flags, options, progress)
+        proof = await _prepare(model, flags, options, progress)
+        staged = proof.staged
         progress.serves_as(name := flags.value("served-model-name") or default_name(staged))
-        adapters = await background.enter_async_context(adapters_on_demand(flags, staged, options))
+        adapters = await background.enter_async_context(adapters_on_demand(flags, proof, options))
         warm = WarmCache(staged, flags, options, progress)
         await gather_or_cancel([_check_memory(staged, flags, options), download()])
         if flags.headless:
@@ -104,13 +105,13 @@ async def start_server(
         return exit_code(ending, cause, options, progress, only_help=flags.has("help"))
 
 
-async def _prepare(model: str, flags: Flags, options: Options, progress: Progress) -> StagedModel:
-    staged = await prepare_model(model, options, progress)
+async def _prepare(model: str, flags: Flags, options: Options, progress: Progress) -> Proof:
+    proof = await prepare_model(model, options, progress)
     progress.enter("checking")
-    if was_fetched(model, staged):
-        staged = await restage_if_changed(staged, options, progress, nodes=flags.count("nnodes"))
-    speculative, demands = flags.members("speculative-config"), all_demands(staged, options)
-    check_keeps_demands(lambda name: flags.value(name.replace("_", "-")), speculative, demands)
+    if was_fetched(model, proof.staged):
+        proof = await confirm_source(proof, options, progress)
+    staged, speculative = proof.staged, flags.members("speculative-config")
+    check_keeps_demands(lambda name: flags.value(name.replace("_", "-")), speculative, proof.policy)
     if not uses_our_loader(flags.value("load-format")):  # The weights are made up, and have no digest.
         size = sum(staged.manifest.shards[path].size for path in staged.main_shards)
         progress.verified_weights(
@@ -119,7 +120,7 @@ async def _prepare(model: str, flags: Flags, options: Options, progress: Progres
     check_ranks(
         staged, stages=flags.count("pipeline-parallel-size"), ranks=flags.count("tensor-parallel-size")
     )
-    return staged
+    return proof
 
 
 async def _check_memory(staged: StagedModel, flags: Flags, options: Options) -> None:
@@ -135,9 +136,10 @@ async def _check_memory(staged: StagedModel, flags: Flags, options: Options) -> 
         tune(Host.here(1), in_flight_variable, latency=0, largest=max(sizes), total=sum(sizes))
 
 
-def _arguments(staged: StagedModel, flags: Flags, options: Options, for_adapters: list[str]) -> list[str]:
+def _arguments(proof: Proof, flags: Flags, options: Options, for_adapters: list[str]) -> list[str]:
+    staged = proof.staged
     if uses_our_loader(flags.value("load-format")):
-        for_loader = loader_options(vars(options), staged.revision, flags.local_ranks, demands_of(options))
+        for_loader = loader_options(vars(options), proof.policy.pinned_to(staged.revision), flags.local_ranks)
         flags.replace_member(EXTRA_CONFIG_FLAG, EXTRA_CONFIG_KEY, for_loader)
     ours = {"load-format": LOAD_FORMAT, "served-model-name": staged.manifest.name}
     defaults = [f"--{name}={value}" for name, value in ours.items() if flags.values(name) is None]

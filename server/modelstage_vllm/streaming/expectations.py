@@ -52,7 +52,7 @@ def expect(
     for read in reads:
         stored, path, tensors = read.shard.stored, paths[read.shard.key], read.tensors
         checks = [crcs[stored]] if stored in crcs else []
-        checks += [] if path in proof.unlisted else evidence.part_checks(path, stored.size)
+        checks += evidence.part_checks(path, stored.size)
         header = proof.staged.content(path) if checks else b""
         # Even where no tensor is wanted, only a signature's check shows that the header is right to say so.
         checks = _touched(checks, len(header) if evidence.method else 0, tensors)

@@ -244,7 +244,7 @@ class Schedule:
             part = self._sharing.part_for(need) if self._sharing and folder is self._node.window else 0
             self.reach = 3 * part // 4 or self.reach
             # A mapping would show a later write to the piece. A large one would hold most of the window.
-            copies = bool(self._reading.settings.demands) or 0 < part < 4 * block.size
+            copies = bool(self._reading.settings.policy.demands) or 0 < part < 4 * block.size
             if not (memory := self._memory_of(need, own=copies)):
                 return False
             self._in_window.discard(need)

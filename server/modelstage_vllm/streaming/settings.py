@@ -1,13 +1,13 @@
 """How and for whom a stream runs."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.integrity.demand import Demands
 from modelstage.options import Options
+from modelstage.policy import Policy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,8 +31,7 @@ class StreamSettings:
     """How many of the local ranks make this same load."""
     purpose: str = ""
     """Tells that load from others of the same model, such as a draft's."""
-    verify: bool = True
-    demands: Demands = ()
+    policy: Policy = field(default_factory=Policy)
 
     @classmethod
     def of(cls, options: Options) -> "StreamSettings":

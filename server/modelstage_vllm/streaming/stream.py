@@ -42,9 +42,11 @@ def stream_model(
     staged: StagedModel, settings: StreamSettings | None = None, progress: Progress | None = None
 ) -> Tensors:
     settings = settings or StreamSettings()
-    proof = prove(staged, settings.demands, verify=settings.verify)
-    reads = (proof.staged if proof else staged).reads()
-    return stream_tensors(staged.manifest, reads, settings, progress or Progress(), proof, staged=staged)
+    proof = prove(staged, settings.policy)
+    staged = proof.staged
+    return stream_tensors(
+        staged.manifest, staged.reads(), settings, progress or Progress(), proof, staged=staged
+    )
 
 
 def stream_tensors(
@@ -63,7 +65,9 @@ def stream_tensors(
     """
     for read in reads:
         check_layouts(read.tensors)  # Before anything is read.
-    settings = dataclasses.replace(settings, demands=proof.evidence.demands if proof else ())
+    if proof:
+        settings = dataclasses.replace(settings, policy=proof.policy)
+        proof = proof if proof.policy.verify else None
     if settings.distributed and proof and proof.evidence.method == "signature":
         log.warning("distributed_off", why="a signature without a digest list needs each shard in order")
         settings = dataclasses.replace(settings, distributed=False)
@@ -76,7 +80,7 @@ def stream_tensors(
             settings = dataclasses.replace(settings, device="cpu")
             offline = _goes_on_offline(node, reads, store, loop, manifest.source, proof)
         expectations: Expectations = {}
-        if proof and (settings.device == "cpu" or settings.demands):
+        if proof and (settings.device == "cpu" or settings.policy.demands):
             crcs = {} if offline else loop.submit(store_checks(store, proof, reads)).result()
             reads, expectations = expect(proof, reads, crcs, span_limit())
         spans = list(spans_of(reads, span_limit(), node.pieces if node else None))

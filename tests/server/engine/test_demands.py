@@ -11,11 +11,12 @@ from modelstage import ModelstageError, StagedModel, stage
 from modelstage.integrity.digest_list import ListedFile, encode_list
 from modelstage.model.paths import DIGEST_LIST, SIGNATURE
 from modelstage.options import Options
-from modelstage.proof import prove, report_small_files
+from modelstage.policy import Policy
+from modelstage.proof import prove
 from modelstage.status.progress import Progress
 from modelstage_vllm import engine_args
 from modelstage_vllm.engine.header_cache import open_cached
-from modelstage_vllm.serve.restage import restage_if_changed
+from modelstage_vllm.serve.restage import confirm_source
 from testbed.checkpoints import INDEX, checkpoint, read_files, shard, shard_name, small_files, write_files
 from testbed.evidence import digest, flipped, listed, sealed
 from testbed.process import MODELSTAGE, free_port, modelstage
@@ -91,7 +92,7 @@ def test_no_change_to_the_bucket_gets_past_the_fetcher(case, bucket, keys, tmp_p
         assert reason(stage, uri, tmp_path / "dest", **demand) == expected, change.keys()
         assert read_files(tmp_path / "dest") == {}
     manifest = stage(bucket.upload(files), tmp_path / "dest", **demand).manifest
-    assert (manifest.format, manifest.digest) == (2, digest(FILES) if with_list else None)
+    assert (manifest.format, manifest.digest) == (3, digest(FILES) if with_list else None)
 
 
 def test_a_digest_covers_the_digests_of_the_parts(bucket, tmp_path):
@@ -171,13 +172,9 @@ def test_a_third_partys_pooling_step_cannot_be_dropped(bucket, keys, tmp_path):
     assert reason(engine_args, folder, signed_by=keys[1]) == "file_missing"
 
 
-def test_what_a_fetcher_staged_beyond_a_list_that_it_never_read_is_only_unverified(bucket, tmp_path):
-    """The first release does that with files that are skipped by now."""
-    uri = bucket.upload(sealed(FILES) | {".idea/x.xml": b"12345"})
-    staged = stage(uri, tmp_path, verify="off", include=".idea")
-    found = report_small_files(staged.manifest, prove(staged), Progress())
-    assert (found.digest, found.check, found.unverified_bytes) == (None, "digest_list", 5)
-    assert reason(engine_args, tmp_path, expect_digest=digest(FILES)) == "digest_list_stale"
+def test_what_a_fetcher_staged_beyond_a_list_that_it_never_read_is_refused(bucket, tmp_path):
+    stage(bucket.upload(sealed(FILES) | {"more.py": b"12345"}), tmp_path, verify="off")
+    assert reason(engine_args, tmp_path) == "digest_list_stale"
 
 
 def test_a_file_that_both_sides_exclude_is_not_missed_in_a_companion(bucket, keys, tmp_path):
@@ -192,7 +189,7 @@ def test_a_restarted_server_takes_up_a_new_list_under_its_pin(bucket, tmp_path):
     bucket.put(f"model/{DIGEST_LIST}", sealed(FILES)[DIGEST_LIST])
     staged = stage(uri, tmp_path)
     bucket.upload(sealed(changed))
-    again = asyncio.run(restage_if_changed(staged, Options(expect_revision=pin), Progress(), nodes=1))
+    again = asyncio.run(confirm_source(prove(staged, Policy(revision=pin)), Options(), Progress())).staged
     assert (staged.digest, again.digest) == (digest(FILES), digest(changed))
 
 
@@ -200,7 +197,7 @@ def test_what_another_process_left_in_the_state_directory_is_not_believed(bucket
     staged = stage(bucket.upload(sealed(FILES)), tmp_path / "model", expect_digest=digest(FILES))
     cached = open_cached(staged.path, tmp_path / "state")
     cached.tensors[SHARD] = cached.tensors[shard_name(1, 3)]
-    assert cached.reads() != staged.reads() == prove(cached).staged.reads()
+    assert cached.reads() != staged.reads() == prove(cached, Policy()).staged.reads()
 
 
 def test_the_fetchers_demand_binds_a_server_that_has_none(bucket, keys, tmp_path):
@@ -257,7 +254,7 @@ def test_serve_hands_its_demand_to_the_workers_and_keeps_it_when_it_stages_again
     folder = stage(bucket.upload(sealed(FILES, keys[0])), tmp_path / "model").path
     command = ["serve", folder, "--signed-by", keys[1], "--port", free_port()]
     with launched([MODELSTAGE, *command], bucket.store.env) as (_, arguments, _):
-        (demand,) = json.loads(loader_options(arguments)["demands"])
+        (demand,) = json.loads(loader_options(arguments)["policy"])["demands"]
     assert demand["trusted"] == keys[1].read_text()
     before = read_files(folder)
     bucket.upload(sealed(FILES | {"modeling.py": b"print('evil')"}, key_pair(tmp_path)[0]))

@@ -11,9 +11,8 @@ import msgspec
 import pytest
 
 from modelstage import ModelstageError, StagedModel, stage
-from modelstage.integrity.demand import Demands
 from modelstage.options import Options
-from modelstage.staging.request import demands_of
+from modelstage.policy import Policy
 from modelstage_vllm.ray.pins import PinnedModel
 from modelstage_vllm.ray.plan import make_plan
 from testbed.checkpoints import checkpoint, read_files, shard_names, small_files, write_files
@@ -40,7 +39,7 @@ def signed(uri, bucket, keys):
 
 def demands_for_the_loader(plan):
     ours = plan.engine_kwargs["model_loader_extra_config"]["modelstage"]
-    return msgspec.json.decode(ours.get("demands", "[]"), type=Demands)
+    return msgspec.json.decode(ours.get("policy", "{}"), type=Policy).demands
 
 
 def on_a_new_node(plan):
@@ -228,8 +227,8 @@ def test_what_an_earlier_job_staged_without_the_demand_is_staged_again(signed, k
 
 def test_a_pin_keeps_the_demand_if_another_job_stages_while_it_is_made(signed, keys, tmp_path):
     stranger = key_pair(tmp_path, "stranger")[1]
-    demands = demands_of(Options.read({"signed_by": stranger}))
-    pin = PinnedModel.of(stage(signed, tmp_path / "cache"), Options(), demands, fetched=False)
+    policy = Policy.of(Options.read({"signed_by": stranger}))
+    pin = PinnedModel.of(stage(signed, tmp_path / "cache"), Options(), policy, fetched=False)
     assert refusal(asyncio.run, pin.stage()).startswith("signer_untrusted")
 
 
@@ -276,5 +275,5 @@ def test_a_fetched_companion_is_held_to_the_applications_demand(signed, bucket, 
 
 def test_verification_that_is_off_is_off_on_every_node(uri):
     plan = make_plan(uri, {"verify": "off"}, None)
-    assert [pin.request.verify for pin in plan.pins] == [False]
+    assert [pin.request.policy.verify for pin in plan.pins] == [False]
     assert plan.engine_kwargs["model_loader_extra_config"]["modelstage"]["verify"] == "off"

@@ -11,7 +11,7 @@ from modelstage import StagedModel
 from modelstage.status.control import head_start_declined
 from modelstage.status.records import read_records
 from testbed import faults
-from testbed.checkpoints import checkpoint, shard, shard_names, small_files
+from testbed.checkpoints import checkpoint, inside, shard, shard_names, small_files
 from testbed.engine import engine_environment
 from testbed.process import MODELSTAGE, Process, free_port, modelstage, wait_until
 from tests.server.serve.launching import is_gone, launched, loader_options, refused
@@ -181,20 +181,27 @@ def test_a_fast_boot_that_crashes_is_followed_by_vllms_own_command_once(dest, en
 
 
 @pytest.mark.parametrize("read_only", [False, True])
-def test_a_restart_stages_a_changed_bucket_again(read_only, dest, bucket, env, tmp_path):
+def test_a_restart_follows_its_model_to_other_objects(read_only, dest, bucket, env, tmp_path):
+    def upload_snapshot(commit):
+        bucket.clear()
+        files = inside(f"snapshots/{commit}", checkpoint()) | {"refs/main": commit.encode()}
+        return bucket.upload(files, "org/tiny")
+
+    assert modelstage("fetch", upload_snapshot("aaa"), dest, env=env).code == 0
     old = StagedModel.open(dest).revision
-    bucket.upload(checkpoint(seed=1), "org/tiny")
+    upload_snapshot("bbb")
     command = [MODELSTAGE, "serve", dest, "--state-dir", tmp_path / "state"]
     with launched(with_read_only(dest, command) if read_only else command, env) as (_, arguments, _):
         assert arguments[0] == str(tmp_path / "state" / "model" if read_only else dest)
-        assert StagedModel.open(arguments[0]).revision == loader_options(arguments)["expect_revision"] != old
+        assert loader_options(arguments)["expect_revision"] == old
+        assert all("/bbb/" in shard.key for shard in StagedModel.open(arguments[0]).manifest.shards.values())
 
 
-def test_a_changed_bucket_is_refused_when_pinned_or_spread_over_nodes(dest, bucket, env):
+def test_a_restart_never_takes_another_model(dest, bucket, env):
     old = StagedModel.open(dest).revision
     bucket.upload(checkpoint(seed=1), "org/tiny")
     assert refused(modelstage("serve", dest, "--expect-revision", old, env=env)) == (4, "revision_mismatch")
-    assert refused(modelstage("serve", dest, "--nnodes", 2, env=env)) == (4, "source_changed")
+    assert refused(modelstage("serve", dest, env=env)) == (4, "source_changed")
     assert StagedModel.open(dest).revision == old
 
 

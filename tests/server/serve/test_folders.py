@@ -8,7 +8,7 @@ from modelstage import StagedModel, stage
 from testbed.checkpoints import checkpoint, shard_names, small_files, write_files
 from testbed.engine import engine_environment
 from testbed.process import MODELSTAGE, modelstage, start_modelstage
-from tests.server.serve.launching import launched, loader_options, refused
+from tests.server.serve.launching import launched, refused
 
 
 @pytest.fixture
@@ -40,11 +40,10 @@ def test_a_complete_folder_is_served_at_once_with_its_companions_from_any_store(
     assert (arguments[2], given["--lora-modules"]) == ("--served-model-name=tiny", f"a={draft}")
 
 
-def test_a_restart_follows_a_folder_that_changed_and_names_one_that_is_not_mounted(source, tmp_path):
+def test_a_restart_names_a_folder_that_changed_or_is_not_mounted(source, tmp_path):
     old = stage(source, tmp_path / "staged")
     write_files(checkpoint(seed=1), source)
-    with launched([MODELSTAGE, "serve", old.path], engine_environment()) as (_, arguments, _):
-        assert old.revision != loader_options(arguments)["expect_revision"] == StagedModel.open(old).revision
+    assert refused(modelstage("serve", old.path)) == (4, "source_changed")
     shutil.rmtree(source)
     assert refused(modelstage("serve", old.path)) == (4, "model_not_found")
 

@@ -1,4 +1,4 @@
-"""A server that restarts catches up with its source, and does no more than that takes."""
+"""A server that restarts keeps to its model, and follows it to other objects."""
 
 import asyncio
 import shutil
@@ -7,10 +7,12 @@ import pytest
 
 from modelstage import StagedModel, stage
 from modelstage.options import Options
+from modelstage.policy import Policy
+from modelstage.proof import prove
 from modelstage.staging.request import StageRequest
 from modelstage.staging.reuse import find_staged_model
 from modelstage.status.progress import Progress
-from modelstage_vllm.serve.restage import restage_if_changed
+from modelstage_vllm.serve.restage import confirm_source
 from testbed import faults
 from testbed.checkpoints import checkpoint, inside, write_hub_cache
 from tests.fetcher.outcomes import assert_streams
@@ -24,8 +26,9 @@ def _through_the_relay(relay, setenv):
     setenv(relay.env)
 
 
-def restart(staged, nodes=1, **options):
-    return asyncio.run(restage_if_changed(staged, Options.read(options), Progress(), nodes=nodes))
+def restart(staged, **keywords):
+    options = Options.read(keywords)
+    return asyncio.run(confirm_source(prove(staged, Policy.of(options)), options, Progress())).staged
 
 
 def move_main(bucket, commit):
@@ -33,11 +36,10 @@ def move_main(bucket, commit):
     return bucket.upload(inside(f"snapshots/{commit}", MODEL) | {"refs/main": commit.encode()})
 
 
-@pytest.mark.parametrize("nodes", [1, 2])
-def test_the_same_weights_in_another_snapshot_are_staged_again(bucket, relay, tmp_path, nodes):
+def test_the_same_weights_in_another_snapshot_are_staged_again(bucket, relay, tmp_path):
     old = stage(move_main(bucket, "aaa"), tmp_path / "dest")
     move_main(bucket, "bbb")
-    new = restart(old, nodes, expect_revision=old.revision)
+    new = restart(old, expect_revision=old.revision)
     assert (new.revision, new) == (old.revision, StagedModel.open(old.path))
     assert_streams(new, MODEL, relay)
 
@@ -60,7 +62,7 @@ def test_an_old_snapshot_that_is_still_there_will_do_where_nothing_can_be_writte
 def test_another_nodes_directory_is_not_reused_with_the_old_snapshots_keys(bucket, tmp_path):
     old = stage(move_main(bucket, "aaa"), tmp_path / "worker")
     new = stage(move_main(bucket, "bbb"), tmp_path / "driver")
-    request = StageRequest.from_manifest(new.manifest, Options(), pinned=True)
+    request = StageRequest.from_manifest(new.manifest, Policy(revision=new.revision), Options())
     assert [find_staged_model(request, each.path) for each in (old, new)] == [None, new]
 
 
@@ -69,7 +71,7 @@ def test_a_changed_source_is_listed_once_to_find_that_out(bucket, relay, tmp_pat
     bucket.upload(checkpoint(seed=1))
     relay.requests.clear()
     with pytest.raises(Exception, match=r"^source_changed"):
-        restart(old, nodes=2)
+        restart(old)
     assert sum(map(faults.is_listing, relay.requests)) == 1
 
 
@@ -80,7 +82,7 @@ def test_a_copy_in_a_sub_folder_is_no_change(bucket, relay, tmp_path, include):
     manifest.write_text(manifest.read_text().replace('"*"', ""))
     staged = StagedModel.open(manifest.parent)
     relay.requests.clear()
-    assert restart(staged, nodes=2) is staged
+    assert restart(staged) == staged
     assert {r.headers["Range"] for r in filter(faults.reads(), relay.requests)} == {"bytes=0-0"}
-    assert stage(uri, staged.path, expect_revision=staged.revision).manifest.files.keys() == MODEL.keys()
+    assert stage(uri, staged.path).manifest.files.keys() == MODEL.keys()
     assert not (staged.path / "best").exists()

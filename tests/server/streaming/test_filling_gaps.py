@@ -3,6 +3,7 @@
 import pytest
 
 from modelstage import stage
+from modelstage.policy import Policy
 from modelstage.proof import prove
 from modelstage.staged import ShardRead
 from modelstage.status.progress import Progress
@@ -30,7 +31,9 @@ def test_a_rank_reads_up_to_a_32nd_more_to_complete_shards(
     reads = [
         ShardRead(whole.shard, whole.tensors[n:]) for whole, n in zip(staged.reads(), skipped, strict=True)
     ]
-    tensors = hash_tensors(stream_tensors(staged.manifest, reads, StreamSettings(), progress, prove(staged)))
+    tensors = hash_tensors(
+        stream_tensors(staged.manifest, reads, StreamSettings(), progress, prove(staged, Policy()))
+    )
     assert tensors == {t.name: tensor_hashes(files)[t.name] for each in reads for t in each.tensors}
     assert relay.bytes_sent(faults.from_streamer) == read * TENSOR
     (found,) = summarise(progress.all_records()).integrity

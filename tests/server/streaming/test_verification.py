@@ -13,6 +13,7 @@ from numpy.random import default_rng
 
 from modelstage import ModelstageError, Reason, stage
 from modelstage.pieces.layout import cut
+from modelstage.policy import Policy
 from modelstage.proof import prove
 from modelstage.staged import ShardRead
 from modelstage.status.progress import Progress
@@ -87,7 +88,12 @@ def load(staged, wanted=lambda name: True, **settings):
     progress = Progress()
     tensors = list(
         stream_tensors(
-            staged.manifest, reads, StreamSettings(**settings), progress, prove(staged), staged=staged
+            staged.manifest,
+            reads,
+            StreamSettings(**settings),
+            progress,
+            prove(staged, Policy()),
+            staged=staged,
         )
     )
     return tensors, summarise(progress.all_records())

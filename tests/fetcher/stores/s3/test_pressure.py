@@ -20,7 +20,7 @@ from tests.fetcher.outcomes import on_disk, staged_form
 
 
 def open_store(uri):
-    return StageRequest.for_source(parse_source(uri), Options.read({})).open_store(Progress())
+    return StageRequest.for_model(parse_source(uri), Options.read({})).open_store(Progress())
 
 
 @pytest.mark.parametrize("limit", [32, 64])
@@ -44,7 +44,7 @@ from modelstage.status.progress import Progress
 from modelstage.stores.sources import parse_source
 
 async def main(uri, earlier_requests):
-    async with StageRequest.for_source(parse_source(uri), Options.read({})).open_store(Progress()) as store:
+    async with StageRequest.for_model(parse_source(uri), Options.read({})).open_store(Progress()) as store:
         for _ in range(int(earlier_requests)):
             await store.peek("model/")
         resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))

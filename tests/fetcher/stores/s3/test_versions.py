@@ -8,6 +8,7 @@ import pytest
 
 from modelstage import ModelstageError, stage
 from modelstage.options import Options
+from modelstage.policy import Policy
 from modelstage.staging.request import StageRequest
 from modelstage.status.progress import Progress
 from modelstage.system.tasks import run_blocking
@@ -96,7 +97,7 @@ def test_a_role_that_may_not_list_still_tells_a_change_from_a_refused_condition(
     relay.inject(faults.error(412, "PreconditionFailed"), when=is_conditional)
 
     async def probe():
-        request = StageRequest.from_manifest(manifest, Options.read({}), pinned=True)
+        request = StageRequest.from_manifest(manifest, Policy(revision=manifest.revision), Options.read({}))
         async with request.open_store(Progress()) as store:
             await store.probe(shard)
 
