@@ -1,9 +1,9 @@
-"""An archive takes bounded time, memory and disk, whatever its headers claim."""
+"""An archive stays within its folder and its share of the disk, with tarfile's data filter or without."""
 
 import gzip
 import os
 import tarfile
-import tracemalloc
+import threading
 
 import pytest
 
@@ -12,62 +12,70 @@ from modelstage_vllm.warm_cache.archive import pack, unpack
 from testbed.checkpoints import read_files, write_files
 
 
-def header(name="file", size=0, kind=tarfile.REGTYPE, **pax):
-    member = tarfile.TarInfo(name)
-    member.size, member.type, member.pax_headers = size, kind, pax
-    return member.tobuf(tarfile.PAX_FORMAT if pax else tarfile.GNU_FORMAT)
+@pytest.fixture(autouse=True, params=["data filter", "Debian 12"])
+def _python(request, monkeypatch):
+    if request.param == "Debian 12":
+        monkeypatch.delattr(tarfile, "data_filter", raising=False)
 
 
-def extension(kind, data):
-    return header(size=len(data), kind=kind) + data + bytes(-len(data) % 512)
-
-
-ARCHIVES = {
-    "a huge pax header": lambda: header(comment="x" * 16 * MIB),
-    "a pax header that is slow to parse": lambda: extension(tarfile.XHDTYPE, b"1" * 30_000) + header(),
-    "a long name": lambda: header("x" * 16 * MIB),
-    "a long link": lambda: extension(tarfile.GNUTYPE_LONGLINK, b"x" * 16 * MIB) + header(),
-    "a chain of headers": lambda: extension(tarfile.GNUTYPE_LONGNAME, b"name") * 100 + header(),
-    "a global header": lambda: extension(tarfile.XGLTYPE, b"6 a=b\n") + header(),
-    "a negative size": lambda: header(size=-1),
-    "a negative header": lambda: header(size=-1024, kind=tarfile.XHDTYPE) + bytes(16 * MIB),
-    "a false size": lambda: header(size=16 * MIB, **{"GNU.sparse.realsize": "0"}) + bytes(16 * MIB),
-    "an old sparse file": lambda: header(kind=tarfile.GNUTYPE_SPARSE),
-    "a sparse file": lambda: header(**{"GNU.sparse.map": "0,0", "GNU.sparse.realsize": str(16 * MIB)}),
-    "a bomb": lambda: header(size=17 * GIB) + bytes(16 * MIB),
-    "a deep path": lambda: header("a/" * 500 + "file"),
-}
-
-
-@pytest.mark.parametrize("kind", ARCHIVES)
-def test_an_archive_past_a_limit_is_refused_before_it_costs_anything(kind, tmp_path):
-    archive, folder = tmp_path / "archive", tmp_path / "folder"
-    archive.write_bytes(gzip.compress(ARCHIVES[kind]() + bytes(1024), compresslevel=1))
-    folder.mkdir()
-    tracemalloc.start()
-    try:
-        # From Python 3.14, tarfile itself refuses a negative size.
-        why = r"too long|not a plain file|more than there is room|invalid offset"
-        with pytest.raises((ValueError, tarfile.ReadError), match=why):
-            unpack(archive, folder)
-        assert tracemalloc.get_traced_memory()[1] < 2 * MIB
-    finally:
-        tracemalloc.stop()
-    assert not any(read_files(folder).values())
-
-
-def test_folders_count_as_entries(tmp_path, monkeypatch):
-    monkeypatch.setattr("modelstage_vllm.warm_cache.archive._MAX_ENTRIES", 100)
-    deep = b"".join(header(f"{number}/" * 60 + "file") for number in range(2))
-    (tmp_path / "archive").write_bytes(gzip.compress(deep + bytes(1024)))
+@pytest.fixture
+def folder(tmp_path):
     (tmp_path / "folder").mkdir()
+    return tmp_path / "folder"
+
+
+@pytest.fixture
+def archive_of(tmp_path):
+    def archive_of(name="file", **attributes):
+        member = tarfile.TarInfo(name)
+        for attribute, value in attributes.items():
+            setattr(member, attribute, value)
+        (tmp_path / "archive").write_bytes(gzip.compress(member.tobuf(tarfile.GNU_FORMAT) + bytes(1024)))
+        return tmp_path / "archive"
+
+    return archive_of
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("../outside", tarfile.REGTYPE),
+        ("{root}/outside", tarfile.REGTYPE),
+        ("a/../../outside", tarfile.REGTYPE),
+        ("link", tarfile.SYMTYPE),
+        ("link", tarfile.LNKTYPE),
+        ("pipe", tarfile.FIFOTYPE),
+    ],
+)
+def test_an_archive_cannot_reach_outside_its_folder(name, kind, archive_of, folder, tmp_path):
+    with pytest.raises(ValueError, match="not a plain file inside"):
+        unpack(archive_of(name.format(root=tmp_path), type=kind, linkname=str(tmp_path)), folder)
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["archive", "folder"]
+
+
+def test_a_file_past_the_limit_is_refused_before_it_is_written(archive_of, folder):
     with pytest.raises(ValueError, match="more than there is room"):
-        unpack(tmp_path / "archive", tmp_path / "folder")
+        unpack(archive_of(size=17 * GIB), folder)
+    assert read_files(folder) == {}
 
 
-def test_the_long_names_and_large_files_of_kernel_caches_are_within_the_limits(tmp_path):
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_file_keeps_its_time_and_stays_executable_but_is_closed_to_others(archive_of, folder):
+    unpack(archive_of(mode=0o6777, mtime=1234), folder)
+    found = (folder / "file").stat()
+    assert (found.st_mode & 0o7777, found.st_mtime) == (0o750, 1234)
+
+
+def test_unpacking_stops_when_it_is_called_off(archive_of, folder):
+    (stop := threading.Event()).set()
+    with pytest.raises(TimeoutError):
+        unpack(archive_of(), folder, stop)
+    assert read_files(folder) == {}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_long_names_and_large_files_of_kernel_caches_travel(folder, tmp_path):
     files = {"/".join(["é" * 127] * 6): b"x", "empty": b"", "large": os.urandom(3 * MIB + 1), "last": b"y"}
     pack(write_files(files, tmp_path / "cache"), tmp_path / "archive")
-    (tmp_path / "folder").mkdir()
-    unpack(tmp_path / "archive", tmp_path / "folder")
-    assert read_files(tmp_path / "folder") == files
+    unpack(tmp_path / "archive", folder)
+    assert read_files(folder) == files

@@ -1,6 +1,7 @@
 """Each `replica` is a pod: its own disk, at the same paths, and a store that all share."""
 
 import asyncio
+import gzip
 import hashlib
 import io
 import json
@@ -16,7 +17,6 @@ from modelstage.options import Options
 from modelstage.status.progress import Progress
 from modelstage.system.tasks import gather_or_cancel
 from modelstage_vllm.engine.flags import Flags
-from modelstage_vllm.warm_cache.archive import unpack
 from modelstage_vllm.warm_cache.cache import WarmCache
 from testbed import faults
 from testbed.checkpoints import checkpoint, read_files, small_files, write_files
@@ -29,11 +29,13 @@ CACHES = {"vllm/modelinfos/llama.json": b"{}", "inductor/ab/kernel.so": b"\x7fEL
 class Replica:
     def __init__(self, staged, place, disk, flags=(), **options):
         self.progress = Progress()
-        options = Options.read({"warm_cache": place, "cache_dir": disk, **options})
+        options = {"warm_cache": place, "cache_dir": disk, "warm_cache_read_only": False} | options
+        options = Options.read(options)
         self.cache = WarmCache(staged, Flags(list(flags)), options, self.progress)
         asyncio.run(self.cache.restore())
         self.result = self.progress.snapshot().warm_cache
-        self.folder = Path(self.cache.environment["VLLM_CACHE_ROOT"]).parent
+        root = self.cache.environment.get("VLLM_CACHE_ROOT")
+        self.folder = root and Path(root).parent
 
     def serve(self, files=CACHES):
         write_files(files, self.folder)
@@ -194,13 +196,12 @@ def test_a_restart_downloads_only_an_archive_that_it_has_not_restored(
     assert read_files(Replica(staged, place, tmp_path / "disk").folder)["vllm/better"] == b"better"
 
 
-def test_a_restore_deletes_nothing_of_a_server_that_takes_no_lock(staged, replica, place, tmp_path):
-    """As 0.1.0 takes none."""
+def test_a_restore_deletes_nothing_of_a_server_that_is_running(staged, replica, place, tmp_path):
     replica(place).serve()
-    folder = replica(str(tmp_path / "empty")).folder
-    write_files({"inductor/theirs": b"in use"}, folder)
+    running = replica(str(tmp_path / "empty"))
+    write_files({"inductor/theirs": b"in use"}, running.folder)
     assert Replica(staged, place, tmp_path / "disk").result == "hit"
-    assert read_files(folder) == CACHES | {"inductor/theirs": b"in use"}
+    assert read_files(running.folder) == CACHES | {"inductor/theirs": b"in use"}
 
 
 def test_a_server_that_fails_leaves_the_folder_to_one_that_uses_it(staged, replica, place, tmp_path):
@@ -224,8 +225,7 @@ def test_a_server_that_fails_leaves_the_folder_to_one_that_uses_it(staged, repli
 def test_unpacking_stops_and_cleans_up_when_the_restore_is_called_off(staged, replica, tmp_path):
     shared, disk = tmp_path / "shared", tmp_path / "other"
     replica(str(shared)).serve()
-    # gzip reads a file name byte by byte, so this one would take minutes.
-    data = b"\x1f\x8b\x08\x08" + bytes(6) + b"x" * (200 << 20)
+    data = gzip.compress(tarfile.TarInfo("again").tobuf() * 1000) * 200  # It would take many seconds.
     (entry,), digest = shared.glob("*.json"), hashlib.sha256(data).hexdigest()
     entry.write_text(json.dumps(json.loads(entry.read_text()) | {"sha256": digest}))
     write_files({f"{digest}.tar.gz": data}, shared)
@@ -247,9 +247,7 @@ def test_a_cache_volume_that_hangs_costs_only_the_cache(tmp_path, monkeypatch, c
     staged = stage(str(write_files(checkpoint(), tmp_path / "source")), tmp_path / "model")
     back = threading.Event()
     monkeypatch.setattr("modelstage_vllm.warm_cache.cache.refuse_inside", lambda *_: back.wait(10))
-    options = Options.read({"warm_cache": str(tmp_path / "shared"), "cache_dir": tmp_path, "timeout": 1})
-    cache = WarmCache(staged, Flags([]), options, Progress())
-    asyncio.run(cache.restore())
+    cache = Replica(staged, str(tmp_path / "shared"), tmp_path, timeout=1).cache
     back.set()
     asyncio.run(cache.publish())
     assert logged(caplog, "warm_cache_broken")[0]["message"].startswith("store_stalled")
@@ -285,33 +283,14 @@ def test_format_1_is_still_read(replica, tmp_path, caplog):
     assert read_files(replica(str(shared)).folder) == {"vllm/kept": b"kept"}
 
 
-def tar_of(files, kind=tarfile.REGTYPE, link=""):
+def tar_of(files):
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w:gz") as tar:
         for name, data in files.items():
             member = tarfile.TarInfo(name)
-            member.size, member.type, member.linkname = len(data), kind, link
+            member.size = len(data)
             tar.addfile(member, io.BytesIO(data))
     return buffer.getvalue()
-
-
-@pytest.mark.parametrize(
-    ("name", "kind"),
-    [
-        ("../outside", tarfile.REGTYPE),
-        ("{root}/outside", tarfile.REGTYPE),
-        ("a/../../outside", tarfile.REGTYPE),
-        ("link", tarfile.SYMTYPE),
-        ("link", tarfile.LNKTYPE),
-        ("pipe", tarfile.FIFOTYPE),
-    ],
-)
-def test_an_archive_cannot_reach_outside_its_folder(name, kind, tmp_path):
-    (tmp_path / "archive").write_bytes(tar_of({name.format(root=tmp_path): b""}, kind, str(tmp_path)))
-    (tmp_path / "inside").mkdir()
-    with pytest.raises(ValueError, match="not a plain file inside"):
-        unpack(tmp_path / "archive", tmp_path / "inside")
-    assert sorted(path.name for path in tmp_path.rglob("*")) == ["archive", "inside"]
 
 
 def test_a_later_publisher_leaves_the_first_ones_cache_alone(staged, replica, place, tmp_path):
