@@ -7,7 +7,7 @@ import typing
 import pytest
 
 from modelstage import ModelstageError, stage
-from modelstage.model.adapter_base import BaseModel
+from modelstage.model.adapter_base import ARGUMENTS, BaseModel
 from modelstage.model.adapter_config import DEFAULT_MAX_RANK, MAX_RANKS, scale_of
 from modelstage.model.adapter_fit import check_fit
 from modelstage.model.headers import Tensor
@@ -19,6 +19,7 @@ from testbed.checkpoints import write_files
 pytestmark = [pytest.mark.contract, pytest.mark.engine]
 
 PLAIN = {"peft_type": "LORA", "r": 8, "lora_alpha": 16, "target_modules": ["q_proj"]}
+EVERY_PART = {"enable_tower_connector_lora": True, "enable_lora_embedding_modules": True}
 CHANGES = [
     *(
         {},
@@ -126,6 +127,23 @@ def test_pickled_weights_get_the_same_judgement(tmp_path):
         check_adapters([("diverged", str(tmp_path / "diverged"))], None, 16)
 
 
+def test_an_adapter_of_the_head_is_refused_exactly_where_vllm_would_leave_that_out(tmp_path):
+    from vllm.config.lora import LoRAConfig
+
+    base = stage(models.llama_weights(models.TINY), tmp_path / "base")
+    files = models.lora({"lm_head": (models.SMOLLM2_VOCABULARY, models.TINY.hidden)})
+    named = [("head", str(write_files(files, tmp_path / "head")))]
+    check_adapters(named, base, 16, EVERY_PART)
+    applied = getattr(LoRAConfig(), "enable_embedding_modules", True)
+    assert passes(lambda: check_adapters(named, base, 16)) == applied
+
+
+def test_we_know_vllms_arguments_by_their_names():
+    from vllm.engine.arg_utils import EngineArgs
+
+    assert set(ARGUMENTS) - set(EngineArgs.__dataclass_fields__) <= {"enable_lora_embedding_modules"}
+
+
 def every_linear_layer(architecture, folder):
     """By the names that PEFT would give them, which are not always those of the checkpoint."""
     import torch
@@ -144,7 +162,7 @@ def holds_to_its_own(architecture, folder, tmp_path):
     deeper = {name.replace(".1.", ".7.", 1): shape for name, shape in modules.items()}
     for name, shapes in (("own", modules), ("wider", wider), ("deeper", deeper)):
         write_files(models.lora(shapes), tmp_path / name)
-    check_adapters([("own", str(tmp_path / "own"))], base, 16, {"enable_tower_connector_lora": True})
+    check_adapters([("own", str(tmp_path / "own"))], base, 16, EVERY_PART)
     for name in ("wider", "deeper"):
         with pytest.raises(ModelstageError, match=f"^adapter_incompatible: The adapter '{name}'"):
             check_adapters([(name, str(tmp_path / name))], base, 16)

@@ -20,13 +20,15 @@ _USUAL_MODULES = PROJECTIONS | {EMBEDDING, HEAD, "experts", "gate", "router", "w
 # Releases of transformers add, drop and reorder these, as in model.language_model and language_model.model.
 _WRAPPERS = ("model", "language_model", "base_model")
 _UNPACKED = ("F16", "BF16", "F32", "F64", "F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
-_TOWER = re.compile(r"(^|\.)(visual|vision_(tower|model)|audio_tower|multi_modal_projector)\.")
 _NUMBERED = re.compile(r"(.+?)\.([0-9]{1,9})(?:\.|$)")
 
-ARGUMENTS = (
-    *("dtype", "lora_dtype", "runner", "convert", "hf_overrides"),
-    *("lora_target_modules", "language_model_only", "enable_tower_connector_lora"),
-)
+EMBEDDING_SWITCH = "enable_lora_embedding_modules"
+_SWITCHES = {
+    "enable_tower_connector_lora": "visual|vision_tower|vision_model|audio_tower|multi_modal_projector",
+    EMBEDDING_SWITCH: f"{EMBEDDING}|{HEAD}",
+}
+_PARTS = ("lora_target_modules", "language_model_only")
+ARGUMENTS = ("dtype", "lora_dtype", "runner", "convert", "hf_overrides", *_PARTS, *_SWITCHES)
 """Those of vLLM's engine arguments that bear on an adapter."""
 
 Shape = tuple[int, int]
@@ -78,12 +80,15 @@ class BaseModel:
     @property
     def takes_parts(self) -> bool:
         """Whether the user has told vLLM to leave out parts of every adapter."""
-        return "lora_target_modules" in self._given or "language_model_only" in self._given
+        return not self._given.keys().isdisjoint(_PARTS)
 
-    def ignores_tower(self, module: str) -> bool:
-        """Whether the module is in an encoder of images or sound, to which vLLM applies no adapter."""
-        asked = self.takes_parts or "enable_tower_connector_lora" in self._given
-        return self._has_matrices and not asked and bool(_TOWER.search(module))
+    def missing_flag(self, module: str) -> str | None:
+        """Without which vLLM would pass over the module."""
+        needed = (
+            name for name, modules in _SWITCHES.items() if re.search(rf"(^|\.)({modules})(\.|$)", module)
+        )
+        name = next((name for name in needed if name not in self._given), None)
+        return f"--{name.replace('_', '-')}" if name and self._has_matrices and not self.takes_parts else None
 
     def is_misnamed(self, module: str) -> bool:
         """vLLM passes over such a module in silence. torch.compile, DDP and FSDP each add a name."""

@@ -113,9 +113,9 @@ def _bad_effects(
         (block := blocks[module.rpartition(".")[0]]).append(gain)
         if max(gain * gain, math.prod(block[:3])) > most:
             yield f"Its {_shown(module)} enlarges values {gain:.0e} times, which overflows {dtype}.", remedy
-        if gain and base.ignores_tower(module):
-            problem = f"It changes {_shown(module)}, and vLLM would apply only its part for text."
-            yield problem, "Add --enable-tower-connector-lora, or merge it into its base model."
+        if gain and (flag := base.missing_flag(module)):
+            problem = f"It changes {_shown(module)}, which vLLM would leave out."
+            yield problem, f"Add {flag}, or merge it into its base model."
     if not any(gains.values()):
         problem = "It changes nothing, because its lora_alpha or a matrix of each module is zero."
         yield problem, "Use the base model, or save the adapter after its training."

@@ -1,12 +1,13 @@
 """The one judgement of an adapter on disk, for --adapters, --lora-modules and Python."""
 
+import importlib.util
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from modelstage.errors import ModelstageError
-from modelstage.model.adapter_base import BaseModel
+from modelstage.model.adapter_base import EMBEDDING_SWITCH, BaseModel
 from modelstage.model.adapter_config import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -28,7 +29,16 @@ def base_model(staged: StagedModel, arguments: Mapping[str, Any] = {}) -> BaseMo
     tensors = (tensor for read in staged.reads() for tensor in read.tensors)
     if "modules.json" in files:  # vLLM takes a sentence-transformers model for a pooling one.
         arguments = {**arguments, "runner": "pooling"}
+    if not _vllm_skips_embeddings():
+        arguments = {**arguments, EMBEDDING_SWITCH: True}
     return BaseModel(tensors, config, arguments, whole=staged.manifest.kind != "presharded")
+
+
+def _vllm_skips_embeddings() -> bool:
+    """By default, as 0.36 does and 0.32 does not. Its source tells, since an import takes seconds."""
+    spec = importlib.util.find_spec("vllm")
+    source = Path((spec and spec.origin) or os.devnull).parent / "config/lora.py"
+    return source.is_file() and b"enable_embedding_modules" in source.read_bytes()
 
 
 def check_adapters(

@@ -10,6 +10,7 @@ import pytest
 import safetensors.numpy
 
 from modelstage import ModelstageError, Reason, stage
+from modelstage.model.adapter_base import EMBEDDING_SWITCH
 from modelstage_vllm.engine.adapter_checks import check_adapters
 from testbed import models
 from testbed.checkpoints import write_files
@@ -140,7 +141,7 @@ SOUND = {
 @pytest.mark.parametrize("arguments", [{}, HALF], ids=str)
 @pytest.mark.parametrize("case", SOUND)
 def test_a_sound_adapter_passes(refusal, case, arguments):
-    assert refusal(SOUND[case], arguments) is None
+    assert refusal(SOUND[case], arguments | {EMBEDDING_SWITCH: True}) is None
 
 
 def test_what_overflows_depends_on_the_dtype_that_vllm_computes_in(refusal, tmp_path):
