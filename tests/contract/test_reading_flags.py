@@ -37,8 +37,23 @@ def test_we_know_each_spelling_of_the_flags_that_we_read_and_claim_no_other(pars
         )
         if len(matches) == 1:  # vLLM refuses an ambiguous one, whatever we take it for.
             short = not matches[0].startswith("--")
-            meant = {flag[2:] for flag in (actions[matches[0]].option_strings if short else matches)} & ours
+            flags = actions[matches[0]].option_strings if short else matches
+            meant = {flag[2:].replace("disable-", "no-enable-") for flag in flags} & ours
             assert {NAMES.get(spelling)} - {None} == meant, spelling
+
+
+def test_config_has_no_abbreviation_that_vllm_would_accept_and_ignore(parsers):
+    assert all(len(parsers[1]._get_option_tuples("--config"[:end])) > 1 for end in range(3, 8))
+
+
+def test_each_switch_that_the_config_file_turns_off_is_off(parsers, parse, tmp_path):
+    switches = [action for action in parsers[1]._actions if action.nargs == 0 and action.dest != "help"]
+    names = {action.dest: action.option_strings[0][2:] for action in switches}
+    (tmp_path / "c.yaml").write_text("api-key: key\n" + "".join(f"{n}: false\n" for n in names.values()))
+    theirs = vars(parse(Flags(["--config=c.yaml"]).arguments))
+    assert {theirs[name] for name in names} == {False}
+    assert ("enable_prefix_caching" in names, theirs["api_key"]) == (True, ["key"])
+    assert parse(Flags(["--enable-prefix-cach", "--config=c.yaml"]).arguments).enable_prefix_caching
 
 
 CASES = [
@@ -66,12 +81,14 @@ CASES = [
 @pytest.mark.parametrize(("line", "config"), CASES)
 def test_we_read_the_values_that_vllm_reads(line, config, parsers, parse, tmp_path):
     (tmp_path / "c.yaml").write_text(config)
-    theirs, flags = parse(line.split()), Flags(line.split())
+    flags = Flags(line.split())
+    theirs = parse(flags.arguments)
     for name in ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size", "nnodes"):
         assert flags.count(name) == getattr(theirs, name.replace("-", "_"))
     assert (flags.port, flags.headless) == (theirs.port, theirs.headless)
     binds = [value for name, value in (("numa-bind", True), ("no-numa-bind", False)) if flags.has(name)]
-    assert (binds or [parsers[1].get_default("numa_bind")]) == [theirs.numa_bind]
+    default = False if "numa-bind: false" in config else parsers[1].get_default("numa_bind")
+    assert (binds or [default]) == [theirs.numa_bind]
     assert (flags.value("tokenizer"), flags.value("uds")) == (theirs.tokenizer, theirs.uds)
     assert (flags.value("load-format") or "auto") == theirs.load_format
     assert flags.values("served-model-name") == theirs.served_model_name
@@ -83,7 +100,9 @@ def test_we_read_the_values_that_vllm_reads(line, config, parsers, parse, tmp_pa
 @pytest.mark.parametrize(("line", "config"), CASES)
 def test_what_we_add_changes_nothing_else(line, config, parse, tmp_path):
     (tmp_path / "c.yaml").write_text(config)
-    expected, flags = parse(line.split()), Flags(line.split())
+    expected, flags = parse(line.replace("--config=", "--config ").split()), Flags(line.split())
+    if "numa-bind: false" in config:
+        expected.numa_bind = False
     expected.model_loader_extra_config = expected.model_loader_extra_config | {"modelstage": {"timeout": "7"}}
     flags.replace_member(EXTRA, "modelstage", {"timeout": "7"})
     assert parse(flags.arguments) == expected

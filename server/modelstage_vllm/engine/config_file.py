@@ -7,20 +7,17 @@ from typing import Any
 from modelstage.errors import ModelstageError, Reason
 
 
-def read_config(arguments: list[str]) -> tuple[list[str], dict[str, bool]]:
-    """What vLLM puts before the command line, and the file's switches.
-
-    vLLM reads no file for --config=FILE or an abbreviation.
-    """
-    if "--config" not in arguments:
-        return [], {}
-    if arguments.count("--config") > 1 or arguments[-1] == "--config":
-        raise ModelstageError(Reason.BAD_SETTING, "vLLM takes one file with --config.", "Give exactly one.")
-    path = arguments[arguments.index("--config") + 1]
+def read_config(path: str) -> tuple[list[str], dict[str, bool]]:
+    """What vLLM puts before the command line, and the file's switches."""
     result, config = [], _read(path)
     for key, value in config.items():
+        if key == "config":
+            raise _unreadable(path, "vLLM would ignore the file that it names", "Merge the two.")
+        if key in ("api-key", "api_key") and value == []:
+            raise _unreadable(path, "its list of API keys is empty", "Give a key, or leave the list out.")
+        if isinstance(value, bool) and "." in str(key):
+            raise _unreadable(path, f"vLLM would not pass on the value of {key}", "Put it in quotes.")
         try:
-            # vLLM drops false too: the parser that reads the file knows none of serve's --no- flags.
             if value is not False and value != []:
                 result += ["--" + key, *_values(value)]
         except (TypeError, ValueError, RecursionError):

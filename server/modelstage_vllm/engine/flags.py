@@ -8,7 +8,7 @@ from typing import Any
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage_vllm.engine.config_file import read_config
-from modelstage_vllm.engine.flag_names import NAMES
+from modelstage_vllm.engine.flag_names import NAMES, NO_NEGATION
 from modelstage_vllm.engine.setup import expected_local_ranks
 
 # A negative number is a value, and so is text with a space in it.
@@ -43,16 +43,26 @@ class _Flag:
 
 
 class Flags:
-    """What is not replaced reaches vLLM exactly as it was typed."""
+    """What is not replaced reaches vLLM as it was typed, unless vLLM would ignore that spelling."""
 
     def __init__(self, arguments: list[str]) -> None:
         self._typed = _split(arguments)
-        from_file, self._switches = read_config(arguments)
-        self._config = _split(from_file)
+        self._config: list[_Flag] = []
+        self._switches: dict[str, bool] = {}
+        if given := [flag for flag in self._typed if flag.spelling == "--config"]:
+            if len(given) > 1 or given[0].keys or not given[0].values:
+                raise ModelstageError(Reason.BAD_SETTING, "--config takes one file.", "Give exactly one.")
+            # vLLM accepts --config=FILE too, and then does not read the file.
+            self._typed[self._typed.index(given[0])] = _Flag.parse(["--config", *given[0].values])
+            from_file, self._switches = read_config(given[0].values[0])
+            self._config = _split(from_file)
 
     @property
     def arguments(self) -> list[str]:
-        return [argument for flag in self._typed for argument in flag.typed]
+        """With the switches that --config turns off, which vLLM would drop."""
+        off = [name for name, on in self.switches_in_file().items() if not on]
+        negated = [f"--no-{name}" for name in off if not re.fullmatch(NO_NEGATION, name)]
+        return negated + [argument for flag in self._typed for argument in flag.typed]
 
     def settings(self) -> dict[str, list[str]]:
         """The values by flag. The last wins, and the command line wins over --config, as in vLLM."""

@@ -33,6 +33,24 @@ def test_the_command_line_wins_over_the_config_file(tmp_path):
     assert flags.members("model-loader-extra-config")["distributed"] is True
 
 
+@pytest.mark.parametrize(
+    ("line", "config"),
+    [
+        ("--config=c.yaml --config c.yaml", "port: 1"),
+        ("--config.api_key key", ""),
+        ("--config=", ""),
+        ("--config c.yaml", "config: keys.yaml"),
+        ("--config c.yaml", "api_key: []"),
+        ("--config c.yaml", "model-loader-extra-config.distributed: false"),
+    ],
+)
+def test_settings_that_vllm_would_drop_are_refused(line, config, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "c.yaml").write_text(config)
+    with pytest.raises(ModelstageError, match=r"^bad_setting"):
+        Flags(line.split())
+
+
 def test_a_broken_config_file_is_refused_with_its_line_but_not_its_text(tmp_path):
     (tmp_path / "c.yaml").write_text("port: 1\napi-key: hunter2: x\n")
     with pytest.raises(ModelstageError, match="line 2") as caught:
