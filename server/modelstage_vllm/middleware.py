@@ -7,6 +7,7 @@ from modelstage.status.metrics import StatusCollector
 from modelstage.status.progress import Progress
 from modelstage.status.records import API, read_records
 from modelstage_vllm.engine.asgi import App, Message, Receive, Send
+from modelstage_vllm.engine.channel import Event, tell
 from modelstage_vllm.engine.draining import Draining
 
 
@@ -37,6 +38,7 @@ class ModelstageMiddleware:
                 progress = Progress(self._state_dir, API)
                 progress.enter("serving")
                 progress.close()
+                tell(Event.SERVING)
             await send(message)
 
         return wrapped

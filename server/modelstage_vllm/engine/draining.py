@@ -4,7 +4,7 @@ vLLM's own drain begins in the engine, so it aborts a request that is still bein
 answers each later one with an empty 200.
 
 Each API server keeps a connection to the supervisor. To ask for the drain, the supervisor sends the routes
-that must go on answering, and ends its half. The API server closes the other when it is idle.
+that must go on answering, and ends its half. The API server answers IDLE, or says why it cannot tell.
 """
 
 import asyncio
@@ -19,6 +19,8 @@ from modelstage_vllm.engine.asgi import App, Message, Receive, Send
 
 SUPERVISOR_VARIABLE = "MODELSTAGE_SUPERVISOR"
 """The name of the supervisor's abstract socket. Only the processes of `serve` have it."""
+IDLE = b"idle"
+ENGINE_DEAD = b"the engine has died"
 OUTPUT_LOGGER = "vllm.v1.engine.async_llm"
 _TICK = 0.05
 _REFUSAL = {
@@ -65,14 +67,24 @@ class Draining:
         with contextlib.closing(writer):
             routes = tuple((await reader.read()).decode().split())
             # A Service leaves open connections on a pod that is going. Closed, they are made anew to another.
-            for connection in _http_connections(app):
-                with contextlib.suppress(Exception):  # It is a courtesy, and must not end the wait.
-                    connection.shutdown()
+            with contextlib.suppress(Exception):  # It is a courtesy, and must not end the wait.
+                for connection in _connections(app):
+                    if hasattr(connection, "cycle"):  # A WebSocket has none, and would be cut.
+                        connection.shutdown()
             await asyncio.sleep(_TICK)  # A request that has been read may not have come this far yet.
             self._open_routes = routes
-            while self._under_way or any(map(_has_unsent_bytes, _http_connections(app))):
+            writer.write(await self._until_idle(app))
+
+    async def _until_idle(self, app: Any) -> bytes:
+        try:
+            while self._under_way or any(map(_has_unsent_bytes, _connections(app))):
+                if getattr(getattr(app.state, "engine_client", None), "errored", False):
+                    return ENGINE_DEAD
                 await asyncio.sleep(_TICK)
-            logging.getLogger(OUTPUT_LOGGER).addFilter(_is_not_the_engines_end)
+        except Exception as error:
+            return f"uvicorn's connections could not be examined ({error!r})".encode()
+        logging.getLogger(OUTPUT_LOGGER).addFilter(_is_not_the_engines_end)
+        return IDLE
 
 
 def _is_not_the_engines_end(record: logging.LogRecord) -> bool:
@@ -80,15 +92,15 @@ def _is_not_the_engines_end(record: logging.LogRecord) -> bool:
     return not record.exc_info or type(record.exc_info[1]).__name__ != "EngineDeadError"
 
 
-def _http_connections(app: Any) -> list[Any]:
-    """uvicorn's. A WebSocket has no cycle, and its shutdown would cut it."""
-    return [each for each in app.state.server.server_state.connections if hasattr(each, "cycle")]
+def _connections(app: Any) -> list[Any]:
+    return list(app.state.server.server_state.connections)
 
 
 def _has_unsent_bytes(connection: Any) -> bool:
     """uvicorn takes a whole answer at once, however slowly the client reads."""
+    size = connection.transport.get_write_buffer_size
     with contextlib.suppress(AttributeError):  # A TLS transport that has closed.
-        return bool(connection.transport.get_write_buffer_size())
+        return bool(size())
     return False
 
 

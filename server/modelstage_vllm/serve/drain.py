@@ -3,7 +3,10 @@
 import asyncio
 import contextlib
 import math
+import os
 import secrets
+import socket
+import struct
 import time
 from typing import Self
 
@@ -12,13 +15,14 @@ from modelstage.status.progress import Progress
 from modelstage.status.records import STOPPED
 from modelstage.status.summary import summarise
 from modelstage.system.tasks import cancel
-from modelstage_vllm.engine.draining import SUPERVISOR_VARIABLE
+from modelstage_vllm.engine.draining import ENGINE_DEAD, IDLE, SUPERVISOR_VARIABLE
 from modelstage_vllm.engine.flags import Flags
 from modelstage_vllm.serve.child import STOP_SECONDS, VllmProcess
 from modelstage_vllm.serve.front_end import takes_middleware
 from modelstage_vllm.serve.headless import wait_for_leaders_end
 
 _LAST_SECONDS = 1.0  # With answers still open, vLLM would not end by itself.
+_LONGEST_TIMEOUT = 7 * 24 * 3600  # vLLM has no value for "never", and its waits overflow within a month.
 
 
 class Drain:
@@ -29,13 +33,13 @@ class Drain:
         self._seconds = seconds
         self._progress = progress
         self._name = f"modelstage-{secrets.token_hex(16)}"
-        self._api_servers: list[asyncio.Task[None]] = []
+        self._api_servers: list[asyncio.Task[bytes]] = []
         self._begun = asyncio.Event()
         self.environment = {SUPERVISOR_VARIABLE: self._name}
         # A front end that takes no middleware has only vLLM's own drain.
         self._vllm_drains = flags.has("shutdown-timeout") or not takes_middleware(flags)
         # Without any timeout, vLLM would kill its own engine, and log that as a crash.
-        timeout = math.ceil(seconds if self._vllm_drains else STOP_SECONDS)
+        timeout = math.ceil(min(seconds, _LONGEST_TIMEOUT) if self._vllm_drains else STOP_SECONDS)
         self.arguments = [] if flags.has("shutdown-timeout") else [f"--shutdown-timeout={timeout}"]
 
     async def __aenter__(self) -> Self:
@@ -57,7 +61,7 @@ class Drain:
             return min(self._seconds, STOP_SECONDS)
         began = time.monotonic()
         self._progress.enter("draining")
-        log.info("draining", grace_period=self._seconds)
+        log.info("draining", grace_period=self._seconds if math.isfinite(self._seconds) else None)
         idle = wait_for_leaders_end(self._flags) if self._flags.headless else self._until_idle()
         waits = [asyncio.create_task(idle), asyncio.create_task(child.ended())]
         try:
@@ -69,10 +73,16 @@ class Drain:
             log.warning("drain_expired", message=message)
             return _LAST_SECONDS
         took = time.monotonic() - began
+        rest = max(STOP_SECONDS, self._seconds - took)
+        answers = {each.result() if each.done() else b"" for each in self._api_servers}
+        if failures := answers - {IDLE}:
+            why = max(failures).decode() or "an API server has ended"
+            log.error("drain_failed", message=f"Answers may be cut off, because {why}.")
+            # Where it is only our check that failed, uvicorn still sends what it holds before it ends.
+            return STOP_SECONDS if failures & {ENGINE_DEAD, b""} else rest
         if self._vllm_drains:
-            return max(STOP_SECONDS, self._seconds - took)
-        if child.code is None or self._flags.headless:
-            log.info("drained", seconds=round(took, 3))
+            return min(rest, self._flags.count("shutdown-timeout", _LONGEST_TIMEOUT) + STOP_SECONDS)
+        log.info("drained", seconds=round(took, 3))
         return STOP_SECONDS
 
     async def _until_idle(self) -> None:
@@ -80,11 +90,15 @@ class Drain:
         while busy := [each for each in self._api_servers if not each.done()]:
             await asyncio.wait(busy)
 
-    async def _drain_one(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _drain_one(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> bytes:
         # In this mode, vLLM probes its own API servers, and aborts them all if one answers 503.
         probed = self._flags.has("data-parallel-multi-port-external-lb")
         with contextlib.closing(writer), contextlib.suppress(OSError):  # It has ended.
+            peer = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            if struct.unpack("iII", peer)[1] != os.getuid():  # Another user must not hold up the drain.
+                return IDLE
             await self._begun.wait()
             writer.write(b"/metrics /health" if probed else b"/metrics")
             writer.write_eof()
-            await reader.read(1)
+            return await reader.read()
+        return b""
