@@ -1,7 +1,7 @@
 """Add modelstage to the Python of a vLLM image, or fail. The build step of Dockerfile.server and .ray.
 
-Usage: python3 install_server.py CHECKOUT [EXTRA...]. It needs only the standard library and changes the
-interpreter that runs it.
+Usage: python3 install_server.py CHECKOUT [EXTRA | NAME==VERSION]... It needs only the standard library and
+changes the interpreter that runs it.
 """
 
 import importlib.metadata
@@ -72,12 +72,12 @@ def describe_as_satisfied(folder: Path, movable: set[str]) -> None:
         (info / "METADATA").write_text("\n".join(lines) + "\n")
 
 
-def install(pip: list[str], checkout: Path, extras: list[str], scratch: Path) -> None:
+def install(pip: list[str], checkout: Path, extras: list[str], versions: list[str], scratch: Path) -> None:
     pins, base = fetcher_pins(checkout), scratch / "base"
     describe_as_satisfied(base, movable=OURS | pins.keys())
     kept = subprocess.check_output([*pip, "freeze", "--all", "--path", base], text=True)
     constraints = scratch / "constraints.txt"
-    constraints.write_text("\n".join([kept, *sdk_constraints(pins)]))
+    constraints.write_text("\n".join([kept, *versions, *sdk_constraints(pins)]))
 
     path = os.pathsep.join(filter(None, [str(base), os.environ.get("PYTHONPATH")]))
     wanted = f"{checkout}[{','.join(['stream', *extras])}]"
@@ -96,18 +96,20 @@ def complaints(pip: list[str]) -> set[str]:
     return set(result.stdout.splitlines())
 
 
-def main(checkout: Path, extras: list[str]) -> None:
+def main(checkout: Path, arguments: list[str]) -> None:
+    versions = [each for each in arguments if "==" in each]
+    extras = [each for each in arguments if each not in versions]
     os.environ.update(PIP_SETTINGS)
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         pip = pip_command(scratch)
         before = complaints(pip)
-        install(pip, checkout, extras, scratch)
+        install(pip, checkout, extras, versions, scratch)
         if new := complaints(pip) - before:
             sys.exit("Installing modelstage breaks packages of the base image:\n" + "\n".join(sorted(new)))
 
-    if subprocess.run([sys.executable, "-m", "modelstage_vllm.compat"]).returncode:
-        sys.exit("This base image is not supported. Choose another BASE_IMAGE.")
+    if subprocess.run([sys.executable, "-m", "modelstage_vllm.compat", *extras]).returncode:
+        sys.exit("modelstage cannot work without that. Choose another BASE_IMAGE.")
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ spec:
   entrypoint: python3 /opt/job/batch.py
   shutdownAfterJobFinishes: true
   rayClusterSpec:
-    rayVersion: "2.60.1"
+    rayVersion: "2.61.0"
     headGroupSpec:
       rayStartParams: {num-cpus: "0", num-gpus: "0"}
       template:

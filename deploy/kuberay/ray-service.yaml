@@ -18,7 +18,7 @@ spec:
               deployment_config:
                 autoscaling_config: {min_replicas: 1, max_replicas: 1}
   rayClusterConfig:
-    rayVersion: "2.60.1"
+    rayVersion: "2.61.0"
     headGroupSpec:
       rayStartParams: {num-gpus: "0"}
       template:

@@ -1,23 +1,45 @@
-"""Whether this environment can serve. `python -m modelstage_vllm.compat` fails an image build if not."""
+"""The releases that we have tested, and what any other must offer.
 
+`python -m modelstage_vllm.compat [adapters] [ray]` names what an untested release lacks, and then fails.
+"""
+
+import ast
 import functools
 import importlib.metadata
 import importlib.util
+import pkgutil
 import re
+import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator
+from pathlib import Path
 
 from modelstage.errors import ModelstageError, Reason
+from modelstage.status.logs import log, log_to_stderr
 
-# From the first, up to but not including the second. The server extra in pyproject.toml says the same.
-SUPPORTED = {
-    "vllm": ((0, 32), (0, 37)),
-    "runai-model-streamer": ((0, 18), (0, 19)),
-    "runai-model-streamer-s3": ((0, 18), (0, 19)),
+# The first and the last tested release of each.
+TESTED = {
+    "vllm": ((0, 32), (0, 36)),
+    "runai-model-streamer": ((0, 18), (0, 18)),
+    "runai-model-streamer-s3": ((0, 18), (0, 18)),
 }
-# The same for `modelstage_vllm.ray`, and the ray extra.
-WITH_RAY = {"ray": ((2, 60), (2, 61)), "vllm": ((0, 32), (0, 33))}
+VLLM_BY_RAY = {(2, 60): (0, 32), (2, 61): (0, 34)}
+"""Ray's LLM libraries fit few vLLM releases."""
 STREAMER = ("runai-model-streamer", "runai-model-streamer-s3")
+
+_LOADERS = "vllm.model_executor.model_loader"
+# A module of ours stands for all that it imports at its top. Inherited methods must be named.
+NEEDS = {
+    "server": (
+        "modelstage_vllm.plugin",
+        "modelstage_vllm.streaming.stream",
+        f"{_LOADERS}.runai_streamer_loader.RunaiModelStreamerLoader.load_model",
+        f"{_LOADERS}.runai_streamer_loader.RunaiModelStreamerLoader.load_weights",
+        f"{_LOADERS}.default_loader.DefaultModelLoader.track_weights_loading",
+    ),
+    "adapters": tuple(f"modelstage_vllm.adapters.{name}" for name in ("on_demand", "resolver", "worker")),
+    "ray": ("modelstage_vllm.ray.callback", "ray.serve.llm.LLMConfig", "ray.data.llm.build_processor"),
+}
 
 
 def version_of(distribution: str) -> str | None:
@@ -27,35 +49,94 @@ def version_of(distribution: str) -> str | None:
         return None
 
 
+def _release(distribution: str) -> tuple[int, ...]:
+    """Major and minor. A nightly build, such as 0.36.1rc1.dev9, is on its way to the next and sorts above."""
+    version = version_of(distribution) or ""
+    return (*map(int, re.findall(r"\d+", version)[:2]), *([1] if ".dev" in version else []))
+
+
 def is_installed(distribution: str) -> bool:
     return importlib.util.find_spec(distribution.replace("-", "_")) is not None
 
 
 def require(*distributions: str) -> None:
-    if missing := [name for name in distributions if not is_installed(name)]:
+    if absent := [name for name in distributions if not is_installed(name)]:
         raise ModelstageError(
             Reason.BAD_SETTING,
-            f"{missing[0]} is not installed.",
+            f"{absent[0]} is not installed.",
             "Install modelstage with its `server` extra, or with `stream` beside your own vLLM.",
         )
 
 
-def untested(ranges: Mapping[str, tuple[tuple[int, int], tuple[int, int]]] = SUPPORTED) -> list[str]:
-    """A sentence for each dependency that is missing or outside the tested range."""
-    problems = []
-    for name, (first, beyond) in ranges.items():
-        version = version_of(name)
-        if not first <= tuple(map(int, re.findall(r"\d+", version or "")[:2])) < beyond:
-            span = f">={first[0]}.{first[1]},<{beyond[0]}.{beyond[1]}"
-            problems.append(f"modelstage is tested with {name}{span}, and found {version or 'none'}.")
-    return problems
+@functools.cache
+def untested() -> list[str]:
+    """The dependencies that are missing or outside the tested range."""
+    return [name for name, (first, last) in TESTED.items() if not first <= _release(name) <= last]
+
+
+def is_tested() -> bool:
+    """Whether we may count on how this vLLM works inside, where a mistake would go unnoticed."""
+    return "vllm" not in untested()
+
+
+def is_tested_on_ray() -> bool:
+    return (_release("ray"), _release("vllm")) in VLLM_BY_RAY.items()
 
 
 @functools.cache
-def is_tested() -> bool:
-    """Whether we may count on how this vLLM works inside, where a mistake would go unnoticed."""
-    return not untested({"vllm": SUPPORTED["vllm"]})
+def warn_if_untested() -> None:
+    for name in filter(version_of, untested()):
+        message = f"modelstage is not tested with {name} {version_of(name)}."
+        if name == "vllm":
+            message += " To be safe, it forks no process and skips no tensor, so starts are slower."
+        log.warning("untested_version", message=message)
+
+
+def check(*features: str) -> None:
+    """Refuse an untested release that lacks something. Another process imports it, and only then."""
+    if not untested():
+        return
+    result = subprocess.run([sys.executable, "-P", "-m", __name__, *features], capture_output=True, text=True)
+    if result.returncode:
+        cause = result.stderr.strip().rpartition("\n")[2] or f"Its check ended with {result.returncode}."
+        raise ModelstageError(
+            Reason.BAD_SETTING,
+            f"modelstage cannot work with vLLM {version_of('vllm')}. {cause}",
+            "Upgrade modelstage, or use vLLM {}.{}.".format(*TESTED["vllm"][1]),
+        )
+
+
+def missing(*features: str) -> list[str]:
+    """The names that the server and these features need, and cannot import."""
+    seen: set[Path] = set()
+    names = {
+        name for key in ("server", *features) for need in NEEDS.get(key, ()) for name in _expand(need, seen)
+    }
+    found = []
+    for name in sorted(names):
+        try:
+            pkgutil.resolve_name(name)
+        except (ImportError, AttributeError):
+            found.append(name)
+    return found
+
+
+def _expand(name: str, seen: set[Path]) -> Iterator[str]:
+    """The names from vLLM, Ray or the streamer that `name` stands for."""
+    if name.startswith(("vllm", "ray", "runai")):
+        yield name
+    elif name.startswith("modelstage_vllm"):
+        path = Path(__file__).parents[1].joinpath(*name.split("."))
+        for source in {path.with_suffix(".py"), path.parent.with_suffix(".py")} - seen:
+            seen.add(source)
+            for node in ast.parse(source.read_text()).body if source.exists() else ():
+                for alias in node.names if isinstance(node, ast.ImportFrom) else ():
+                    yield from _expand(f"{node.module}.{alias.name}", seen)
 
 
 if __name__ == "__main__":
-    sys.exit("\n".join(untested()) or None)
+    log_to_stderr()
+    warn_if_untested()
+    doubtful = untested() or ("ray" in sys.argv and not is_tested_on_ray())
+    if doubtful and (lacking := missing(*sys.argv[1:])):
+        sys.exit(f"Missing: {', '.join(lacking)}.")

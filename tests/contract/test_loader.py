@@ -38,12 +38,6 @@ def local_tensors():
     return {name: tensor for path in shard_names(files) for name, tensor in load(files[path]).items()}
 
 
-def test_this_vllm_and_streamer_are_in_the_supported_range():
-    from modelstage_vllm import compat
-
-    assert compat.untested() == []
-
-
 def test_the_entry_point_registers_a_streaming_loader_with_the_stock_options():
     from vllm.model_executor.model_loader.runai_streamer_loader import RunaiModelStreamerLoader
 

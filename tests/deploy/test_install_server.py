@@ -52,11 +52,12 @@ def test_the_bases_cryptography_and_blake3_are_replaced_only_if_too_old(tmp_path
     assert "blake3==0.4.1" not in base.pins()
 
 
-def test_an_unsupported_vllm_fails_the_build_and_an_old_complaint_does_not(tmp_path):
+def test_a_vllm_that_lacks_what_we_need_fails_the_build_and_an_old_complaint_does_not(tmp_path):
     base = Base.of(tmp_path, {"vllm==0.9.0": [], "torch==2.13.0": [], "legacy==1": ["never-installed"]})
     result = install(base)
     assert result.code == 1
     assert "0.9.0" in result.stderr
+    assert "vllm.model_executor.model_loader.register_model_loader" in result.stderr
     assert result.stderr.endswith("Choose another BASE_IMAGE.\n")
 
 
@@ -71,7 +72,6 @@ def test_a_new_pip_check_error_fails_the_build(tmp_path):
     ("packages", "extras", "complaint"),
     [
         ({"vllm==0.35.0": [], "torch==1.0.0": []}, [], "depends on torch"),
-        (SOUND, ["ray"], "depends on vllm"),
         ({"vllm==0.32.0": [], "torch==2.13.0": [], "protobuf==1.0": []}, ["ray"], "depends on protobuf"),
     ],
 )

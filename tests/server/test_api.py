@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import os
-import tomllib
 import typing
 from pathlib import Path
 
@@ -11,9 +10,8 @@ import pytest
 
 from modelstage import ModelstageError, Reason, StagedModel, stage
 from modelstage.options import OPTION_NAMES, StreamOptions
-from modelstage_vllm import compat, engine_args
+from modelstage_vllm import engine_args
 from testbed.checkpoints import checkpoint, shard, write_files
-from testbed.process import ROOT
 from tests.fetcher.outcomes import logged
 
 
@@ -72,14 +70,6 @@ def test_companions_are_checked_before_any_engine_exists(uri, bucket):
         with pytest.raises(ModelstageError) as caught:
             engine_args(uri, **wrong)
         assert caught.value.reason is reason
-
-
-def test_the_supported_range_is_the_declared_one_and_this_environment_is_in_it():
-    extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["server"]
-    for requirement in extra:
-        name, span = requirement.replace("[s3]", "").split(">=")
-        assert span == "{}.{},<{}.{}".format(*compat.SUPPORTED[name][0], *compat.SUPPORTED[name][1])
-    assert compat.untested() == []
 
 
 def test_a_folder_is_staged_elsewhere(tmp_path, home):

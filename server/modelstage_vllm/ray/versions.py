@@ -7,5 +7,7 @@ from modelstage_vllm import compat
 
 def warn_if_untested() -> None:
     """Call it before importing Ray's LLM libraries, where a wrong pair fails with no word of versions."""
-    for problem in compat.untested(compat.WITH_RAY):
-        warnings.warn(f"On Ray, {problem} Its `ray` extra installs a pair that works.", stacklevel=1)
+    if not compat.is_tested_on_ray():
+        pairs = (f"Ray 2.{ray[1]} with vLLM 0.{vllm[1]}" for ray, vllm in compat.VLLM_BY_RAY.items())
+        found = f"Ray {compat.version_of('ray')} with vLLM {compat.version_of('vllm')}"
+        warnings.warn(f"modelstage is tested on {' and '.join(pairs)}, and found {found}.", stacklevel=1)

@@ -6,11 +6,11 @@ from typing import NoReturn
 from modelstage.commands.lifecycle import exit_now, run_command, until_signalled
 from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.options import Options
-from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.status.records import SERVER, Stages
 from modelstage.system.environment import variable
 from modelstage_vllm import compat
+from modelstage_vllm.boot.handover import PLAIN
 from modelstage_vllm.boot.method import VARIABLE
 from modelstage_vllm.engine.flags import Flags
 from modelstage_vllm.engine.names import EXTRA_CONFIG_FLAG
@@ -18,7 +18,7 @@ from modelstage_vllm.engine.setup import check_load_format, prepare_environment
 from modelstage_vllm.engine.stages import local_stages
 from modelstage_vllm.engine.timeouts import lengthen_timeouts
 from modelstage_vllm.serve.child import VllmProcess
-from modelstage_vllm.serve.front_end import uses_rust
+from modelstage_vllm.serve.front_end import settle_front_end, uses_rust
 from modelstage_vllm.serve.state_dir import forget_earlier_run, showing_life, state_directory
 
 
@@ -31,8 +31,7 @@ def serve(arguments: list[str], options: Options) -> NoReturn:
             "For example: modelstage serve s3://bucket/model --port 8000",
         )
     flags = Flags(arguments[1:])
-    if flags.has("config") and "--config" not in arguments:
-        log.warning("config_ignored", message="vLLM reads the file only if it is written --config FILE.")
+    settle_front_end(flags)
     check_load_format(flags.value("load-format"))
     if variable(VARIABLE) not in (None, "fork", "spawn"):
         raise ModelstageError(
@@ -41,10 +40,11 @@ def serve(arguments: list[str], options: Options) -> NoReturn:
             "Set it to fork or spawn, or unset it.",
         )
     stages = _local_stages(flags)
-    compat.require(*compat.SUPPORTED)
-    for problem in compat.untested():
-        log.warning("untested_version", message=problem)
+    compat.require(*compat.TESTED)
     prepare_environment()
+    compat.check(*(["adapters"] if options.adapters else []))
+    compat.warn_if_untested()
+    boot = options.boot if compat.is_tested() else PLAIN
     _lengthen_timeouts(flags)
     with state_directory(options.state_dir) as state_dir:
         options = dataclasses.replace(options, state_dir=state_dir)
@@ -55,7 +55,7 @@ def serve(arguments: list[str], options: Options) -> NoReturn:
         else:
             progress.decline_head_start()
         progress.enter("starting")
-        with showing_life(progress), VllmProcess(options.boot, options) as child:
+        with showing_life(progress), VllmProcess(boot, options) as child:
             # Late, because the S3 client takes half a second to import.
             from modelstage_vllm.serve.start import start_server
 

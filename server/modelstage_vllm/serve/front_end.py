@@ -1,18 +1,41 @@
-"""vLLM's Rust and gRPC front ends, which run no middleware of ours. Their port shows when they serve."""
+"""Which of vLLM's front ends serves. Those in Rust and for gRPC run no middleware of ours."""
 
 import asyncio
+import os
 
+from modelstage.errors import ModelstageError, Reason
 from modelstage.status.progress import Progress
 from modelstage.status.summary import summarise
 from modelstage.system.environment import variable
 from modelstage_vllm.engine.flags import Flags
 
+_RUST = "VLLM_USE_RUST_FRONTEND"
+_API_KEY = "VLLM_API_KEY"
 _TICK = 0.2
 _CONNECT_SECONDS = 1.0
 
 
+def settle_front_end(flags: Flags) -> None:
+    """Leave vLLM no choice that we would not know of, and no way to serve unprotected by mistake."""
+    choice = (variable(_RUST) or "0").lower()
+    if choice == "auto":  # Beside a plugin such as ours, vLLM takes Python wherever it can.
+        choice = "1" if flags.has("grpc-port") else "0"
+    if not choice.isdecimal():
+        raise ModelstageError(Reason.BAD_SETTING, f"{_RUST} is {choice!r}.", "Set it to 0, 1 or auto.")
+    if _RUST in os.environ:
+        os.environ[_RUST] = choice
+
+    keys = flags.values("api-key") or ([os.environ[_API_KEY]] if _API_KEY in os.environ else [])
+    if keys and all(key.strip() in ("", "None") for key in keys):
+        problem = "The API key is empty, so vLLM would let everybody in."
+        raise ModelstageError(Reason.BAD_SETTING, problem, f"Set it, or leave out --api-key and {_API_KEY}.")
+    if flags.has("grpc") and (keys or flags.has("ssl-certfile")):
+        problem = "With --grpc, vLLM ignores an API key and a TLS certificate."
+        raise ModelstageError(Reason.BAD_SETTING, problem, "Leave them out, and put a proxy in front of it.")
+
+
 def uses_rust() -> bool:
-    return bool((variable("VLLM_USE_RUST_FRONTEND") or "").strip("0"))
+    return bool((variable(_RUST) or "").strip("0"))
 
 
 def takes_middleware(flags: Flags) -> bool:

@@ -1,7 +1,6 @@
 """Ray and vLLM come in pairs."""
 
 import re
-import tomllib
 import warnings
 
 import pytest
@@ -10,26 +9,27 @@ from modelstage_vllm import compat
 from modelstage_vllm.ray import build_openai_app, build_processor, llm_config
 from testbed.process import ROOT
 from tests.server.ray.examples import kuberay
+from tests.support.releases import reporting
 
 
-def test_the_extra_the_manifests_and_this_environment_agree_with_the_checked_range():
-    extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["ray"]
-    declared = {re.sub(r"\[.*]", "", requirement) for requirement in extra}
-    for name, (first, beyond) in compat.WITH_RAY.items():
-        assert "{}>={}.{},<{}.{}".format(name, *first, *beyond) in declared
-    assert compat.untested(compat.WITH_RAY) == []
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_this_environment_is_a_tested_pair_and_has_what_we_need_of_ray():
+    assert compat.is_tested_on_ray()
+    assert compat.missing("ray") == []
+
+
+def test_the_manifests_and_the_image_have_the_newest_tested_ray():
     service = kuberay("ray-service.yaml")["RayService"]["spec"]["rayClusterConfig"]
     job = kuberay("ray-job.yaml")["RayJob"]["spec"]["rayClusterSpec"]
-    assert service["rayVersion"] == job["rayVersion"] == compat.version_of("ray")
+    image = re.search("RAY_VERSION=(.*)", (ROOT / "Dockerfile.ray").read_text())[1]
+    assert service["rayVersion"] == job["rayVersion"] == image
+    assert image.startswith("{}.{}.".format(*max(compat.VLLM_BY_RAY)))
 
 
 @pytest.mark.parametrize("builder", [build_openai_app, build_processor, llm_config])
-@pytest.mark.parametrize(("name", "version"), [("ray", "2.61.0"), ("ray", "2.9.3"), ("vllm", "0.35.0")])
-def test_each_builder_first_names_a_version_outside_the_range(builder, name, version, tmp_path, monkeypatch):
-    info = tmp_path / f"{name}-{version}.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    warnings.filterwarnings("error", "On Ray")
-    with pytest.raises(UserWarning, match=f"tested with {name}>=.* found {version}"):
+@pytest.mark.parametrize(("ray", "vllm"), [("2.61.0", "0.32.0"), ("2.9.3", "0.34.0"), ("2.62.0", "0.36.0")])
+def test_each_builder_first_names_an_untested_pair(builder, ray, vllm, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(reporting(tmp_path, ray=ray, vllm=vllm))
+    warnings.filterwarnings("error", "modelstage is tested")
+    with pytest.raises(UserWarning, match=f"Ray 2.61 with vLLM 0.34, and found Ray {ray} with vLLM {vllm}"):
         builder({})
