@@ -3,18 +3,25 @@ model:
   uri: ""
   # The name in API requests. Default: the last segment of the URI. Set it if each revision has its own folder.
   servedName: ""
+
+  # The rest are demands, for the fetcher, the server and prefetch alike. Leave out those that you do not want. An
+  # empty one is an error, so that a shell variable that is not set cannot turn a check off. See docs/integrity.md.
+  #
   # Refuse any other revision. `modelstage check` prints it.
-  expectRevision: ""
-  # auto checks the bytes by the best evidence there is, require refuses weights that have none, and off
-  # checks nothing. Empty means auto, unless extraEnv says otherwise. See docs/integrity.md.
-  verify: ""
-  # Refuse any other content: sha256:HEX, as `modelstage push` and `modelstage check` print it.
-  expectDigest: ""
-  # Refuse a model that none of these public keys or CAs stands behind. A list of {pem: TEXT},
-  # {configMap: NAME, key: KEY} or {secret: NAME, key: KEY}. Only a change of a pem replaces the pods.
-  signedBy: []
+  # expectRevision: "HEX"
+  #
+  # auto, the default, checks the bytes by the best evidence there is. require refuses weights that have none, and
+  # off checks nothing.
+  # verify: require
+  #
+  # Refuse any other content. `modelstage push` and `modelstage check` print the digest.
+  # expectDigest: sha256:HEX
+  #
+  # Refuse a model that none of these public keys or CAs stands behind. Only a change of a pem replaces the pods.
+  # signedBy: [{pem: TEXT}, {configMap: NAME, key: KEY}, {secret: NAME, key: KEY}]
+  #
   # With a CA in signedBy: the names, one of which the signing certificate must have.
-  signers: []
+  # signers: [NAME]
 
 # LoRA adapters, each loaded when a request first names it. Only with nodes: 1.
 adapters:
@@ -61,10 +68,11 @@ fetcher:
   # sidecar: stays up, reports the load, and prefetches while the server's image is pulled.
   # init: stages and exits. The server then reports and prefetches by itself.
   mode: sidecar
-  # Flags of `modelstage fetch`. With model.expectDigest, model.signedBy or model.verify: require, the server
-  # also gets those that choose files: --include, --exclude, --weights and --ignore-index.
+  # Flags of `modelstage fetch`. The server also gets those about the store and the demands and, under a demand,
+  # those that choose files: --include, --exclude, --weights and --ignore-index.
   extraArgs: []
-  # Variables for the fetcher and for prefetch. They win over those of the same name in extraEnv.
+  # Variables for the fetcher and for prefetch. They win over those of the same name in extraEnv. The server also
+  # gets those about the store, the demands and the choice of files, but no credentials.
   extraEnv: []
   # Unless you name memory here, the request and the limit are 512Mi, plus headStart.size for a sidecar.
   resources:
@@ -72,7 +80,7 @@ fetcher:
       cpu: 250m
 
 server:
-  # For each pod. They are tensor parallel, unless extraArgs divides them otherwise or has --config.
+  # For each pod. Each GPU has one rank. Those that the parallel sizes in extraArgs leave are tensor parallel.
   gpus: 1
   gpuResource: nvidia.com/gpu
   # Flags of vLLM or of `modelstage serve`.
@@ -128,9 +136,15 @@ nodeCache:
 
 warmCache:
   # Where replicas share vLLM's compile caches: s3://bucket/prefix, or a path from extraVolumeMounts.
-  # It holds executable code, so whoever can write there can run code in the server.
+  # It holds executable code, so whoever can write there can run code in the server. Only with nodes: 1.
   uri: ""
-  readOnly: false
+  # With false, this release's pods publish what they compile. Give that to one release that you trust.
+  readOnly: true
+  # A Secret with the private key (PEM) that signs what is published. With model.signedBy, pods run only a warm
+  # cache that one of those keys signed.
+  signKey:
+    secret: ""
+    key: key.pem
 
 probes:
   # Staging may take this long, and then vLLM's start. Be generous: modelstage itself ends a stalled load.
@@ -170,8 +184,9 @@ httpRoute:
   annotations: {}
   hostnames: []
   paths: [/v1]
-  # The longest that a request may take. 0s means no limit, and "" leaves it to the Gateway.
-  timeout: 0s
+  # The longest that a request may take. 0s means no limit, and "" leaves it to the Gateway. Some Gateways,
+  # such as GKE's, refuse a route that has one.
+  timeout: ""
 
 # A KEDA ScaledObject, which then owns the number of replicas. Prometheus must scrape the pods: see monitoring.
 autoscaling:
@@ -208,7 +223,8 @@ podDisruptionBudget:
 
 # Closes every port but the API's and the metrics' to other pods. vLLM's ranks talk on ports that have no password.
 networkPolicy:
-  enabled: false
+  # auto: if nodes is above 1. The ports that extraContainers declare then stay open too, unless you name clients.
+  enabled: auto
   # Who may call the API, as the peers under a NetworkPolicy's `from`. Empty leaves both ports open to all.
   clients: []
   # With clients: who may scrape. vLLM has its metrics on the API's port, so these can reach the API too.
@@ -248,7 +264,7 @@ monitoring:
     labels:
       grafana_dashboard: "1"
 
-# null leaves the field out, for an autoscaler of your own. So does autoscaling.enabled.
+# null leaves the number to an autoscaler of your own. autoscaling.enabled leaves it to KEDA.
 replicas: 1
 # Pods for each replica. More than 1 needs LeaderWorkerSet 0.9 or newer (for older ones, see docs/multi-node.md),
 # and makes each pod a pipeline stage whose server.gpus are tensor parallel.
@@ -292,3 +308,6 @@ affinity: {}
 topologySpreadConstraints: []
 priorityClassName: ""
 runtimeClassName: ""
+
+# Do not set this. By it, the chart notices that `helm upgrade --reuse-values` gave it another version's defaults.
+valuesFormat: 3

@@ -12,14 +12,14 @@ spec:
       labels: {app: llm}
     spec:
       enableServiceLinks: false  # A Service named vllm would set VLLM_PORT, which breaks vLLM.
-      terminationGracePeriodSeconds: 300  # The sleep, --grace-period, and 10 s to exit.
+      terminationGracePeriodSeconds: 300  # Requests under way may take all that the sleep leaves.
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: server
           image: modelstage-server:0.2.0
-          args: ["s3://models/SmolLM2-135M-Instruct", "--listen=:9400", --grace-period=285]
+          args: ["s3://models/SmolLM2-135M-Instruct", "--listen=:9400"]
           lifecycle:  # Accept requests until every proxy has heard that the pod is going.
             preStop: {exec: {command: [sleep, "5"]}}
           envFrom:

@@ -29,7 +29,8 @@ server:
 headStart:
   size: 16Gi
 
-# Later pods skip compiling. Whoever can write here can run code in the server.
+# Later pods skip compiling. Whoever can write here can run code in the server, so let only a release that you
+# trust publish, with readOnly: false. This one only reads.
 warmCache:
   uri: s3://model-caches/llama-3.3-70b
 

@@ -29,9 +29,13 @@ class Answer:
 class Clients:
     """They ask the oldest pod that a Service would list, since the cluster may have no Services."""
 
-    def __init__(self, namespace: Namespace, api_server: str) -> None:
+    def __init__(self, namespace: Namespace, api_server: str, key: str | None) -> None:
         self._pods = f"{api_server}/api/v1/namespaces/{namespace.name}/pods"
+        self._namespace, self._key = namespace, key
         self._ready: list[str] = []
+        self._ports: dict[str, str] = {}
+        self._opening = threading.Lock()
+        self.tunnels = contextlib.ExitStack()
         self.stop = threading.Event()
         self.deleted: dict[str, float] = {}
         self.gone: dict[str, float] = {}
@@ -61,6 +65,14 @@ class Clients:
             for pod in self._ready[:1]:
                 self.ask(pod, tokens)
 
+    def _url_of(self, pod: str) -> str:
+        """Most clusters' pods cannot be reached from outside, and the API server's proxy drops the key."""
+        with self._opening:
+            if pod not in self._ports:
+                forward = tunnel("--namespace", self._namespace.name, "port-forward", pod, ":8000")
+                self._ports[pod] = self.tunnels.enter_context(forward)
+            return self._ports[pod]
+
     def ask(self, pod: str, tokens: int) -> None:
         body = {
             "prompt": "Once",
@@ -69,9 +81,9 @@ class Clients:
             "return_token_ids": True,
             "stream": True,
         }
-        # Through the API server, because most clusters' pods cannot be reached from outside.
-        url = f"{self._pods}/{pod}:8000/proxy/v1/completions"
-        request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self._key}"}
+        url = f"{self._url_of(pod)}/v1/completions"
+        request = urllib.request.Request(url, json.dumps(body).encode(), headers)
         began = time.monotonic()
         try:
             with urllib.request.urlopen(request, timeout=300) as response:
@@ -84,14 +96,20 @@ class Clients:
 
 
 @contextlib.contextmanager
-def load_on(namespace: Namespace, count: int) -> Iterator[tuple[Clients, ThreadPoolExecutor]]:
+def load_on(
+    namespace: Namespace, count: int, key: str | None = None
+) -> Iterator[tuple[Clients, ThreadPoolExecutor]]:
     """Each client asks for one short answer after another."""
-    with tunnel("proxy", "--port=0") as api_server, ThreadPoolExecutor(8) as pool:
-        clients = Clients(namespace, api_server)
-        work = [pool.submit(clients.watch), *(pool.submit(clients.keep_asking, SHORT) for _ in range(count))]
-        try:
-            yield clients, pool
-        finally:
-            clients.stop.set()
-        for each in work:
-            each.result()
+    with tunnel("proxy", "--port=0") as api_server:
+        clients = Clients(namespace, api_server, key)
+        with clients.tunnels, ThreadPoolExecutor(8) as pool:
+            work = [
+                pool.submit(clients.watch),
+                *(pool.submit(clients.keep_asking, SHORT) for _ in range(count)),
+            ]
+            try:
+                yield clients, pool
+            finally:
+                clients.stop.set()
+            for each in work:
+                each.result()

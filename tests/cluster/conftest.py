@@ -4,6 +4,7 @@ import contextlib
 import importlib.metadata
 import re
 import secrets
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,22 @@ import pytest
 from testbed.models import smollm2
 from testbed.process import modelstage, wait_until
 from testbed.signatures import key_pair
-from tests.cluster.kube import Namespace, run
-from tests.cluster.settings import MODEL, Images, Published, setting
+from tests.cluster.kube import Namespace, eventually, run
+from tests.cluster.pods import Pod
+from tests.cluster.prometheus import Prometheus, prometheus_for
+from tests.cluster.settings import (
+    API_KEY,
+    ENGINE_ENV,
+    MODEL,
+    ONE_THREAD,
+    WARM_CACHE,
+    Images,
+    Published,
+    chart_values,
+    setting,
+)
 from tests.cluster.store import connect, minio_for_pods
+from tests.cluster.values import OPT_INS
 
 CRDS = [
     "gateway.networking.k8s.io_httproutes",
@@ -27,6 +41,17 @@ CRDS = [
     "serving.kserve.io_inferenceservices",
     "serving.kserve.io_servingruntimes",
 ]
+
+
+@dataclass(frozen=True)
+class Release:
+    pod: Pod
+    prometheus: Prometheus
+
+
+def pytest_collection_modifyitems(items):
+    """The tests that share the release come last, since it keeps the node busy. The rollout ends its pod."""
+    items.sort(key=lambda item: tuple(name in item.fixturenames for name in ("release", "rollout")))
 
 
 @pytest.fixture(scope="session")
@@ -66,9 +91,8 @@ def published(cluster_store, tmp_path_factory):
     uri = cluster_store.bucket("models").uri(MODEL)
     result = modelstage("push", smollm2(), uri, "--sign-key", private, env=cluster_store.env, timeout=180)
     assert result.code == 0, result
-    return Published(
-        uri, re.search("--expect-digest[ =](sha256:[0-9a-f]{64})", result.stdout)[1], public.read_text()
-    )
+    digest = re.search("--expect-digest[ =](sha256:[0-9a-f]{64})", result.stdout)[1]
+    return Published(uri, digest, public.read_text(), private.read_text())
 
 
 @pytest.fixture(scope="session")
@@ -99,3 +123,31 @@ def namespace(new_namespace):
     """Under Pod Security `restricted`, with the Secret `s3-credentials` and the ConfigMap `store-ca`."""
     with new_namespace() as namespace:
         yield namespace
+
+
+@pytest.fixture(scope="session")
+def release(new_namespace, images, published, tmp_path_factory):
+    """One `helm install` with a digest, a signature and a signed warm cache, and its monitored server."""
+    with new_namespace() as namespace:
+        namespace.secret("api", {"api-key": API_KEY})
+        namespace.secret("signing", {"key.pem": published.private_key})
+        _, retired = key_pair(tmp_path_factory.mktemp("retired"))
+        namespace.config_map("keys", {"retired.pub": retired.read_text()})
+        trusted = [{"configMap": "keys", "key": "retired.pub"}, {"pem": published.public_key}]
+        changes = {
+            "model": {"expectDigest": published.digest, "signedBy": trusted},
+            "server": {"apiKey": {"secret": "api"}, "extraArgs": ["--max-model-len=1024", "--enforce-eager"]},
+            "warmCache": WARM_CACHE | {"readOnly": False, "signKey": {"secret": "signing"}},
+            "extraEnv": ENGINE_ENV + ONE_THREAD,
+            **OPT_INS,
+        }
+        namespace.install("llm", chart_values(images, published.uri, changes))
+        pod = Pod.of_release(namespace, "llm")
+        monitor, rules = namespace.get("podmonitor/llm"), namespace.get("prometheusrule/llm")
+        with prometheus_for(monitor, rules, tmp_path_factory.mktemp("prometheus")) as prometheus:
+            pod.wait_until_ready()
+            eventually(
+                lambda: len(prometheus.query('modelstage_phase{phase="serving"} == 1')) == 2,
+                "both ports to be scraped and to report `serving`",
+            )
+            yield Release(pod, prometheus)

@@ -6,6 +6,7 @@ import os
 import re
 import select
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -60,9 +61,9 @@ def example(name: str) -> Manifest:
 
 
 def render(
-    values: Manifest, *flags: str | Path, namespace: str = "ml", chart: Path = CHART
+    values: Manifest, *flags: str | Path, namespace: str = "ml", release: str = "llm"
 ) -> list[Manifest]:
-    command = ("helm", "template", "llm", chart, "--namespace", namespace, *flags, "--values", "-")
+    command = ("helm", "template", release, CHART, "--namespace", namespace, *flags, "--values", "-")
     return [document for document in yaml.safe_load_all(run(*command, stdin=json.dumps(values))) if document]
 
 
@@ -82,6 +83,8 @@ def tunnel(*arguments: str) -> Iterator[str]:
             address = re.search(r"127\.0\.0\.1:\d+", line)
             if not address:
                 raise CommandError(f"kubectl {' '.join(arguments)} did not start: {line!r}")
+            # port-forward prints a line for each connection, and would stop once the pipe was full.
+            threading.Thread(target=process.stdout.read, daemon=True).start()
             yield f"http://{address[0]}"
         finally:
             process.terminate()
@@ -115,16 +118,6 @@ class Namespace:
         command = ("helm", "install", release, chart, "--namespace", self.name, *flags, "--values", "-")
         run(*command, stdin=json.dumps(values))
 
-    def upgrade(self, release: str, changes: Manifest) -> None:
-        command = (
-            "helm",
-            "upgrade",
-            release,
-            CHART,
-            "--namespace",
-            self.name,
-            "--reuse-values",
-            "--values",
-            "-",
-        )
-        run(*command, stdin=json.dumps(changes))
+    def upgrade(self, release: str, changes: Manifest, *flags: str) -> None:
+        command = ("helm", "upgrade", release, CHART, "--namespace", self.name, *flags, "--values", "-")
+        run(*command, "--reset-then-reuse-values", stdin=json.dumps(changes))

@@ -93,6 +93,12 @@ class Pod:
         (pid,) = self.exec(container, "python3", "-c", FIND_PROCESS, command_line).split()
         self.exec(container, "sh", "-c", f"kill -KILL {pid}")
 
+    def open_to_others(self, *folders: str) -> list[str]:
+        """What a user outside the pod's group has any right to, below these folders."""
+        return self.exec(
+            "fetcher", "find", *folders, "-mindepth", "1", "!", "-type", "l", "-perm", "/007"
+        ).split()
+
     def request(self, port: int, path: str, body: Any = None, token: str | None = None) -> str:
         headers = {"Content-Type": "application/json"}
         if token:

@@ -9,7 +9,15 @@ from tests.cluster.kube import Manifest, merged
 
 # Of the kind that OpenShift assigns, and in no passwd file.
 ARBITRARY_USER = {"runAsUser": 1000870001, "runAsGroup": 0}
+# A patch for a pod's spec, after which its containers have only the fsGroup in common.
+TWO_USERS = {
+    "securityContext": {"fsGroup": 1000870000},
+    "initContainers": [{"name": "fetcher", "securityContext": {"runAsUser": 2001, "runAsGroup": 3001}}],
+    "containers": [{"name": "server", "securityContext": {"runAsUser": 2002, "runAsGroup": 3002}}],
+}
 MODEL = "SmolLM2-135M-Instruct"
+API_KEY = "key-for-this-test"
+WARM_CACHE = {"uri": "s3://models/warm-cache"}
 
 ENGINE_FLAGS = ["--max-model-len=256", "--enforce-eager"]
 ENGINE_RESOURCES = {"requests": {"cpu": "100m", "memory": "1Gi"}, "limits": {"memory": "8Gi"}}
@@ -23,6 +31,11 @@ ENGINE_ENV = [
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_NO_USAGE_STATS": "1",
     }.items()
+]
+# For engines that share the node's cores.
+ONE_THREAD = [
+    {"name": "VLLM_CPU_OMP_THREADS_BIND", "value": "nobind"},
+    {"name": "OMP_NUM_THREADS", "value": "1"},
 ]
 
 
@@ -45,6 +58,7 @@ class Published:
     uri: str
     digest: str
     public_key: str
+    private_key: str
 
 
 def chart_values(images: Images, uri: str, changes: Manifest | None = None) -> Manifest:
@@ -65,16 +79,16 @@ def chart_values(images: Images, uri: str, changes: Manifest | None = None) -> M
 
 
 def fit_to_cpu(pod: Manifest, images: Images) -> Manifest:
-    """An example's pod with the images under test, no GPU, and the store's CA for whoever stages."""
+    """An example's pod with the images under test, no GPU, and the store's CA in /etc/store-ca."""
     spec = pod["spec"]
     spec["securityContext"] = spec.get("securityContext", {}) | ARBITRARY_USER
     (server,) = spec["containers"]
     server |= {"image": images.server, "resources": ENGINE_RESOURCES}
     server["args"] = server["args"] + ENGINE_FLAGS
     server["env"] = server.get("env", []) + ENGINE_ENV
-    (stager,) = spec.get("initContainers", [server])
-    if stager is not server:
-        stager["image"] = images.fetcher
-    stager["volumeMounts"] = [*stager["volumeMounts"], {"name": "ca", "mountPath": "/etc/store-ca"}]
+    for fetcher in spec.get("initContainers", []):
+        fetcher["image"] = images.fetcher
+    for each in (*spec.get("initContainers", []), server):
+        each["volumeMounts"] = [*each["volumeMounts"], {"name": "ca", "mountPath": "/etc/store-ca"}]
     spec["volumes"].append({"name": "ca", "configMap": {"name": "store-ca"}})
     return pod

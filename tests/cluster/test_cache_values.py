@@ -1,4 +1,4 @@
-"""What the chart makes of `nodeCache` and `headStart`."""
+"""What the chart makes of `nodeCache`, `warmCache` and `headStart`."""
 
 from pathlib import Path
 
@@ -16,6 +16,9 @@ pytestmark = pytest.mark.cluster
 CLAIM = {"existingClaim": "123"}
 HOST_PATH = {"hostPath": "/mnt/nvme/a: b #{{ c }}"}
 PREFETCH = {"nodeCache": CLAIM | {"prefetch": {"enabled": True}}}
+WARM = {"uri": "s3://caches/llm"}
+SIGNED = {"model": {"signedBy": [{"secret": "keys", "key": "a.pub"}]}}
+ON_A_VOLUME = {"extraVolumeMounts": [{"name": "cache", "mountPath": "/mnt/cache/", "readOnly": True}]}
 MODES = pytest.mark.parametrize("mode", ["sidecar", "init"])
 
 
@@ -84,18 +87,6 @@ def test_a_claim_and_prefetch_are_accepted_under_restricted(namespace, changes, 
     assert not {"runAsUser", "runAsGroup", "fsGroup"} & set(context)
 
 
-def test_values_that_lack_the_new_keys_render_as_the_defaults_do():
-    """`helm upgrade --reuse-values` leaves them out."""
-    assert render(LEAST | {"nodeCache": None}) == render(LEAST)
-    assert "node-cache" not in str(render(LEAST))
-    for cache in (PREFETCH["nodeCache"], HOST_PATH):
-        absent = dict.fromkeys(["existingClaim", "hostPath", "createHostPath", "size", "prefetch"])
-        assert pod_spec({"nodeCache": absent | cache}) == pod_spec({"nodeCache": cache})
-    absent = dict.fromkeys(["extraModels", "nodeSelector", "affinity", "tolerations", "resources"])
-    (prefetch,) = prefetch_spec({"nodeCache": {"prefetch": absent}})["containers"]
-    assert prefetch["resources"]["limits"] == {"memory": "512Mi"}
-
-
 @pytest.mark.parametrize(
     ("changes", "complaint"),
     [
@@ -108,6 +99,15 @@ def test_values_that_lack_the_new_keys_render_as_the_defaults_do():
         ({"nodeCache": CLAIM | {"size": "500"}}, "nodeCache.size"),
         ({"nodeCache": CLAIM | {"prefetch": {"extraModels": ["--anonymous"]}}}, "extraModels"),
         (PREFETCH | {"model": {"uri": "file:///models/llm"}}, "is a folder"),
+        ({"warmCache": WARM, "nodes": 2}, "warm cache needs nodes: 1"),
+        ({"server": {"extraArgs": ["--warm-cache", "s3://a/b"]}, "nodes": 2}, "warm cache needs nodes: 1"),
+        ({"warmCache": WARM, "server": {"extraArgs": ["--warm-cache=s3://a/b"]}}, "different places"),
+        ({"warmCache": WARM, "extraEnv": [{"name": "MODELSTAGE_WARM_CACHE", "value": "/a"}]}, "different"),
+        ({"warmCache": {"uri": "/mnt/cache2"}} | ON_A_VOLUME, "is on no volume"),
+        ({"warmCache": {"uri": "/mnt/cache/a", "readOnly": False}} | ON_A_VOLUME, "mounted read-only"),
+        ({"warmCache": WARM, "model": {"expectDigest": "sha256:" + "0" * 64}}, "set model.signedBy"),
+        ({"warmCache": WARM | {"readOnly": False}} | SIGNED, "Set warmCache.signKey.secret"),
+        ({"warmCache": WARM | {"signKey": {"secret": "a"}}}, "for a release that publishes"),
     ],
 )
 def test_what_could_not_work_is_not_rendered(changes, complaint):
@@ -115,10 +115,30 @@ def test_what_could_not_work_is_not_rendered(changes, complaint):
         render(merged(LEAST, changes))
 
 
+@pytest.mark.parametrize(
+    "changes", [{"warmCache": WARM} | SIGNED, {"warmCache": {"uri": "/mnt/cache"}} | ON_A_VOLUME]
+)
+def test_a_warm_cache_is_only_read_by_default(changes):
+    options = options_of(pod_spec(changes)["containers"][0])
+    assert (options.warm_cache, options.warm_cache_read_only) == (changes["warmCache"]["uri"], True)
+
+
+def test_only_a_publishers_server_has_the_private_key():
+    cache = WARM | {"readOnly": False, "signKey": {"secret": "signing"}}
+    changes = SIGNED | PREFETCH | {"warmCache": cache}
+    spec = pod_spec(changes)
+    (server,) = spec["containers"]
+    options = options_of(server)
+    assert not options.warm_cache_read_only
+    (mount,) = (each for each in server["volumeMounts"] if each["mountPath"] == str(options.sign_key.parent))
+    secret = {"secretName": "signing", "items": [{"key": "key.pem", "path": options.sign_key.name}]}
+    assert {"name": mount["name"], "secret": secret} in spec["volumes"]
+    assert mount["name"] not in str(spec["initContainers"]) + str(prefetch_spec(changes))
+
+
 def test_prefetch_asks_the_same_store_for_the_same_files_as_the_fetcher():
     flags = ["--exclude", "*.md", "--weights=hf", "--head-start", "1Gi", "--ignore-index", "--timeout", "7"]
     changes = merged(EVERYTHING, {"fetcher": {"extraArgs": flags}, "nodeCache": CLAIM | {"size": "9Gi"}})
-    changes["model"] = changes["model"] | {"expectRevision": "01234567"}
     spec, (fetcher,) = prefetch_spec(changes), pod_spec(changes)["initContainers"]
     (prefetch,) = spec["containers"]
     ours, theirs = vars(options_of(prefetch)), vars(options_of(fetcher))

@@ -1,25 +1,28 @@
-"""What the chart makes of `model.verify`, `expectDigest`, `signedBy` and `signers`. Only helm is needed."""
+"""What the chart makes of the demands under `model`. Only helm is needed."""
 
 import re
+from pathlib import Path
 
 import pytest
 
 from modelstage import StagedModel
-from modelstage.options import Options
+from modelstage.options import OPTION_NAMES, Options, flag_of, variable_of
 from modelstage.proof import prove
 from modelstage.staging.request import demands_of
 from testbed.checkpoints import checkpoint, write_files
 from testbed.evidence import sealed
 from testbed.process import modelstage
 from testbed.signatures import key_pair
-from tests.cluster.containers import options_of
+from tests.cluster.containers import options_of, variables_of
 from tests.cluster.kube import CommandError, merged, only, render
 from tests.cluster.platforms import as_pod
+from tests.cluster.values import EVERYTHING, LEAST
 
 pytestmark = pytest.mark.cluster
 
 DIGEST = "sha256:" + "0123456789abcdef" * 4
 KEYS = "/etc/modelstage/signed-by"
+DEMANDS = ["expect_revision", "verify", "expect_digest", "signed_by", "signer"]
 IN_A_SECRET = {"secret": "keys", "key": "a.pub"}
 
 
@@ -67,15 +70,109 @@ def test_every_container_gets_the_whole_demand_as_flags(mode, group):
             assert {"name": "signed-by", "mountPath": KEYS, "readOnly": True} in container["volumeMounts"]
 
 
-def test_without_these_values_an_older_image_is_told_nothing_new():
+def every_container(changes):
+    """The fetcher, a server with a draft and adapters, and prefetch."""
+    companions = {
+        "adapters": {"uri": "s3://models/adapters"},
+        "server": {"extraArgs": ["--speculative-config", '{"model": "s3://models/draft"}']},
+        "nodeCache": {"existingClaim": "cache", "prefetch": {"enabled": True}},
+    }
+    manifests = render(merged(merged(LEAST, companions), changes))
+    servers, prefetch = (only(kind, manifests)["spec"]["template"] for kind in ("Deployment", "DaemonSet"))
+    return [*containers(servers), *prefetch["spec"]["containers"]]
+
+
+def given_by(route, name, text):
+    """The values that set an option by a flag or a variable."""
+    variables = [{"name": variable_of(name), "value": text}]
+    return {
+        "flag": {"fetcher": {"extraArgs": [flag_of(name), text]}},
+        "flag=": {"fetcher": {"extraArgs": [f"{flag_of(name)}={text}"]}},
+        "variable": {"extraEnv": variables},
+        "fetcher's variable": {"fetcher": {"extraEnv": variables}},
+        "server's flag": {"server": {"extraArgs": [f"{flag_of(name)}={text}"]}},
+        "server's variable": {"server": {"extraEnv": variables}},
+    }[route]
+
+
+@pytest.mark.parametrize("route", ["value", "flag", "variable", "fetcher's variable"])
+@pytest.mark.parametrize(
+    ("name", "key", "value", "text", "expected"),
+    [
+        ("expect_revision", "expectRevision", "01234567", "01234567", "01234567"),
+        ("verify", "verify", "require", "require", "require"),
+        ("expect_digest", "expectDigest", DIGEST, DIGEST, DIGEST),
+        ("signed_by", "signedBy", [IN_A_SECRET], f"{KEYS}/0.pem", (Path(KEYS, "0.pem"),)),
+        ("signer", "signers", ["Example"], "Example", ("Example",)),
+    ],
+    ids=DEMANDS,
+)
+def test_each_demand_reaches_every_container_however_it_is_given(route, name, key, value, text, expected):
+    changes = {"model": {key: value}} if route == "value" else given_by(route, name, text)
+    if name == "signer":
+        changes = merged(changes, {"model": {"signedBy": [IN_A_SECRET]}})
+    assert [getattr(options_of(each), name) for each in every_container(changes)] == [expected] * 3
+
+
+@pytest.mark.parametrize("key", ["expectRevision", "verify", "expectDigest", "signedBy", "signers"])
+@pytest.mark.parametrize("empty", ['""', '" "', "[]", '[""]', "null"])
+def test_an_empty_demand_is_refused_by_name(key, empty):
+    with pytest.raises(CommandError, match=f"model[./]{key}( is empty|[/':])"):
+        render(LEAST, f"--set-json=model.{key}={empty}")
+
+
+@pytest.mark.parametrize("route", ["flag", "flag=", "variable", "server's flag", "server's variable"])
+@pytest.mark.parametrize("name", DEMANDS)
+def test_so_is_an_empty_flag_or_variable(route, name):
+    with pytest.raises(CommandError, match=f"an empty {flag_of(name)} in"):
+        every_container(given_by(route, name, ""))
+
+
+@pytest.mark.parametrize("route", ["flag", "variable", "server's flag", "server's variable"])
+def test_no_flag_or_variable_overrules_a_demand(route):
+    with pytest.raises(CommandError, match=r"model\.verify differs from the --verify"):
+        every_container(given_by(route, "verify", "off") | {"model": {"verify": "require"}})
+
+
+def test_a_demand_may_come_from_a_config_map():
+    variable = {
+        "name": "MODELSTAGE_EXPECT_DIGEST",
+        "valueFrom": {"configMapKeyRef": {"name": "a", "key": "b"}},
+    }
+    changes = {"fetcher": {"extraEnv": [variable], "extraArgs": ["--exclude=a"]}}
+    assert all(variable in each["env"] and "--exclude=a" in each["args"] for each in every_container(changes))
+
+
+@pytest.mark.parametrize("changes", [{}, EVERYTHING], ids=["least", "everything"])
+def test_the_charts_own_variables_are_options_and_none_is_empty(changes):
+    for container in every_container(changes):
+        ours = {name: text for name, text in variables_of(container).items() if "MODELSTAGE" in name}
+        assert ours.keys() <= set(map(variable_of, OPTION_NAMES))
+        assert all(ours.values())
+
+
+def test_without_a_demand_there_is_none():
     (pod,) = pods({}, fetcher={"extraArgs": ["--exclude=*.txt"]})
     fetcher, server = containers(pod)
     assert fetcher["args"] == ["s3://models/llm", "/mnt/models", "--sidecar", "--exclude=*.txt"]
     assert server["args"] == ["/mnt/models", "--port=8000"]
     assert "signed-by" not in str(pod)
-    # `helm upgrade --reuse-values` leaves them out altogether.
-    absent = dict.fromkeys(["verify", "expectDigest", "signedBy", "signers"])
-    assert pods(absent, fetcher={"extraArgs": ["--exclude=*.txt"]}) == [pod]
+
+
+def test_every_container_has_the_store_and_its_cas_but_not_the_fetchers_credentials():
+    variables = [{"name": name, "value": "a"} for name in ("AWS_ENDPOINT_URL", "AWS_SECRET_ACCESS_KEY")]
+    fetcher = {"extraArgs": ["--ca-bundle", "/mnt/ca.crt"], "extraEnv": variables}
+    found = every_container({"s3": EVERYTHING["s3"], "fetcher": fetcher})
+    for container in found:
+        options = options_of(container)
+        store = (options.endpoint_url, options.region, options.addressing, options.anonymous)
+        assert store == ("https://store.example:9000", "eu-west-1", "path", True)
+        assert [str(path.parent) for path in options.ca_bundle] == ["/etc/modelstage/ca"] * 3 + ["/mnt"]
+        assert {"name": "ca", "mountPath": "/etc/modelstage/ca", "readOnly": True} in container[
+            "volumeMounts"
+        ]
+        assert variables[0] in container["env"]
+    assert [variables[1] in each["env"] for each in found] == [True, False, True]
 
 
 @pytest.mark.parametrize("value", ["off", False])

@@ -34,11 +34,9 @@ def test_the_plain_deployment(namespace, images):
     assert throughput(pod, 9400) > 0
 
 
-def test_kserve_with_its_own_variables(namespace, images, cluster_store):
+def test_kserve_with_its_own_variables_and_a_digest(namespace, images, cluster_store, published):
     namespace.apply({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "s3-reader"}})
-    # KServe's Secret has only the keys. Its annotations become these variables of the initializer.
-    namespace.kubectl("delete", "secret/s3-credentials")
-    namespace.secret("s3-credentials", cluster_store.credentials.env)
+    # The Secret's annotations become these variables of the initializer. The server has the Secret's keys.
     namespace.config_map("store-ca", {"cabundle.crt": cluster_store.ca_bundle.read_text()})
     variables = cluster_store.credentials.env | {
         "S3_ENDPOINT": cluster_store.endpoint.removeprefix("https://"),
@@ -51,6 +49,9 @@ def test_kserve_with_its_own_variables(namespace, images, cluster_store):
     }
     manifest = fit_to_cpu(platforms.kserve_pod(), images)
     manifest["spec"]["initContainers"][0]["env"] = [{"name": k, "value": v} for k, v in variables.items()]
+    (server,) = manifest["spec"]["containers"]
+    server["args"].append(f"--expect-digest={published.digest}")
+    server["env"].append(CA | {"value": "/etc/store-ca/cabundle.crt"})
     pod = start(namespace, manifest)
     assert "Paris" in pod.capital_of_france("llm", port=8080)
     assert throughput(pod, 8080) > 0

@@ -180,7 +180,7 @@ def named(namespace):
     ],
 )
 def test_the_policy_opens_the_ranks_ports_only_to_the_release(changes, flags, expected):
-    manifests = render(merged(LEAST, {"nodes": 2, "networkPolicy": changes | {"enabled": True}}), *flags)
+    manifests = render(merged(LEAST, {"nodes": 2, "networkPolicy": changes}), *flags)
     policy = only("NetworkPolicy", manifests)["spec"]
     leader, worker = (as_pod(manifests, index, "leader")["metadata"]["labels"] for index in (0, 1))
     peers = {
@@ -200,6 +200,26 @@ def test_the_policy_opens_the_ranks_ports_only_to_the_release(changes, flags, ex
         name: tuple(port for port in ports if passes(policy["ingress"], "from", port, *peers[name]))
         for name in expected
     } == expected
+
+
+@pytest.mark.parametrize(
+    ("changes", "open_ports"),
+    [
+        ({}, None),
+        ({"nodes": 2}, [8000, 9400, 4180]),
+        ({"nodes": 2, "networkPolicy": {"enabled": False}}, None),
+        ({"networkPolicy": {"enabled": True}}, [8000, 9400]),
+    ],
+)
+def test_a_group_has_a_policy_by_default_which_leaves_the_users_containers_open(changes, open_ports):
+    proxy = {"name": "proxy", "ports": [{"containerPort": 4180}]}
+    manifests = render(LEAST | changes | {"extraContainers": [proxy]})
+    found = [
+        [port for port in (8000, 9400, 4180, 29501) if passes(each["spec"]["ingress"], "from", port, {}, {})]
+        for each in manifests
+        if each["kind"] == "NetworkPolicy"
+    ]
+    assert found == ([open_ports] if open_ports else [])
 
 
 def test_egress_rules_keep_dns_and_the_groups_own_traffic(fleet):
@@ -229,11 +249,24 @@ def test_the_routes_and_helm_test_lead_to_the_service(fleet):
     assert rule == {
         "matches": [{"path": {"type": "PathPrefix", "value": "/v1"}}],
         "backendRefs": [{"name": name, "port": port}],
-        "timeouts": {"request": "0s"},
     }
     test = only("Pod", fleet)
     assert test["spec"]["containers"][0]["args"] == [f"http://{name}:{port}"]
     assert not selects({"matchLabels": service["spec"]["selector"]}, test["metadata"]["labels"])
+
+
+def test_the_route_has_a_timeout_if_one_is_asked_for():
+    (rule,) = spec_of("HTTPRoute", {"httpRoute": FLEET["httpRoute"] | {"timeout": "0s"}})["rules"]
+    assert rule["timeouts"] == {"request": "0s"}
+
+
+def test_long_release_names_stay_apart_and_short_ones_stay_as_they_are():
+    short = "a" * 30 + "-" + "b" * 9
+    releases = (short, f"{short}-blue", f"{short}-green")
+    names = [only("Deployment", render(LEAST, release=each))["metadata"]["name"] for each in releases]
+    assert names[0] == short
+    assert len(set(names)) == 3
+    assert max(map(len, names)) == 40
 
 
 def test_every_object_and_pod_has_the_common_labels_and_the_new_name(fleet):

@@ -1,18 +1,20 @@
 """The chart with `nodes: 2`. LeaderWorkerSet's controller is not installed, so the test makes its pods."""
 
+import os
 import re
+import subprocess
 
 import pytest
 
 from testbed.engine import PIPELINE_ON_CPU
 from testbed.models import smollm2, weight_bytes
 from tests.cluster.clients import load_on
-from tests.cluster.containers import options_of
+from tests.cluster.containers import expand, options_of
 from tests.cluster.kube import eventually, merged, only, render
 from tests.cluster.platforms import as_pod
 from tests.cluster.pods import Pod
 from tests.cluster.settings import ENGINE_ENV, MODEL, chart_values
-from tests.cluster.values import OPT_INS
+from tests.cluster.values import OPT_INS, RESTRICTED
 
 pytestmark = pytest.mark.cluster
 
@@ -58,18 +60,55 @@ def test_only_the_leader_is_asked_and_the_alerts_watch_all():
     ("flags", "known"),
     [
         ([], True),
-        (["--pipeline-parallel-size", "3", "-tp", "4"], True),
-        (["--pipeline-parallel-size=1", "--tensor-parallel-size=3"], False),
+        (["--pipeline-parallel-size", "3", "-tp", "2"], True),
+        (["--pipeline-parallel-size=1", "--tensor-parallel-size=6"], False),
         (["-pp", "6"], False),
-        (["--pipe=1", "--tensor=3"], False),
+        (["--pipe=1", "--tensor=6"], False),
+        (["-dp", "3"], False),
+        (["-dp", "2", "-pp", "3"], False),
     ],
 )
 def test_a_sidecar_is_told_its_stage_where_each_pod_is_one(flags, known):
-    manifests = render(merged(GROUP, {"server": {"extraArgs": flags}}))
+    manifests = render(merged(GROUP, {"server": {"gpus": 2, "extraArgs": flags}}))
     for index in (0, 2):
         (fetcher,) = as_pod(manifests, index, "leader")["spec"]["initContainers"]
         assert options_of(fetcher).pipeline_stage == ((index, 3) if known else None)
         assert fetcher["args"] == ["s3://models/llm", "/mnt/models", "--sidecar"]
+
+
+def test_a_fetcher_that_fails_at_first_goes_on_without_a_restart(namespace, images, cluster_store):
+    """LeaderWorkerSet would recreate the group for that restart, once all its pods had started."""
+    bucket = cluster_store.bucket()
+    values = chart_values(images, bucket.uri("model"), {"nodes": 2})
+    manifest = as_pod(render(values, namespace=namespace.name), 0, "leader")
+    # Only the fetcher matters here. The server's place is taken by something that stops at once.
+    idle = {"image": images.fetcher, "command": ["sh", "-c", "trap exit TERM; sleep 600 & wait"]}
+    manifest["spec"]["containers"] = [idle | {"name": "idle", "securityContext": RESTRICTED}]
+    namespace.apply(manifest)
+    pod = Pod(namespace, manifest["metadata"]["name"])
+    eventually(lambda: pod.containers().get("fetcher", {}).get("containerID"), "the fetcher to start")
+    eventually(lambda: "model_not_found" in pod.logs("fetcher"), "the fetcher to fail")
+
+    bucket.upload(smollm2(), "model")
+    pod.wait_until_ready(restarts=0)
+    # Far less than its grace, so the signal has reached modelstage.
+    namespace.kubectl("delete", "pod", pod.name, "--timeout=60s")
+
+
+@pytest.mark.parametrize(
+    ("codes", "last"), [([0], 0), ([2], 2), ([3, 4, 1, 0], 0), ([4] * 5, 4), ([5] * 9 + [0], 0)]
+)
+def test_a_groups_fetcher_waits_out_an_outage_but_ends_up_showing_any_other_failure(tmp_path, codes, last):
+    (tmp_path / "codes").write_text("".join(f"{code}\n" for code in [*codes, 0]))
+    exits_with_the_next_code = 'code=$(head -1 codes); sed -i 1d codes; echo "$3"; exit $code'
+    for name, script in {"modelstage": exits_with_the_next_code, "sleep": "exit"}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    (fetcher,) = as_pod(render(GROUP), 0, "leader")["spec"]["initContainers"]
+    command = [expand(each, {}) for each in fetcher["command"]]
+    env = {"PATH": f"{tmp_path}:{os.defpath}"}
+    result = subprocess.run([*command, "a", "b c"], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (last, "b c\n" * len(codes))
 
 
 @pytest.mark.slow

@@ -1,25 +1,22 @@
 """The fetcher as a plain init container, which a restart of the server does not run again."""
 
-import json
-
 import pytest
 
 from testbed.models import smollm2
-from tests.cluster.kube import CommandError, only, render
+from tests.cluster.kube import CommandError, eventually, only, render
 from tests.cluster.pods import Pod
 from tests.cluster.settings import chart_values
 
 pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
 
-def test_it_serves_from_a_read_only_mount_and_a_killed_server_comes_back_on_the_new_revision(
+def test_it_serves_from_a_read_only_mount_and_a_killed_server_refuses_a_new_revision(
     namespace, images, cluster_store
 ):
     bucket = cluster_store.bucket()
     changes = {
         "fetcher": {"mode": "init"},
         "model": {"servedName": "chat"},
-        # Only the fetcher is told of the endpoint and the CA.
         "s3": {"endpoint": cluster_store.endpoint},
     }
     namespace.secret("s3-credentials", cluster_store.credentials.env | {"AWS_ENDPOINT_URL": ""})
@@ -43,10 +40,10 @@ def test_it_serves_from_a_read_only_mount_and_a_killed_server_comes_back_on_the_
     bucket.upload(smollm2(shards=2), "model")
     pod.kill("server", "modelstage serve")
     assert pod.wait_for_exit("server")["exitCode"] == 137
-    pod.wait_until_ready(restarts=1)
-    assert "Paris" in pod.capital_of_france("chat")
-    (before,), (after,) = first["models"], pod.status()["models"]
-    assert after["revision"] != before["revision"]
-    assert (
-        json.loads(pod.exec("server", "cat", "/mnt/models/modelstage.json"))["revision"] == before["revision"]
-    )
+
+    def refusal():
+        ended = pod.wait_for_exit("server")
+        return ended["exitCode"] != 137 and ended
+
+    ended = eventually(refusal, "the restarted server to exit", 120)
+    assert (ended["exitCode"], ended["message"].partition(":")[0]) == (4, "source_changed")

@@ -14,12 +14,12 @@ from tests.cluster.dashboard import panel_queries
 from tests.cluster.kube import DEPLOY, eventually, merged, run
 from tests.cluster.pods import Pod
 from tests.cluster.prometheus import prometheus_for
-from tests.cluster.settings import MODEL, chart_values
+from tests.cluster.settings import MODEL, TWO_USERS, chart_values
 from tests.cluster.store import connect, minio_for_pods
 
 pytestmark = pytest.mark.cluster
 
-GROUP = 1000870000
+GROUP = TWO_USERS["securityContext"]["fsGroup"]
 
 
 def user(number):
@@ -120,6 +120,7 @@ def test_after_prefetch_a_sidecar_stages_from_a_claim_without_the_store(namespac
     eventually(lambda: pod.read()["status"]["phase"] == "Running", "the sidecar to let the server start", 90)
     assert "store_outage" in pod.logs("fetcher")
     assert pod.total("modelstage_started_in_outage") == 1
+    assert pod.open_to_others("/mnt/node-cache") == []
 
 
 @pytest.mark.slow
@@ -149,12 +150,15 @@ def test_after_a_first_pod_a_second_gives_the_same_tokens_from_a_host_path_witho
         with store_with_the_model(namespace, tmp_path) as (uri, revision, _):
             cache = {"hostPath": folder, "size": "1Gi"}
             values = chart_values(images, uri, {"nodeSelector": node, "nodeCache": cache})
-            namespace.install("first", merged(values, user(1)))
+            namespace.install("first", merged(values, user(1) | {"replicas": 0}))
+            patch = {"spec": {"replicas": 1, "template": {"spec": TWO_USERS}}}
+            namespace.kubectl("patch", "deployment/first", "--patch", json.dumps(patch))
             first = Pod.of_release(namespace, "first")
             first.wait_until_ready()
             expected = tokens(first)
             assert len(expected) > 8
             assert first.total("modelstage_started_in_outage") == 0
+            assert first.open_to_others("/mnt/node-cache") == []
             namespace.kubectl("delete", "deployment/first", "--cascade=foreground")
         assert shell("stat", "--format=%a %g") == f"2770 {GROUP}"
 

@@ -43,7 +43,6 @@ def spellings():
         [],
         ["--max-model-len", "2", "--enable-expert-parallel", "--trust-remote-code"],
         ["--decode-context-parallel-size=2", "-dcp", "2"],  # It divides the tensor ranks, and adds none.
-        ["--config=/ignored.yaml"],
         ["--data-parallel-rpc-port=2", "--config-format", "hf", "--prefix-caching-hash-algo=sha256"],
         ["-pp", "1", "--data-parallel-size=1"],
         ["-pp", "2", "--pipeline=1"],
@@ -54,26 +53,105 @@ def test_four_gpus_are_four_tensor_ranks(flags):
     assert vllm_flags(server).count("tensor-parallel-size") == vllm_flags(server).local_ranks == 4
 
 
+def servers_of(nodes, gpus, flags):
+    manifests = render(merged(LEAST, {"nodes": nodes, "server": {"gpus": gpus, "extraArgs": flags}}))
+    if nodes == 1:
+        return only("Deployment", manifests)["spec"]["template"]["spec"]["containers"]
+    return [as_pod(manifests, index, "leader")["spec"]["containers"][0] for index in (0, 1)]
+
+
+@pytest.mark.parametrize("spelling", list(spellings()))
+def test_every_spelling_of_a_size_is_counted(spelling):
+    with pytest.raises(CommandError, match=r"make 3 ranks, but server\.gpus times nodes is 4"):
+        servers_of(1, 4, [spelling, "3"])
+
+
 @pytest.mark.parametrize(
-    "flags",
+    ("nodes", "gpus", "flags", "tensor", "pipeline"),
     [
-        *([spelling, "2"] for spelling in spellings()),
-        ["--tensor_parallel_size=2"],
-        ["--data_parallel-size=4"],
-        ["-tp=1"],
-        ["-pp", "$(STAGES)"],
-        ["--prefill-context-parallel-size", "2"],
-        ["-pcp", "2"],
-        ["--config", "/etc/vllm/config.yaml"],
+        (1, 4, "--tensor_parallel_size=4", 4, 1),
+        (1, 4, "--data_parallel-size=4", 1, 1),
+        (1, 4, "-dp 2", 2, 1),
+        (1, 8, "-pp=2 -pcp 2", 2, 2),
+        (1, 4, "--prefill-context-parallel-size 4", 1, 1),
+        (1, 4, "-dp 16 -dpl 2", 2, 1),
+        (1, 4, "-dp 16 --data-parallel-rank 0", 4, 1),
+        (1, 4, "--config a.yaml -tp 2 -dp 2", 2, 1),
+        (1, 1, "--config a.yaml", 1, 1),
+        (1, 4, "-tp 8 --distributed-executor-backend ray", 8, 1),
+        (1, 4, "-tp 8 -n2", 8, 1),
+        (1, 0, "-tp 2", 2, 1),
+        (2, 8, "", 8, 2),
+        (2, 8, "--data-parallel-size=16", 1, 1),
+        (2, 8, "-dp 2", 8, 1),
+        (2, 8, "-dp $(LWS_GROUP_SIZE)", 8, 1),
+        (2, 8, "-dp 4 -dpl 2", 4, 1),
+        (4, 8, "-dp 2", 8, 2),
+        (2, 8, "-tp 16", 16, 1),
+        (2, 8, "-tp 4", 4, 4),
+        (2, 8, "-pp 1", 16, 1),
+        (3, 4, "-dp 2", 2, 3),
+        (2, 0, "", 1, 2),
+        (2, 0, "-tp 2", 2, 2),
+        (2, 0, "-dp 2", 1, 1),
     ],
-    ids=" ".join,
 )
-def test_gpus_that_the_user_divides_are_left_alone(flags):
-    assert server_of({"server": {"gpus": 4, "extraArgs": flags}})["args"] == [
-        "/mnt/models",
-        "--port=8000",
-        *flags,
-    ]
+def test_the_chart_divides_only_what_is_left(nodes, gpus, flags, tensor, pipeline, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.yaml").write_text("max-model-len: 8")
+    for server in servers_of(nodes, gpus, flags.split()):
+        assert [vllm_flags(server).count(size) for size in SIZES[:2]] == [tensor, pipeline]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "gpus", "flags", "complaint"),
+    [
+        (1, 4, "-tp=1", "make 1 ranks, but server.gpus times nodes is 4"),
+        (1, 1, "-tp 2", "make 2 ranks, but server.gpus times nodes is 1"),
+        (2, 8, "-tp 8 -pp 2 -dp 16", "make 256 ranks, but server.gpus times nodes is 16"),
+        (2, 8, "-dp 3", "make 3 ranks"),
+        (2, 0, "-pp 3", "2 nodes cannot share"),
+        (1, 4, "-pp $(STAGES)", "Write a number"),
+        (1, 4, "-tp", "Write a number"),
+        (1, 4, "--config a.yaml", "Repeat the parallel sizes"),
+        (2, 1, "--config=a.yaml", "Repeat the parallel sizes"),
+        (2, 1, "-n3", "Remove --nnodes"),
+        (2, 1, "--node_rank=0", "Remove --nnodes"),
+        (1, 1, "--port 9000", "set service.port"),
+        (2, 1, "--por=80", "set service.port"),
+        (1, 1, "--host 127.0.0.1", "cannot reach"),
+        (1, 1, "--uds=/tmp/socket", "cannot reach"),
+        (1, 1, "--listen :9400", "which the sidecar has"),
+    ],
+)
+def test_flags_that_contradict_the_other_values_are_refused(nodes, gpus, flags, complaint):
+    with pytest.raises(CommandError, match=complaint):
+        servers_of(nodes, gpus, flags.split())
+
+
+@pytest.mark.parametrize("mode", ["sidecar", "init"])
+def test_the_status_port_cannot_be_moved(mode):
+    with pytest.raises(CommandError, match="expects its status on port 9400"):
+        pod_spec({"fetcher": {"mode": mode}, "extraEnv": [{"name": "MODELSTAGE_LISTEN", "value": ":9500"}]})
+
+
+def test_flags_that_repeat_the_charts_own_are_accepted():
+    (server, _) = servers_of(2, 1, ["--port=8000", "--host", "0.0.0.0", "--nnodes=2", "--listen=:9500"])
+    assert vllm_flags(server).port == 8000
+
+
+def test_no_variable_is_put_into_a_name_or_a_uri():
+    text = "s3://models/$(MODELSTAGE_TIMEOUT) $$"
+    changes = {
+        "model": {"uri": text, "servedName": text},
+        "warmCache": {"uri": text},
+        "s3": {"endpoint": text},
+    }
+    spec = pod_spec(changes)
+    (fetcher,), (server,) = spec["initContainers"], spec["containers"]
+    assert (text, "/mnt/models") in parameters_of(fetcher).values()
+    assert vllm_flags(server).value("served-model-name") == text
+    assert (options_of(server).warm_cache, options_of(server).endpoint_url) == (text, text)
 
 
 @pytest.mark.parametrize(
@@ -158,8 +236,7 @@ def test_a_server_that_fails_its_probe_does_not_get_the_whole_grace():
     ("changes", "note"),
     [
         ({"server": {"extraArgs": ["--grace-period=600"]}}, "--grace-period of 600 s does not fit"),
-        ({"server": {"gpus": 4, "extraArgs": ["-dp", "2"]}}, "only 2 of each pod's 4 GPUs"),
-        ({"server": {"gpus": 4, "extraArgs": ["--config", "a.yaml"]}}, "one of the 4 GPUs"),
+        ({"httpRoute": {"enabled": True, "parentRefs": [{"name": "a"}]}}, "may cut long answers"),
         ({"autoscaling": {"enabled": True}}, "only if your Prometheus scrapes"),
         ({"ingress": {"enabled": True}}, "No server.apiKey.secret"),
     ],

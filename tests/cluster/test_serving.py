@@ -1,58 +1,20 @@
-"""One `helm install`, and a monitored server. The tests share its pod, and those that harm it come last."""
+"""One monitored server. The tests share its pod, and the one that harms it comes last."""
 
 import hashlib
 import json
 import re
 import urllib.error
-from dataclasses import dataclass
 
 import pytest
 import yaml
 
 from testbed.models import smollm2
-from testbed.signatures import key_pair
 from tests.cluster.dashboard import DASHBOARD, expand, panel_queries
 from tests.cluster.kube import CHART, CommandError, eventually, run
 from tests.cluster.pods import Pod
-from tests.cluster.prometheus import Prometheus, prometheus_for
-from tests.cluster.settings import ARBITRARY_USER, MODEL, chart_values
-from tests.cluster.values import OPT_INS
+from tests.cluster.settings import API_KEY, ARBITRARY_USER, MODEL, WARM_CACHE, chart_values
 
 pytestmark = pytest.mark.cluster
-
-API_KEY = "key-for-this-test"
-WARM_CACHE = {"uri": "s3://models/warm-cache"}
-
-
-@dataclass(frozen=True)
-class Release:
-    pod: Pod
-    prometheus: Prometheus
-
-
-@pytest.fixture(scope="module")
-def release(new_namespace, images, published, tmp_path_factory):
-    with new_namespace() as namespace:
-        namespace.secret("api", {"api-key": API_KEY})
-        _, retired = key_pair(tmp_path_factory.mktemp("retired"))
-        namespace.config_map("keys", {"retired.pub": retired.read_text()})
-        trusted = [{"configMap": "keys", "key": "retired.pub"}, {"pem": published.public_key}]
-        changes = {
-            "model": {"expectDigest": published.digest, "signedBy": trusted},
-            "server": {"apiKey": {"secret": "api"}},
-            "warmCache": WARM_CACHE,
-            **OPT_INS,
-        }
-        namespace.install("llm", chart_values(images, published.uri, changes))
-        pod = Pod.of_release(namespace, "llm")
-        monitor, rules = namespace.get("podmonitor/llm"), namespace.get("prometheusrule/llm")
-        with prometheus_for(monitor, rules, tmp_path_factory.mktemp("prometheus")) as prometheus:
-            pod.wait_until_ready()
-            eventually(
-                lambda: len(prometheus.query('modelstage_phase{phase="serving"} == 1')) == 2,
-                "both ports to be scraped and to report `serving`",
-            )
-            yield Release(pod, prometheus)
 
 
 @pytest.fixture(scope="module")
@@ -252,7 +214,7 @@ def test_a_pod_with_the_openshift_values_serves_from_the_first_pods_warm_cache(
     # A CA that did not sign the store's certificate, so that trust can come only from the injected bundle.
     service_ca = namespace.get("configmap/kube-root-ca.crt")["data"]["ca.crt"]
     namespace.config_map("openshift-service-ca.crt", {"service-ca.crt": service_ca})
-    values = chart_values(images, model_uri, {"warmCache": WARM_CACHE | {"readOnly": True}})
+    values = chart_values(images, model_uri, {"warmCache": WARM_CACHE})
     values["s3"] = {"credentialsSecret": "data-connection"}
     namespace.install("llm", values, "--values", CHART / "values-openshift.yaml")
 

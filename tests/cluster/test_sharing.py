@@ -7,14 +7,13 @@ import pytest
 
 from testbed.models import LlamaSize, llama, weight_bytes
 from tests.cluster.pods import Pod
-from tests.cluster.settings import ENGINE_ENV, ENGINE_FLAGS, chart_values
+from tests.cluster.settings import ENGINE_ENV, ENGINE_FLAGS, ONE_THREAD, chart_values
 
 pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
 SIZE = LlamaSize(hidden=1024, intermediate=4096, layers=12, heads=8, shards=3)  # 600 MB.
 RANKS_ENV = [
-    {"name": "VLLM_CPU_OMP_THREADS_BIND", "value": "nobind"},
-    {"name": "OMP_NUM_THREADS", "value": "1"},
+    *ONE_THREAD,
     # The image has no compiler, which tensor ranks ask for even under --enforce-eager.
     {"name": "TORCHDYNAMO_DISABLE", "value": "1"},
 ]

@@ -1,45 +1,65 @@
-"""`helm upgrade --reuse-values` renders the new templates with the old chart's defaults alone."""
+"""Upgrades: from another version's defaults, of a demand, and to an autoscaler."""
 
+import hashlib
+import json
 import shutil
-from pathlib import Path
 
 import pytest
+import yaml
 
-from tests.cluster.kube import CHART, merged, only, render
-from tests.cluster.values import EVERYTHING, FLEET, LEAST, OPT_INS
+from tests.cluster.kube import CHART, CommandError, merged, only, render, run
+from tests.cluster.values import FLEET, LEAST, OPT_INS
 
 pytestmark = pytest.mark.cluster
 
-# The only old default that has changed.
-REQUESTS = {"server": {"resources": {"requests": {"cpu": "2", "memory": "8Gi"}}}}
-LEAST_OF_EACH = OPT_INS | {
-    "httpRoute": {"enabled": True, "parentRefs": [{"name": "public"}]},
-    "monitoring": {"enabled": True},
-}
+DEFAULTS = yaml.safe_load((CHART / "values.yaml").read_text())
+# No node matches, so the pods cost nothing.
+IDLE = LEAST | {"nodeSelector": {"no": "node"}}
 
 
-@pytest.fixture(scope="module")
-def reused(tmp_path_factory):
-    chart = shutil.copytree(CHART, tmp_path_factory.mktemp("reused") / "chart")
-    shutil.copy(Path(__file__).with_name("released_values.yaml"), chart / "values.yaml")
-    return chart
+def test_a_change_of_the_defaults_raises_their_format():
+    """If this fails, raise valuesFormat in values.yaml and templates/validate/values.yaml, and then here."""
+    fingerprint = hashlib.sha256(json.dumps(DEFAULTS, sort_keys=True).encode()).hexdigest()[:8]
+    assert (DEFAULTS["valuesFormat"], fingerprint) == (3, "5568a43d")
 
 
 @pytest.mark.parametrize(
-    "changes",
-    [
-        pytest.param({}, id="least"),
-        pytest.param(LEAST_OF_EACH | {"adapters": {"uri": "s3://models/adapters"}}, id="opt-ins"),
-        pytest.param(
-            merged(LEAST_OF_EACH, {"nodes": 2, "networkPolicy": {"clients": [{"podSelector": {}}]}}),
-            id="group",
-        ),
-        pytest.param(merged(EVERYTHING, FLEET) | {"nodeCache": {}}, id="everything"),
-    ],
+    "lacking",
+    [["valuesFormat"], ["valuesFormat", "nodeCache", "adapters", "networkPolicy", "autoscaling"]],
+    ids=["0.2.0", "0.1.0"],
 )
-def test_missing_keys_mean_their_defaults(reused, changes):
-    values = merged(LEAST, changes)
-    assert render(values, chart=reused) == render(merged(values, REQUESTS))
+def test_reusing_another_versions_defaults_fails_and_the_way_on_works(namespace, tmp_path, lacking):
+    old = tmp_path / "chart"
+    (old / "templates").mkdir(parents=True)
+    shutil.copy(CHART / "Chart.yaml", old)
+    defaults = {key: value for key, value in DEFAULTS.items() if key not in lacking}
+    changed = {"model": {"expectDigest": "", "signedBy": []}, "warmCache": {"readOnly": False}}
+    (old / "values.yaml").write_text(json.dumps(merged(defaults, changed)))
+    namespace.install("llm", IDLE, chart=old)
+
+    with pytest.raises(CommandError, match="Use --reset-then-reuse-values"):
+        run("helm", "upgrade", "llm", CHART, "--namespace", namespace.name, "--reuse-values")
+    namespace.upgrade("llm", {})
+    assert LEAST["model"]["uri"] in namespace.kubectl("get", "deployment/llm", "--output=json")
+    run("helm", "upgrade", "llm", CHART, "--namespace", namespace.name, "--reuse-values")
+
+
+@pytest.mark.parametrize("key", ["httpRoute.paths", "preStopSeconds", "monitoring.alerts.stuckStartFor"])
+def test_a_default_that_is_needed_cannot_be_removed(key):
+    with pytest.raises(CommandError, match=f"{key} is null"):
+        render(LEAST, f"--set={key}=null")
+
+
+def test_an_upgrade_drops_a_demand_only_when_it_is_told_to(namespace):
+    def demanded():
+        return "--verify=require" in namespace.kubectl("get", "deployment/llm", "--output=json")
+
+    namespace.install("llm", merged(IDLE, {"model": {"verify": "require"}}))
+    with pytest.raises(CommandError, match=r"model\.verify is empty"):
+        namespace.upgrade("llm", {}, "--set=model.verify=")
+    assert demanded()
+    namespace.upgrade("llm", {}, "--set=model.verify=null")
+    assert not demanded()
 
 
 def test_selectors_are_those_of_the_first_release():
@@ -50,14 +70,27 @@ def test_selectors_are_those_of_the_first_release():
     assert only("Service", manifests)["spec"]["selector"] == released
 
 
-def test_an_installed_release_takes_the_opt_ins(namespace, reused):
-    values = merged(LEAST, {"replicas": 0})
-    namespace.install("llm", values, chart=reused)
-    namespace.upgrade("llm", OPT_INS)
+@pytest.mark.parametrize(
+    ("workload", "nodes", "flags"),
+    [
+        ("deployment/llm", 1, []),
+        ("deployment/llm", 1, ["--server-side=false"]),
+        ("leaderworkerset/llm-group", 2, []),
+    ],
+    ids=["server-side", "client-side", "group"],
+)
+def test_turning_autoscaling_on_keeps_the_replicas(namespace, workload, nodes, flags):
+    def after_upgrade(changes):
+        namespace.upgrade("llm", changes, *flags)
+        return namespace.get(workload)["spec"]["replicas"]
+
+    namespace.install("llm", IDLE | {"replicas": 3, "nodes": nodes}, *flags)
+    assert after_upgrade(OPT_INS) == 3
     kinds = "scaledobjects,poddisruptionbudgets,networkpolicies,ingresses"
     assert len(namespace.get(kinds)["items"]) == len(OPT_INS)
+    assert after_upgrade({"podLabels": {"a": "1"}}) == 3
 
     # What the autoscaler does, and what a later upgrade must leave alone.
-    namespace.kubectl("scale", "deployment/llm", "--replicas=0")
-    namespace.upgrade("llm", {"podLabels": {"a": "b"}})
-    assert namespace.get("deployment/llm")["spec"]["replicas"] == 0
+    namespace.kubectl("scale", workload, "--replicas=2")
+    assert after_upgrade({"podLabels": {"a": "2"}}) == 2
+    assert after_upgrade({"podLabels": {"a": "3"}}) == 2

@@ -7,7 +7,7 @@ OPENSHIFT = ("--values", CHART / "values-openshift.yaml")
 EVERYTHING = {
     "model": {
         "servedName": "a: b",
-        "expectRevision": "0123",
+        "expectRevision": "01234567",
         "verify": "require",
         "expectDigest": "sha256:" + "0" * 64,
         "signedBy": [
@@ -29,7 +29,7 @@ EVERYTHING = {
     "images": {"registry": "registry.example:5000/ml", "pullSecrets": ["pull"]},
     "fetcher": {"extraArgs": ["--exclude", "*.md"], "resources": {"limits": {"memory": "2Gi"}}},
     "server": {"gpus": 2, "extraArgs": ["-tp", "2", "-cc", '{"mode": 0}'], "apiKey": {"secret": "key"}},
-    "warmCache": {"uri": "/mnt/cache", "readOnly": True},
+    "warmCache": {"uri": "/mnt/cache", "readOnly": False, "signKey": {"secret": "signing"}},
     "service": {"type": "NodePort", "port": 80, "annotations": {"a": "b"}},
     "monitoring": {"labels": {"release": "prometheus"}, "alerts": {"pods": r"llm\.-.*"}},
     "replicas": 3,

@@ -11,22 +11,32 @@ envFrom:
 {{- end }}
 {{- end }}
 
-{{/* Takes (list ROOT VARIABLES). extraEnv as a JSON list, with one container's variables over it. */}}
+{{/*
+Takes (list ROOT NAME), where NAME is fetcher or server. extraEnv as a JSON list, with that container's variables over
+it. The server also has those of the fetcher's that it must agree with.
+*/}}
 {{- define "modelstage.userEnv" -}}
-{{- $own := dict }}
-{{- range last . }}{{ $_ := set $own .name . }}{{ end }}
-{{- $env := list }}
-{{- /* Each keeps its place, since a later one may refer to it. */}}
-{{- range (first .).Values.extraEnv }}
-{{- $env = append $env (get $own .name | default .) }}
-{{- $_ := unset $own .name }}
+{{- $root := first . }}
+{{- $all := $root.Values.extraEnv | default list }}
+{{- if eq (last .) "server" }}
+{{- range $root.Values.fetcher.extraEnv }}
+{{- if regexMatch (include "modelstage.sharedVariables" $root) .name }}{{ $all = append $all . }}{{ end }}
 {{- end }}
-{{- range last . }}{{ if hasKey $own .name }}{{ $env = append $env . }}{{ end }}{{ end }}
+{{- end }}
+{{- /* Each keeps its first place, since a later one may refer to it. */}}
+{{- $names := list }}
+{{- $latest := dict }}
+{{- range concat $all ((get $root.Values (last .)).extraEnv | default list) }}
+{{- $names = append $names .name }}
+{{- $_ := set $latest .name . }}
+{{- end }}
+{{- $env := list }}
+{{- range uniq $names }}{{ $env = append $env (get $latest .) }}{{ end }}
 {{- toJson $env }}
 {{- end }}
 
 {{/*
-Takes (list ROOT OURS THEIRS): what the chart and the user set for this container alone. Ours give way to any of
+Takes (list ROOT OURS NAME): what the chart sets for this container alone, and its name. Ours give way to any of
 the user's, since server-side apply refuses a name that is listed twice.
 */}}
 {{- define "modelstage.env" -}}
@@ -42,9 +52,6 @@ the user's, since server-side apply refuses a name that is listed twice.
 {{- else }}
 {{- $ours = append $ours (dict "name" "MODELSTAGE_HEAD_START_DIR" "value" "/mnt/head-start") }}
 {{- end }}
-{{- end }}
-{{- with $root.Values.model.expectRevision }}
-{{- $ours = append $ours (dict "name" "MODELSTAGE_EXPECT_REVISION" "value" .) }}
 {{- end }}
 {{- $theirs := include "modelstage.userEnv" (list $root (last .)) | fromJsonArray }}
 {{- $taken := list }}
@@ -70,29 +77,14 @@ the user's, since server-side apply refuses a name that is listed twice.
 {{- if include "modelstage.cached" . }}
 - {name: node-cache, mountPath: /mnt/node-cache}
 {{- end }}
+{{- if (include "modelstage.ca" . | fromYaml).bundles }}
+- {name: ca, mountPath: /etc/modelstage/ca, readOnly: true}
+{{- end }}
 {{- if .Values.model.signedBy }}
 - {name: signed-by, mountPath: /etc/modelstage/signed-by, readOnly: true}
 {{- end }}
 {{- range .Values.extraVolumeMounts }}
 - {{ toJson . }}
-{{- end }}
-{{- end }}
-
-{{- define "modelstage.connectionArgs" -}}
-{{- with .Values.s3.endpoint }}
-- {{ printf "--endpoint-url=%s" . | quote }}
-{{- end }}
-{{- with .Values.s3.region }}
-- {{ printf "--region=%s" . | quote }}
-{{- end }}
-{{- with .Values.s3.addressing }}
-- --addressing={{ . }}
-{{- end }}
-{{- if .Values.s3.anonymous }}
-- --anonymous
-{{- end }}
-{{- range $index, $_ := (include "modelstage.ca" . | fromYaml).bundles }}
-- --ca-bundle=/etc/modelstage/ca/{{ $index }}.crt
 {{- end }}
 {{- end }}
 
@@ -108,39 +100,33 @@ the user's, since server-side apply refuses a name that is listed twice.
 
 {{- define "modelstage.fetcher" -}}
 {{- $sidecar := eq .Values.fetcher.mode "sidecar" }}
-{{- $bundles := (include "modelstage.ca" . | fromYaml).bundles }}
 {{- /* Pages of a memory-backed volume count against the container that wrote them. */}}
 {{- $mib := add 512 (ternary (include "modelstage.headStartMiB" .) 0 $sidecar) -}}
 name: fetcher
 image: {{ include "modelstage.image" (list . .Values.images.fetcher) | quote }}
+{{- if .role }}
+command: [sh, -c, {{ .Files.Get "files/keep_fetching.sh" | include "modelstage.literal" }}, fetcher]
+{{- end }}
 args:
-  - {{ .Values.model.uri | quote }}
+  - {{ include "modelstage.literal" .Values.model.uri }}
   - /mnt/models
   {{- if $sidecar }}
   - --sidecar
   {{- end }}
-  {{- /* The server reads the connection from the manifest, so only the fetcher is told. */}}
-  {{- include "modelstage.connectionArgs" . | nindent 2 }}
-  {{- include "modelstage.cacheArgs" . | nindent 2 }}
-  {{- range include "modelstage.verifyArgs" . | fromJsonArray }}
-  - {{ quote . }}
-  {{- end }}
+  {{- include "modelstage.commonArgs" . | nindent 2 }}
   {{- range .Values.fetcher.extraArgs }}
   - {{ quote . }}
   {{- end }}
 {{ include "modelstage.container" . }}
 {{- $env := list }}
 {{- if and $sidecar (include "modelstage.isOneStage" .) }}
-{{- /* Not a flag, which an older image would fail on. LeaderWorkerSet puts its variables first, also here. */}}
+{{- /* LeaderWorkerSet puts its variables first, also here. */}}
 {{- $env = list (dict "name" "MODELSTAGE_PIPELINE_STAGE" "value" "$(LWS_WORKER_INDEX)/$(LWS_GROUP_SIZE)") }}
 {{- end }}
-env: {{- include "modelstage.env" (list . $env .Values.fetcher.extraEnv) | nindent 2 }}
+env: {{- include "modelstage.env" (list . $env "fetcher") | nindent 2 }}
 resources: {{- include "modelstage.withMemory" (list .Values.fetcher.resources $mib) | nindent 2 }}
 volumeMounts:
   - {name: model, mountPath: /mnt/models}
-  {{- if $bundles }}
-  - {name: ca, mountPath: /etc/modelstage/ca, readOnly: true}
-  {{- end }}
   {{- include "modelstage.mounts" . | nindent 2 }}
 {{- if $sidecar }}
 restartPolicy: Always
@@ -172,7 +158,7 @@ livenessProbe:
 {{- $sidecar := eq .Values.fetcher.mode "sidecar" }}
 {{- $headless := eq (.role | default "") "worker" }}
 {{- /* A server that fails its probe has no answer to finish, and must not hold its GPUs for the whole grace. */}}
-{{- $afterProbe := min 30 (include "modelstage.terminationSeconds" .) -}}
+{{- $afterProbe := min 30 .Values.terminationGracePeriodSeconds -}}
 name: server
 image: {{ include "modelstage.image" (list . .Values.images.server) | quote }}
 args:
@@ -183,10 +169,11 @@ args:
   - --nnodes=$(LWS_GROUP_SIZE)
   - --node-rank=$(LWS_WORKER_INDEX)
   - --master-addr=$(LWS_LEADER_ADDRESS)
-  - --pipeline-parallel-size={{ .Values.nodes | int }}
-  - --tensor-parallel-size={{ max 1 .Values.server.gpus }}
-  {{- else if include "modelstage.dividesGpus" . }}
-  - --tensor-parallel-size={{ include "modelstage.gpus" . }}
+  {{- end }}
+  {{- range $kind, $size := include "modelstage.addedSizes" . | fromJson }}
+  {{- if gt (int $size) 1 }}
+  - --{{ $kind }}-parallel-size={{ $size }}
+  {{- end }}
   {{- end }}
   {{- if $headless }}
   - --headless
@@ -195,48 +182,52 @@ args:
   - --listen=:9400
   {{- end }}
   {{- with .Values.model.servedName }}
-  - {{ printf "--served-model-name=%s" . | quote }}
+  - {{ printf "--served-model-name=%s" . | include "modelstage.literal" }}
   {{- end }}
   {{- with .Values.warmCache.uri }}
-  - {{ printf "--warm-cache=%s" . | quote }}
-  {{- if $.Values.warmCache.readOnly }}
-  - --warm-cache-read-only
+  - {{ printf "--warm-cache=%s" . | include "modelstage.literal" }}
   {{- end }}
+  {{- if .Values.warmCache.signKey.secret }}
+  - --sign-key=/etc/modelstage/sign-key/key.pem
   {{- end }}
-  {{- with (.Values.adapters).uri }}
+  {{- with .Values.adapters.uri }}
   {{- if $.role }}
   {{- fail "adapters.uri needs nodes: 1, since only the leader would stage an adapter. Name them with --lora-modules in server.extraArgs." }}
   {{- end }}
-  {{- /* The kubelet would put a variable in for $(NAME), and makes one $ of two. */}}
-  - {{ printf "--adapters=%s" (replace "$" "$$" .) | quote }}
-  - --adapters-size={{ include "modelstage.adaptersSize" $ }}
+  - {{ printf "--adapters=%s" . | include "modelstage.literal" }}
+  - --adapters-size={{ $.Values.adapters.size }}
   {{- end }}
-  {{- include "modelstage.cacheArgs" . | nindent 2 }}
-  {{- range include "modelstage.verifyArgs" . | fromJsonArray }}
-  - {{ quote . }}
+  {{- /* A server with a demand takes neither the store nor the choice of files from the fetcher's manifest. */}}
+  {{- include "modelstage.commonArgs" . | nindent 2 }}
+  {{- $shared := include "modelstage.sharedArgs" . | fromJsonArray }}
+  {{- if (include "modelstage.demands" . | fromJson).any }}
+  {{- $shared = concat $shared (include "modelstage.selectionArgs" . | fromJsonArray) }}
   {{- end }}
-  {{- range include "modelstage.selectionArgs" . | fromJsonArray }}
-  - {{ quote . }}
-  {{- end }}
-  {{- range .Values.server.extraArgs }}
+  {{- range concat $shared (.Values.server.extraArgs | default list) }}
   - {{ quote . }}
   {{- end }}
 {{ include "modelstage.container" . }}
 {{- $env := include "modelstage.apiKeyEnv" . | fromJsonArray }}
+{{- if include "modelstage.publishes" . }}
+{{- $env = append $env (dict "name" "MODELSTAGE_WARM_CACHE_READ_ONLY" "value" "false") }}
+{{- end }}
 {{- if not (include "modelstage.usersGracePeriod" .) }}
 {{- $env = append $env (dict "name" "MODELSTAGE_GRACE_PERIOD" "value" (include "modelstage.gracePeriod" .)) }}
 {{- end }}
-env: {{- include "modelstage.env" (list . $env .Values.server.extraEnv) | nindent 2 }}
+env: {{- include "modelstage.env" (list . $env "server") | nindent 2 }}
 resources: {{- include "modelstage.serverResources" . | nindent 2 }}
-{{- if ne (include "modelstage.preStopSeconds" .) "0" }}
+{{- with int .Values.preStopSeconds }}
 # Requests keep coming until every proxy has heard that the pod is going. The built-in sleep needs Kubernetes 1.30.
 lifecycle:
   preStop:
-    exec: {command: [sleep, {{ include "modelstage.preStopSeconds" . | quote }}]}
+    exec: {command: [sleep, {{ quote . }}]}
 {{- end }}
 volumeMounts:
   - {name: model, mountPath: /mnt/models, readOnly: true}
   - {name: shm, mountPath: /dev/shm}
+  {{- if .Values.warmCache.signKey.secret }}
+  - {name: sign-key, mountPath: /etc/modelstage/sign-key, readOnly: true}
+  {{- end }}
   {{- include "modelstage.mounts" . | nindent 2 }}
 ports:
   {{- if not $headless }}

@@ -1,51 +1,65 @@
-{{/*
-The sizes in server.extraArgs that take GPUs, as a JSON object, with `config` if a file may hold more. vLLM accepts
-underscores for dashes, and a flag that is cut short as long as no other begins the same way. The last one wins.
-*/}}
-{{- define "modelstage.parallelism" -}}
-{{- $flags := list
-  (list "tensor" "--te" "--tensor-parallel-size")
-  (list "tensor" "-t" "-tp")
-  (list "pipeline" "--pi" "--pipeline-parallel-size")
-  (list "pipeline" "-pp" "-pp")
-  (list "data" "--data-parallel-size" "--data-parallel-size")
-  (list "data" "-dp" "-dp")
-  (list "localData" "--data-parallel-size-" "--data-parallel-size-local")
-  (list "localData" "-dpl" "-dpl")
-  (list "context" "--prefill-c" "--prefill-context-parallel-size")
-  (list "context" "-pc" "-pcp")
-  (list "config" "--config" "--config")
-}}
-{{- $found := dict }}
-{{- $args := .Values.server.extraArgs | default list }}
-{{- range $index, $arg := $args }}
-{{- $parts := splitn "=" 2 $arg }}
-{{- $typed := replace "_" "-" $parts._0 }}
-{{- range $flags }}
-{{- /* vLLM ignores --config=FILE. */}}
-{{- if and (hasPrefix (index . 1) $typed) (hasPrefix $typed (index . 2)) (not (hasPrefix "--config=" $arg)) }}
-{{- $_ := set $found (first .) ($parts._1 | default (index (append $args "") (add1 $index))) }}
-{{- end }}
-{{- end }}
-{{- end }}
-{{- toJson $found }}
-{{- end }}
-
 {{/* A number among the user's own limits wins over server.gpus. */}}
 {{- define "modelstage.gpus" -}}
 {{ dig "limits" .Values.server.gpuResource .Values.server.gpus (.Values.server.resources | default dict) | int }}
 {{- end }}
 
-{{/* Not empty if the chart makes a lone pod's GPUs tensor parallel. Its flag would win over the file of --config. */}}
-{{- define "modelstage.dividesGpus" -}}
-{{- $given := include "modelstage.parallelism" . | fromJson }}
-{{- if and (gt (include "modelstage.gpus" . | int) 1) (not (hasKey $given "tensor")) (not (without (values $given) "1")) }}yes{{ end }}
+{{/*
+The parallel sizes that the chart adds to server.extraArgs, as a JSON object, so that each GPU has one rank. What the
+user's sizes leave is tensor parallel within a pod, and pipeline parallel across pods.
+*/}}
+{{- define "modelstage.addedSizes" -}}
+{{- $given := include "modelstage.vllmFlags" . | fromJson }}
+{{- $nodes := int .Values.nodes }}
+{{- $gpus := include "modelstage.gpus" . | int }}
+{{- $total := mul $nodes (max 1 $gpus) }}
+{{- $ray := has "ray" (list $given.backend $given.dataBackend) }}
+{{- $added := dict }}
+{{- if and (gt $nodes 1) (or $ray (pick $given "node-rank" "headless") (ne (dig "nnodes" $nodes $given | int) $nodes)) }}
+{{- fail "With nodes above 1, the chart gives each pod its place in the group. Remove --nnodes, --node-rank, --headless and Ray's backends from server.extraArgs." }}
+{{- end }}
+{{- /* With Ray or the user's own --nnodes, some ranks run in pods that the chart does not know. */}}
+{{- if or (gt $nodes 1) (and $gpus (not $ray) (eq (dig "nnodes" "1" $given) "1")) }}
+{{- $sizes := pick $given "tensor" "pipeline" "context" "data" }}
+{{- if and (eq $nodes 1) (or $given.localData $given.dataRank) }}
+{{- $_ := set $sizes "data" ($given.localData | default "1") }}
+{{- end }}
+{{- $ranks := 1 }}
+{{- range $sizes }}
+{{- if not (regexMatch "^[1-9][0-9]*$" .) }}
+{{- fail (printf "server.extraArgs has the parallel size %q, so the chart cannot give each GPU a rank. Write a number above 0." .) }}
+{{- end }}
+{{- $ranks = mul $ranks (atoi .) }}
+{{- end }}
+{{- if and (hasKey $given "config") (lt $ranks $total) }}
+{{- fail (printf "The chart cannot read the file of --config, so it cannot tell how to use %d GPUs or pods. Repeat the parallel sizes in server.extraArgs, for example --tensor-parallel-size=%d." $total $total) }}
+{{- end }}
+{{- /* Without GPUs, a pod may have any number of ranks. */}}
+{{- $left := div $total (ternary $ranks (dig "data" 1 $sizes | int) (gt $gpus 0)) | max 1 }}
+{{- if not $sizes.tensor }}
+{{- $tensor := 1 }}
+{{- range untilStep 1 (add1 $gpus | int) 1 }}
+{{- if not (or (mod $gpus .) (mod $left .)) }}{{ $tensor = . }}{{ end }}
+{{- end }}
+{{- $_ := set $added "tensor" (ternary $left $tensor (and (gt $gpus 0) (hasKey $sizes "pipeline"))) }}
+{{- $left = div $left $added.tensor }}
+{{- end }}
+{{- if and (gt $nodes 1) (not $sizes.pipeline) }}
+{{- $_ := set $added "pipeline" $left }}
+{{- end }}
+{{- $all := mul $ranks ($added.tensor | default 1) ($added.pipeline | default 1) }}
+{{- if and $gpus (ne $all $total) }}
+{{- fail (printf "The parallel sizes in server.extraArgs make %d ranks, but server.gpus times nodes is %d. Change one or the other." $ranks $total) }}
+{{- else if mod $all $nodes }}
+{{- fail (printf "The parallel sizes in server.extraArgs make %d ranks, which %d nodes cannot share evenly. Change one or the other." $ranks $nodes) }}
+{{- end }}
+{{- end }}
+{{- toJson $added }}
 {{- end }}
 
 {{/* Not empty if this pod's place in its group is its pipeline stage. Other flags may divide the ranks otherwise. */}}
 {{- define "modelstage.isOneStage" -}}
-{{- $nodes := toString (int .Values.nodes) }}
-{{- if and .role (eq $nodes ((include "modelstage.parallelism" . | fromJson).pipeline | default $nodes)) }}yes{{ end }}
+{{- $sizes := merge (include "modelstage.vllmFlags" . | fromJson) (include "modelstage.addedSizes" . | fromJson) }}
+{{- if and .role (eq (int $sizes.pipeline) (int .Values.nodes)) (eq (dig "data" "1" $sizes) "1") }}yes{{ end }}
 {{- end }}
 
 {{/* A quantity of Kubernetes as a plain number. */}}
@@ -55,17 +69,13 @@ underscores for dashes, and a flag that is cut short as long as no other begins 
 {{- mulf (toString . | trimSuffix $unit) (get $units $unit | default 1) }}
 {{- end }}
 
-{{- define "modelstage.adaptersSize" -}}
-{{ .Values.adapters.size | default "10Gi" }}
-{{- end }}
-
 {{/*
 Each rank is a process with a busy core, threads that receive weights, about 3 GiB for vLLM, and a read buffer
 of four times the largest tensor, which has 2 GiB in a 70B model.
 */}}
 {{- define "modelstage.serverResources" -}}
 {{- $resources := deepCopy (.Values.server.resources | default dict) }}
-{{- $gpus := int .Values.server.gpus }}
+{{- $gpus := include "modelstage.gpus" . | int }}
 {{- $auto := dict "cpu" "2" "memory" "8Gi" }}
 {{- if gt $gpus 1 }}
 {{- $auto = dict "cpu" (mul $gpus 4 | toString) "memory" (mul $gpus 16 | printf "%dGi") }}
@@ -81,8 +91,8 @@ of four times the largest tensor, which has 2 GiB in a 70B model.
 {{- $resources = merge $resources (dict "limits" (dict $.Values.server.gpuResource .)) }}
 {{- end }}
 {{- /* Adapters are staged in /tmp, which is on the node's disk. */}}
-{{- if and (.Values.adapters).uri (not (dig "limits" "ephemeral-storage" "" $resources)) }}
-{{- $resources = merge $resources (dict "requests" (dict "ephemeral-storage" (include "modelstage.adaptersSize" .))) }}
+{{- if and .Values.adapters.uri (not (dig "limits" "ephemeral-storage" "" $resources)) }}
+{{- $resources = merge $resources (dict "requests" (dict "ephemeral-storage" .Values.adapters.size)) }}
 {{- end }}
 {{- toYaml $resources }}
 {{- end }}

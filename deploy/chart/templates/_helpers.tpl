@@ -1,11 +1,13 @@
 {{/*
-After `helm upgrade --reuse-values`, every key that the earlier chart lacked is missing. So the templates repeat
-the defaults of such keys, and tests/cluster/test_upgrade.py holds them to values.yaml.
+Short enough that Kubernetes never truncates a pod's name: the alerts match on it. A longer one ends in a hash of the
+whole, which keeps releases apart.
 */}}
-
-{{/* Short enough that Kubernetes never truncates a pod's name: the alerts match on it. */}}
 {{- define "modelstage.name" -}}
-{{ .Values.fullnameOverride | default .Release.Name | trunc 40 | trimSuffix "-" }}
+{{- $name := .Values.fullnameOverride | default .Release.Name }}
+{{- if gt (len $name) 40 }}
+{{- $name = printf "%s-%s" (trunc 31 $name | trimAll "-.") (sha256sum $name | trunc 8) }}
+{{- end }}
+{{- $name }}
 {{- end }}
 
 {{/* The names of the servers' pods, as a regular expression. */}}
@@ -18,11 +20,33 @@ the defaults of such keys, and tests/cluster/test_upgrade.py holds them to value
 {{ printf "namespace=%q, pod=~%q, pod!~%q" (first .).Release.Namespace (last .) ".+-(prefetch-[^-]+|test)" }}
 {{- end }}
 
-{{/* The field, unless an autoscaler owns it. */}}
-{{- define "modelstage.replicas" -}}
-{{- if not (or (.Values.autoscaling).enabled (kindIs "invalid" .Values.replicas)) -}}
-replicas: {{ .Values.replicas | int }}
+{{/*
+The workload's `replicas` and `annotations`, as JSON. An autoscaler owns that number, but Kubernetes sets a field
+that an upgrade removes to 1. So the running number is repeated while it is still Helm's. With client-side apply Helm
+removes the field whoever owns it, so there an annotation says that it must stay.
+*/}}
+{{- define "modelstage.scale" -}}
+{{- $scale := dict "annotations" dict }}
+{{- if or .Values.autoscaling.enabled (kindIs "invalid" .Values.replicas) }}
+{{- $name := include "modelstage.name" . }}
+{{- $live := dict }}
+{{- if include "modelstage.grouped" . }}
+{{- $live = lookup "leaderworkerset.x-k8s.io/v1" "LeaderWorkerSet" .Release.Namespace (printf "%s-group" $name) }}
+{{- else }}
+{{- $live = lookup "apps/v1" "Deployment" .Release.Namespace $name }}
 {{- end }}
+{{- $marked := dig "metadata" "annotations" "modelstage/replicas" "" $live }}
+{{- $running := dig "spec" "replicas" 1 $live | int }}
+{{- range dig "metadata" "managedFields" list $live }}
+{{- $owned := hasKey (dig "fieldsV1" "f:spec" dict .) "f:replicas" }}
+{{- if and (hasPrefix "helm" .manager) (ne $running 1) (or $owned (and $marked (eq .operation "Update"))) }}
+{{- $scale = dict "replicas" $running "annotations" (dict "modelstage/replicas" "kept") }}
+{{- end }}
+{{- end }}
+{{- else }}
+{{- $_ := set $scale "replicas" (int .Values.replicas) }}
+{{- end }}
+{{- toJson $scale }}
 {{- end }}
 
 {{/* Not empty if a replica is a group of pods. Their templates then have a role: leader or worker. */}}
@@ -77,28 +101,9 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- mul (regexFind "^[0-9]+" $size | atoi) (ternary 1024 1 (hasSuffix "Gi" $size)) }}
 {{- end }}
 
-{{/* Takes (list ARGUMENTS OPTIONS SWITCHES). A JSON list of those flags, which take a value and take none. */}}
-{{- define "modelstage.pickFlags" -}}
-{{- $options := index . 1 }}
-{{- $switches := index . 2 }}
-{{- $args := list }}
-{{- $flag := "" }}
-{{- range first . }}
-{{- if $flag }}
-{{- $args = append $args (printf "%s=%s" $flag .) }}
-{{- $flag = "" }}
-{{- else if has . $options }}
-{{- $flag = . }}
-{{- else if or (has . $switches) (has (splitList "=" . | first) $options) }}
-{{- $args = append $args . }}
-{{- end }}
-{{- end }}
-{{- toJson $args }}
-{{- end }}
-
 {{/* Every CA bundle, as YAML with one key: bundles. */}}
 {{- define "modelstage.ca" -}}
-{{- $bundles := .Values.s3.caBundles }}
+{{- $bundles := .Values.s3.caBundles | default list }}
 {{- if .Values.s3.injectTrustedCA }}
 {{- $bundles = append $bundles (dict "configMap" (printf "%s-trusted-ca" (include "modelstage.name" .)) "key" "ca-bundle.crt") }}
 {{- end }}

@@ -1,31 +1,19 @@
-{{/* After `helm upgrade --reuse-values`, nodeCache or any of its keys may be missing. */}}
-
 {{/* Not empty if there is a node cache. */}}
 {{- define "modelstage.cached" -}}
-{{- $cache := .Values.nodeCache | default dict }}
+{{- $cache := .Values.nodeCache }}
 {{- if and $cache.existingClaim $cache.hostPath }}
 {{- fail "nodeCache.existingClaim and nodeCache.hostPath are both set. Leave out one or the other." }}
 {{- else if has ".." (splitList "/" ($cache.hostPath | default "")) }}
 {{- fail "nodeCache.hostPath has a .. in it. Name the folder directly." }}
 {{- else if or $cache.existingClaim $cache.hostPath }}yes
-{{- else if or $cache.size ($cache.prefetch).enabled }}
+{{- else if or $cache.size $cache.prefetch.enabled }}
 {{- fail "nodeCache.size and nodeCache.prefetch need a volume. Set nodeCache.existingClaim or nodeCache.hostPath." }}
-{{- end }}
-{{- end }}
-
-{{/* Flags, because an image that is too old for them then fails, where it would ignore a variable. */}}
-{{- define "modelstage.cacheArgs" -}}
-{{- if include "modelstage.cached" . }}
-- --node-cache=/mnt/node-cache
-{{- with .Values.nodeCache.size }}
-- --node-cache-size={{ . }}
-{{- end }}
 {{- end }}
 {{- end }}
 
 {{/* Not empty if the pods make the cache's folder on the node. */}}
 {{- define "modelstage.createsCache" -}}
-{{- with .Values.nodeCache }}{{ if and .hostPath (dig "createHostPath" true .) }}yes{{ end }}{{ end }}
+{{- with .Values.nodeCache }}{{ if and .hostPath .createHostPath }}yes{{ end }}{{ end }}
 {{- end }}
 
 {{/*
@@ -60,31 +48,24 @@ volumeMounts:
 {{- fail "model.uri is a folder, which is read in place and never cached. Turn nodeCache.prefetch off." }}
 {{- end }}
 {{- /* Those of the fetcher's flags that say where the model is, which files it has and what it must prove. */}}
-{{- $options := list "--endpoint-url" "--region" "--addressing" "--ca-bundle" "--timeout" "--include" "--exclude" "--weights" }}
-{{- $options = concat $options (list "--max-staged-size" "--expect-revision" "--verify" "--expect-digest" "--signed-by" "--signer") }}
-{{- $picked := include "modelstage.pickFlags" (list .Values.fetcher.extraArgs $options (list "--anonymous" "--ignore-index")) -}}
+{{- $picked := include "modelstage.pickFlags" (list .Values.fetcher.extraArgs (list "--timeout" "--max-staged-size") list) | fromJsonArray }}
+{{- $picked = concat $picked (include "modelstage.sharedArgs" . | fromJsonArray) (include "modelstage.selectionArgs" . | fromJsonArray) -}}
 name: prefetch
 image: {{ include "modelstage.image" (list . .Values.images.fetcher) | quote }}
 command: [modelstage, prefetch]
 args:
-  - {{ .Values.model.uri | quote }}
-  {{- range without ($prefetch.extraModels | default list) .Values.model.uri }}
-  {{- /* The kubelet would put a variable in for $(NAME), and makes one $ of two. */}}
-  - {{ replace "$" "$$" . | quote }}
+  {{- range prepend ($prefetch.extraModels | default list) .Values.model.uri | uniq }}
+  - {{ include "modelstage.literal" . }}
   {{- end }}
   - --sidecar
-  {{- include "modelstage.connectionArgs" . | nindent 2 }}
-  {{- include "modelstage.cacheArgs" . | nindent 2 }}
-  {{- range concat (include "modelstage.verifyArgs" . | fromJsonArray) (fromJsonArray $picked) }}
+  {{- include "modelstage.commonArgs" . | nindent 2 }}
+  {{- range $picked }}
   - {{ quote . }}
   {{- end }}
 {{ include "modelstage.container" . }}
-env: {{- include "modelstage.env" (list . list .Values.fetcher.extraEnv) | nindent 2 }}
+env: {{- include "modelstage.env" (list . list "fetcher") | nindent 2 }}
 resources: {{- include "modelstage.withMemory" (list ($prefetch.resources | default dict) 512) | nindent 2 }}
 volumeMounts:
-  {{- if (include "modelstage.ca" . | fromYaml).bundles }}
-  - {name: ca, mountPath: /etc/modelstage/ca, readOnly: true}
-  {{- end }}
   {{- include "modelstage.mounts" . | nindent 2 }}
 ports:
   - {name: status, containerPort: 9400}

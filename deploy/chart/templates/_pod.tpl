@@ -17,7 +17,7 @@ spec:
     - {{ ternary . (merge (deepCopy .) $ours) (hasKey . "labelSelector") | toJson }}
     {{- end }}
   {{- end }}
-  terminationGracePeriodSeconds: {{ include "modelstage.terminationSeconds" . }}
+  terminationGracePeriodSeconds: {{ int .Values.terminationGracePeriodSeconds }}
   initContainers:
     {{- range .Values.extraInitContainers }}
     - {{ toJson . }}
@@ -41,6 +41,12 @@ spec:
     - name: head-start
       emptyDir: {medium: Memory, sizeLimit: {{ .Values.headStart.size }}}
     {{- end }}
+    {{- with .Values.warmCache.signKey.secret }}
+    - name: sign-key
+      secret:
+        secretName: {{ quote . }}
+        items: [{key: {{ quote $.Values.warmCache.signKey.key }}, path: key.pem}]
+    {{- end }}
     {{- include "modelstage.volumes" . | nindent 4 }}
 {{- end }}
 
@@ -53,7 +59,7 @@ automountServiceAccountToken: {{ and (not .test) .Values.serviceAccount.automoun
 serviceAccountName: {{ quote . }}
 {{- end }}
 {{- $context := deepCopy (.Values.podSecurityContext | default dict) }}
-{{- if (.Values.nodeCache).existingClaim }}
+{{- if .Values.nodeCache.existingClaim }}
 {{- /* Otherwise the kubelet visits every file of the cache before a pod with an fsGroup starts. */}}
 {{- $context = merge $context (dict "fsGroupChangePolicy" "OnRootMismatch") }}
 {{- end }}
@@ -68,11 +74,11 @@ imagePullSecrets:
 
 {{/* The volumes that a server's pod and a prefetch pod have. */}}
 {{- define "modelstage.volumes" -}}
-{{- with (.Values.nodeCache).existingClaim }}
+{{- with .Values.nodeCache.existingClaim }}
 - name: node-cache
   persistentVolumeClaim: {claimName: {{ quote . }}}
 {{- end }}
-{{- with (.Values.nodeCache).hostPath }}
+{{- with .Values.nodeCache.hostPath }}
 - name: node-cache
   hostPath: {path: {{ quote . }}, type: {{ if include "modelstage.createsCache" $ }}DirectoryOrCreate{{ else }}Directory{{ end }}}
 {{- end }}

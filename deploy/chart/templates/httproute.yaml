@@ -1,4 +1,4 @@
-{{- if (.Values.httpRoute).enabled }}
+{{- if .Values.httpRoute.enabled }}
 {{- $route := .Values.httpRoute }}
 {{- if not $route.parentRefs }}
 {{- fail "httpRoute.parentRefs is empty, so no Gateway would serve the route. Name one: [{name: NAME, namespace: NAMESPACE}]." }}
@@ -19,13 +19,12 @@ spec:
   {{- end }}
   rules:
     - matches:
-        {{- range $route.paths | default (list "/v1") }}
+        {{- range $route.paths }}
         - path: {type: PathPrefix, value: {{ quote . }}}
         {{- end }}
       backendRefs:
         - {name: {{ include "modelstage.name" . | quote }}, port: {{ .Values.service.port | int }}}
-      {{- with dig "timeout" "0s" $route }}
-      # A Gateway's own limit may be seconds, which would cut a streamed answer.
+      {{- with $route.timeout }}
       timeouts: {request: {{ quote . }}}
       {{- end }}
 {{- end }}

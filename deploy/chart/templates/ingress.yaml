@@ -1,4 +1,4 @@
-{{- if (.Values.ingress).enabled }}
+{{- if .Values.ingress.enabled }}
 {{- $ingress := .Values.ingress }}
 apiVersion: networking.k8s.io/v1
 kind: Ingress
@@ -20,7 +20,7 @@ spec:
     {{- range $ingress.hosts | default (list "") }}
     - http:
         paths:
-          {{- range $ingress.paths | default (list "/v1") }}
+          {{- range $ingress.paths }}
           - path: {{ quote . }}
             pathType: Prefix
             backend:

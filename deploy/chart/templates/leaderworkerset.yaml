@@ -2,6 +2,10 @@
 {{- /* Before 0.9, which also brought DisaggregatedSet, our restart policy is refused and exists as an annotation. */}}
 {{- $apis := .Capabilities.APIVersions }}
 {{- $old := and ($apis.Has "leaderworkerset.x-k8s.io/v1") (not ($apis.Has "disaggregatedset.x-k8s.io/v1")) }}
+{{- $scale := include "modelstage.scale" . | fromJson }}
+{{- if $old }}
+{{- $_ := set $scale.annotations "leaderworkerset.sigs.k8s.io/experimental-recreate-group-after-start" "true" }}
+{{- end }}
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:
@@ -9,12 +13,13 @@ metadata:
   name: {{ include "modelstage.name" . }}-group
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "modelstage.labels" . | nindent 4 }}
-  {{- if $old }}
-  annotations:
-    leaderworkerset.sigs.k8s.io/experimental-recreate-group-after-start: "true"
+  {{- with $scale.annotations }}
+  annotations: {{ toJson . }}
   {{- end }}
 spec:
-  {{- include "modelstage.replicas" . | nindent 2 }}
+  {{- if hasKey $scale "replicas" }}
+  replicas: {{ int $scale.replicas }}
+  {{- end }}
   {{- with .Values.strategy }}
   rolloutStrategy: {{- toYaml . | nindent 4 }}
   {{- end }}

@@ -1,9 +1,9 @@
-{{- if (.Values.networkPolicy).enabled }}
 {{- $policy := .Values.networkPolicy }}
+{{- $auto := eq (toString $policy.enabled) "auto" }}
+{{- if ternary (include "modelstage.grouped" .) $policy.enabled $auto }}
 {{- $servers := dict "podSelector" (dict "matchLabels" (include "modelstage.selectorLabels" . | fromYaml)) }}
 {{- $test := dict "podSelector" (dict "matchLabels" (include "modelstage.selectorLabels" (merge (dict "test" true) .) | fromYaml)) }}
-{{- $monitoring := dict "namespaceSelector" (dict "matchLabels" (dict "kubernetes.io/metadata.name" "monitoring")) }}
-{{- $scrapers := dig "scrapers" (list $monitoring) $policy }}
+{{- $scrapers := $policy.scrapers | default list }}
 {{- /* To anywhere, as a resolver may be on the node. OpenShift's listens on 5353. */}}
 {{- $dns := list }}
 {{- range $port := list 53 5353 }}
@@ -32,13 +32,21 @@ spec:
     {{- else }}
     - ports: [{port: 8000, protocol: TCP}, {port: 9400, protocol: TCP}]
     {{- end }}
+    {{- if and $auto (not $policy.clients) }}
+    {{- /* Nobody asked to close the ports of the user's own containers. */}}
+    {{- range concat (.Values.extraContainers | default list) (.Values.extraInitContainers | default list) }}
+    {{- range .ports }}
+    - ports: [{port: {{ int .containerPort }}, protocol: {{ .protocol | default "TCP" | quote }}}]
+    {{- end }}
+    {{- end }}
+    {{- end }}
     {{- range $policy.extraIngress }}
     - {{ toJson . }}
     {{- end }}
   {{- with $policy.egress }}
   egress: {{- concat (list (dict "to" (list $servers)) (dict "ports" $dns)) . | toYaml | nindent 4 }}
   {{- end }}
-{{- if ((.Values.nodeCache).prefetch).enabled }}
+{{- if .Values.nodeCache.prefetch.enabled }}
 {{- with merge (dict "prefetch" true) . }}
 ---
 apiVersion: networking.k8s.io/v1

@@ -1,5 +1,5 @@
-{{- if (.Values.podDisruptionBudget).enabled }}
-{{- $most := .Values.podDisruptionBudget.maxUnavailable | default 1 }}
+{{- if .Values.podDisruptionBudget.enabled }}
+{{- $most := .Values.podDisruptionBudget.maxUnavailable }}
 {{- if and (kindIs "string" $most) (include "modelstage.grouped" .) }}
 {{- fail "podDisruptionBudget.maxUnavailable would be a percentage of pods, each of which takes its group down. Give a number." }}
 {{- end }}

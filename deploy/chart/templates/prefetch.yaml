@@ -1,4 +1,4 @@
-{{- if ((.Values.nodeCache).prefetch).enabled }}
+{{- if .Values.nodeCache.prefetch.enabled }}
 {{- $prefetch := .Values.nodeCache.prefetch }}
 {{- $nodes := pick $prefetch "nodeSelector" "affinity" }}
 {{- if not (or $nodes.nodeSelector $nodes.affinity) }}

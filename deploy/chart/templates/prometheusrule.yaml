@@ -46,7 +46,7 @@ spec:
               {{ $rate }} < {{ $alerts.slowLoadBytesPerSecond | int64 }}
               or
               max by (namespace, pod) (modelstage_load_expected_bytes{ {{- $ours -}} })
-              / {{ $rate }} > {{ $alerts.slowLoadSeconds | default 900 | int64 }}
+              / {{ $rate }} > {{ $alerts.slowLoadSeconds | int64 }}
             )
             and
             max by (namespace, pod) (modelstage_phase{ {{- $ours }}, phase="loading"}) == 1
@@ -63,7 +63,7 @@ spec:
             max by (namespace, pod, phase) (modelstage_phase{ {{- $ours }}, phase=~"staged|warming"} offset 10m) == 1
             and on (namespace, pod)
             {{ $closed }}
-          for: {{ $alerts.stuckStartFor | default "20m" }}
+          for: {{ $alerts.stuckStartFor }}
 
         - {{ include "modelstage.alert" (list . "ModelstageVerificationFailed" "critical"
             "POD refused its model with {{ $labels.reason }}."

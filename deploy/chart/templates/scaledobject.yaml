@@ -1,17 +1,14 @@
-{{- if (.Values.autoscaling).enabled }}
+{{- if .Values.autoscaling.enabled }}
 {{- $scaling := .Values.autoscaling }}
-{{- $prometheus := $scaling.prometheus | default dict }}
-{{- $least := dig "minReplicas" 1 $scaling | int }}
-{{- $most := $scaling.maxReplicas | default 4 | int }}
+{{- $prometheus := $scaling.prometheus }}
+{{- $least := int $scaling.minReplicas }}
+{{- $most := int $scaling.maxReplicas }}
 {{- if gt $least $most }}
 {{- fail (printf "autoscaling.minReplicas is above autoscaling.maxReplicas, which is %d. Raise that too." $most) }}
 {{- else if not (or $least $scaling.extraTriggers) }}
 {{- fail "autoscaling.minReplicas is 0, but without a pod there is no queue to start one. Add autoscaling.extraTriggers." }}
 {{- end }}
 {{- $ours := include "modelstage.series" (list . (include "modelstage.podPattern" .)) }}
-{{- $up := dict "stabilizationWindowSeconds" 60 "policies" (list (dict "type" "Pods" "value" 2 "periodSeconds" 120)) }}
-{{- $down := dict "stabilizationWindowSeconds" 900 "policies" (list (dict "type" "Pods" "value" 1 "periodSeconds" 300)) }}
-{{- $behavior := mergeOverwrite (dict "scaleUp" $up "scaleDown" $down) ($scaling.behavior | default dict) }}
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
@@ -33,17 +30,17 @@ spec:
   maxReplicaCount: {{ $most }}
   {{- if not $least }}
   # KEDA removes the last replica by itself. Its default of five minutes could end a pod that is still loading.
-  cooldownPeriod: {{ max 300 $behavior.scaleDown.stabilizationWindowSeconds }}
+  cooldownPeriod: {{ max 300 (($scaling.behavior).scaleDown).stabilizationWindowSeconds }}
   {{- end }}
   advanced:
     horizontalPodAutoscalerConfig:
-      behavior: {{- toYaml $behavior | nindent 8 }}
+      behavior: {{- toYaml $scaling.behavior | nindent 8 }}
   triggers:
-    {{- range list (list "waiting" ($scaling.waitingRequests | default 5)) (list "running" (dig "runningRequests" 32 $scaling)) }}
+    {{- range list (list "waiting" $scaling.waitingRequests) (list "running" $scaling.runningRequests) }}
     {{- if int (last .) }}
     {{- /* The maximum counts a pod once, however many jobs scrape it. */}}
     {{- $query := printf "sum(max by (pod, engine) (avg_over_time(vllm:num_requests_%s{%s}[1m])))" (first .) $ours }}
-    {{- $address := $prometheus.address | default "http://prometheus-operated.monitoring.svc:9090" | trimSuffix "/" }}
+    {{- $address := $prometheus.address | trimSuffix "/" }}
     {{- $metadata := dict "serverAddress" $address "query" $query "threshold" (last . | int | toString) }}
     {{- /* Where there must be a pod, no series means that scraping is broken. As an error, that keeps the replicas. */}}
     {{- $_ := set $metadata "ignoreNullValues" (not $least | toString) }}

@@ -13,7 +13,7 @@ spec:
     - name: kserve-container
       image: modelstage-server:0.2.0
       args: [/mnt/models, --port=8080, "--listen=:9400", "--served-model-name={{.Name}}"]
-      lifecycle:  # With this and the default --grace-period, it stops within a pod's default 30 s.
+      lifecycle:  # Accept requests until every proxy has heard that the pod is going.
         preStop: {exec: {command: [sleep, "5"]}}
       ports:
         - {containerPort: 8080, protocol: TCP}
@@ -21,8 +21,13 @@ spec:
         httpGet: {path: /health, port: 8080}
         periodSeconds: 2
         failureThreshold: 1800
+        terminationGracePeriodSeconds: 30
       readinessProbe: {httpGet: {path: /health, port: 8080}, timeoutSeconds: 5}
-      livenessProbe: {httpGet: {path: /health, port: 8080}, timeoutSeconds: 10, failureThreshold: 6}
+      livenessProbe:
+        httpGet: {path: /health, port: 8080}
+        timeoutSeconds: 10
+        failureThreshold: 6
+        terminationGracePeriodSeconds: 30  # A dead engine has no answer to finish.
       securityContext:
         runAsNonRoot: true
         allowPrivilegeEscalation: false

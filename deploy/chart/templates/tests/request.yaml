@@ -1,6 +1,6 @@
 {{- with merge (dict "test" true) . }}
 {{- $key := include "modelstage.apiKeyEnv" . | fromJsonArray }}
-{{- range include "modelstage.userEnv" (list . .Values.server.extraEnv) | fromJsonArray }}
+{{- range include "modelstage.userEnv" (list . "server") | fromJsonArray }}
 {{- if eq .name "VLLM_API_KEY" }}{{ $key = list . }}{{ end }}
 {{- end }}
 apiVersion: v1
