@@ -101,9 +101,9 @@ def encode_list(files: Mapping[str, ListedFile]) -> bytes:
 
 
 def _check_limits(data: bytes) -> None:
-    limits.check(len(data), limits.MAX_DIGEST_LIST_BYTES, f"bytes in {DIGEST_LIST}")
+    limits.check(limits.text_size(data), limits.MAX_DIGEST_LIST_BYTES, f"bytes in {DIGEST_LIST}")
     limits.check(data.count(b"{") - 2, limits.MAX_KEYS, f"files in {DIGEST_LIST}")
-    limits.check(data.count(b","), limits.MAX_TENSORS, f"parts in {DIGEST_LIST}")
+    limits.check(data.count(b","), limits.MAX_PARTS, f"parts in {DIGEST_LIST}")
 
 
 def parse_list(data: bytes) -> dict[str, ListedFile]:
@@ -136,6 +136,6 @@ def _invalid(fault: str) -> ModelstageError:
     return ModelstageError(
         Reason.DIGEST_LIST_INVALID,
         f"{DIGEST_LIST} cannot be used: {fault}.",
-        "Restore it. Or, if you trust the files beside it, delete it and run `modelstage seal`.",
+        "Restore it, or publish the model again from a copy that you trust.",
         path=DIGEST_LIST,
     )

@@ -1,4 +1,4 @@
-"""Safetensors headers, checked as strictly as the safetensors library checks them and no more."""
+"""Safetensors headers, checked as the safetensors library checks them, and held to our limits."""
 
 import itertools
 import sys
@@ -62,6 +62,7 @@ def header_length(start: bytes, file_size: int, path: str) -> int:
 
 def parse_header(header: bytes, file_size: int, path: str) -> list[Tensor]:
     """The tensors in file order. `header` includes the length prefix."""
+    limits.check(limits.text_size(header[LENGTH_BYTES:]), limits.MAX_HEADER_BYTES, f"header bytes in {path}")
     limits.check_json(header[LENGTH_BYTES:], path)
     tensors = []
     name = None

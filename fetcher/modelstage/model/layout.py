@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from modelstage.errors import ModelstageError, Reason, abbreviate
+from modelstage.model.formats import other_format
 from modelstage.model.listing import Listing, StoredObject
 from modelstage.model.litter import UNFINISHED, UNPACK, download_of, is_archive, tool_folder
 from modelstage.model.paths import check_paths, folders_of
@@ -27,6 +28,7 @@ _PRESHARDED = re.compile(r"model-(?:rank|pp-(\d+)-tp)-(\d+)-part-\d+\.safetensor
 _TOKENIZER = re.compile(
     r"tokenizer(_config)?\.json|tekken\.json|vocab\.(json|txt)|.*\.(model(\.v\d+)?|tiktoken)"
 )
+_TENSORRT = re.compile(r"rank\d+\.safetensors")
 _UNSTREAMABLE = re.compile(r".*\.(bin|pt|pth|gguf|ckpt|h5|msgpack|onnx)")
 
 
@@ -103,10 +105,12 @@ def choose_layout(listing: Listing, selection: Selection, *, tokenizer: bool = F
         kind, weights, dropped = "tokenizer", set(), dict.fromkeys(unneeded, "not part of the tokenizer")
     elif "adapter_config.json" in top and not (weights and top & {"config.json", "params.json"}):
         if not top & {"adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt"}:
-            raise _missing("adapter_model.safetensors", skipped)
+            raise _missing("adapter_model.safetensors", listing, skipped)
         kind, weights = "adapter", set()
     elif weights or top & {HF_INDEX, MISTRAL_INDEX}:
-        kind, weights, index, dropped = _choose_set(weights, top, selection, skipped)
+        kind, weights, index, dropped = _choose_set(weights, top, selection, listing, skipped)
+    elif "adapter_model.safetensors" in top:
+        raise _missing("adapter_config.json", listing, skipped)
     else:
         _refuse_weightless(listing, top, skipped)
         return None
@@ -123,7 +127,7 @@ def choose_layout(listing: Listing, selection: Selection, *, tokenizer: bool = F
 
 
 def _choose_set(
-    weights: set[str], top: set[str], selection: Selection, skipped: dict[str, str]
+    weights: set[str], top: set[str], selection: Selection, listing: Listing, skipped: dict[str, str]
 ) -> tuple[Kind, set[str], str | None, dict[str, str]]:
     consolidated = {path for path in weights if path.startswith("consolidated")}
     presharded = {path for path in weights if rank_of(path)}
@@ -141,7 +145,9 @@ def _choose_set(
             )
 
     if "config.json" not in top and not (mistral and "params.json" in top):
-        raise _missing("params.json" if mistral else "config.json", skipped)
+        raise _missing("params.json" if mistral else "config.json", listing, skipped)
+    if all(map(_TENSORRT.fullmatch, weights)) and not top & {HF_INDEX, MISTRAL_INDEX}:
+        _refuse_other_format(weights)
     kind: Kind = "model"
     if mistral:
         chosen, index, unused = consolidated, MISTRAL_INDEX, {HF_INDEX}
@@ -170,25 +176,53 @@ def _refuse_weightless(listing: Listing, top: set[str], skipped: dict[str, str])
             "Shards are streamed, never downloaded, so leave them out of --exclude and KServe's patterns.",
         )
     has_config = bool(top & {"config.json", "params.json"})
-    visible = [path for path in listing.objects if not tool_folder(path)]
+    visible = _visible(listing, skipped)
     deeper = any(path.endswith("/config.json") for path in visible) and any(
         path.endswith(".safetensors") for path in visible
     )
     # Beside a config, these are the model's weights and what is deeper is only a part, such as 2_Dense.
-    if (others := [path for path in names if _UNSTREAMABLE.fullmatch(path)]) and (has_config or not deeper):
-        raise ModelstageError(
-            Reason.SAFETENSORS_REQUIRED,
-            f"The only weights are {abbreviate(others)}, and streaming needs safetensors.",
-            "Convert the model (transformers' save_pretrained does) and upload the .safetensors files.",
-        )
+    saves = [path for path in listing.skipped_folders if path.startswith("checkpoint-")]
+    if has_config or not (deeper or saves) or "model_index.json" in top:
+        _refuse_other_format(names)
     if has_config and not deeper:
         problem, remedy = "There is a config, but no .safetensors file beside it.", "Upload the weights."
-        if archives := list(filter(is_archive, names)):
+        if below := [path for path in visible if path.endswith(".safetensors") and path not in skipped]:
+            remedy = f"They are in a sub-folder: {abbreviate(below, 3)}. Move them beside the config."
+        elif archives := list(filter(is_archive, names)):
             remedy = f"The weights may be in {abbreviate(archives)}. {UNPACK}"
+        elif saves:
+            remedy = f"A trainer has saved {abbreviate(saves)} here. Name one of those folders."
+        else:
+            _refuse_other_format(visible)
         raise ModelstageError(Reason.SHARD_MISSING, problem, remedy)
 
 
-def _missing(path: str, skipped: dict[str, str]) -> ModelstageError:
-    state = f"needed but {skipped[path]}" if path in skipped else "missing"
-    remedy = "Let it be staged." if path in skipped else "Upload it beside the other files."
-    return ModelstageError(Reason.FILE_MISSING, f"{path} is {state}.", remedy, path=path)
+def _visible(listing: Listing, skipped: Mapping[str, str]) -> list[str]:
+    files = (path for path in listing.objects if skipped.get(path) != TRAINING_STATE)
+    return [path for path in (*files, *listing.folders) if not tool_folder(path)]
+
+
+def _refuse_other_format(paths: Collection[str]) -> None:
+    if found := other_format(paths):
+        problem = f"The only weights are {found[0]}, and streaming needs Hugging Face safetensors."
+        raise ModelstageError(Reason.SAFETENSORS_REQUIRED, problem, found[1])
+
+
+def _missing(path: str, listing: Listing, skipped: dict[str, str]) -> ModelstageError:
+    problem, remedy = f"{path} is missing.", "Upload it beside the other files."
+    paths = _visible(listing, skipped)
+    weights = [name for name in paths if name.endswith(".safetensors") and "/" not in name]
+    if path in skipped:
+        problem, remedy = f"{path} is needed but {skipped[path]}.", "Let it be staged."
+    elif found := other_format(weights or paths) or other_format({"model_index.json"} & {*paths}):
+        problem, remedy = f"{problem} The folder holds {found[0]}.", found[1]
+    elif below := [name for name in paths if name.endswith(f"/{path}")]:
+        remedy = f"There is {abbreviate(below, 3)}. Name its folder, or move it beside the other files."
+    elif weights and not any(name.startswith(("model", "consolidated", "adapter_model")) for name in weights):
+        problem += (
+            f" The folder holds {abbreviate(weights, 3)}, which neither transformers nor PEFT has saved."
+        )
+        remedy = (
+            "A LoRA from kohya or ComfyUI looks so. vLLM needs a model with config.json, or a PEFT adapter."
+        )
+    return ModelstageError(Reason.FILE_MISSING, problem, remedy, path=path)

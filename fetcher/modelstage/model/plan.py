@@ -9,15 +9,17 @@ from dataclasses import dataclass, field
 import msgspec
 
 from modelstage.errors import ModelstageError, Reason, abbreviate
+from modelstage.model.contents import shorten
 from modelstage.model.layout import Kind, Layout, rank_of
 from modelstage.model.listing import StoredObject
+from modelstage.model.shard_numbers import set_of
 from modelstage.model.skip_rules import SMALL_WEIGHTS
+from modelstage.model.stages import MTP
 from modelstage.model.tensor_index import STALE_REMEDY, Header, assign_tensors
 from modelstage.model.variants import VARIANT, variants_by_tensors
 
 LEFTOVER = "leftover shard"
 _USUAL_SHARD = re.compile(r"model(\.safetensors)?(-\d+-of-\d+)?\.safetensors")
-_NUMBERED = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
 
 
 @dataclass(frozen=True)
@@ -127,21 +129,37 @@ def make_plan(
             if isinstance(header, Header) and not all(name in homes for name in header.names):
                 plan.spare[path] = stored
         elif weight_map:
-            _place_unindexed(plan, path, stored, header, homes, in_set=set_of(path) in sets)
+            if set_of(path) in sets:
+                _check_not_omitted(path, header, homes, layout.index)
+            _place_unindexed(plan, path, stored, header, homes)
         else:
             files[path] = stored
-    plan.warnings.extend(_count_warnings(main, layout))
+    if absent := [shorten(name) for name in weight_map or () if name not in homes]:
+        plan.warnings.append(
+            f"{layout.index} names {abbreviate(absent)}, which none of its shards has. "
+            "The load is refused if the model needs that."
+        )
     return plan
 
 
+def _check_not_omitted(
+    path: str, header: Header | ModelstageError, homes: Mapping[str, str], index: str | None
+) -> None:
+    """For a file that is numbered as one of the index's shards. The model runs without its draft."""
+    if isinstance(header, ModelstageError):
+        raise header
+    if own := next((name for name in header.names if name not in homes and not MTP.search(name)), None):
+        raise ModelstageError(
+            Reason.INDEX_STALE,
+            f"{index} is incomplete: it leaves out {path}, which is numbered as one of its shards "
+            f"and alone has {shorten(own)!r}.",
+            "Upload a whole index, or pass --ignore-index. If the file is not needed, --exclude it.",
+            path=path,
+        )
+
+
 def _place_unindexed(
-    plan: Plan,
-    path: str,
-    stored: StoredObject,
-    header: Header | ModelstageError,
-    homes: Mapping[str, str],
-    *,
-    in_set: bool,
+    plan: Plan, path: str, stored: StoredObject, header: Header | ModelstageError, homes: Mapping[str, str]
 ) -> None:
     usual = _USUAL_SHARD.fullmatch(path)
     if isinstance(header, ModelstageError):
@@ -161,29 +179,7 @@ def _place_unindexed(
             plan.files[path] = stored
         else:
             plan.shards[path] = PlannedShard(stored, header, side=True)
-    if in_set and own_tensors:
-        warning = (
-            f"The index is incomplete: it leaves out {path}, which is numbered as one of its shards and has "
-            "tensors that no other has. To load them, upload a whole index or pass --ignore-index."
-        )
     plan.warnings.append(warning)
-
-
-def set_of(path: str) -> tuple[str, int] | None:
-    """The name and the count that the shards of one save have in common."""
-    match = _NUMBERED.fullmatch(path)
-    return (match[1], int(match[2])) if match else None
-
-
-def _count_warnings(main: Mapping[str, StoredObject], layout: Layout) -> list[str]:
-    """Only a warning, since the numbers in real checkpoints' names are often wrong."""
-    sets = set(filter(None, map(set_of, main)))
-    count = max((count for _, count in sets), default=0)
-    present = len(main.keys() | {path for path in layout.candidates if set_of(path) in sets})
-    if present >= count:
-        return []
-    start = "The index may be incomplete:" if layout.index else "No index is in use, and"
-    return [f"{start} only {present} of {count} shards are there. Is the upload finished?"]
 
 
 def _check_ranks(headers: Mapping[str, Header]) -> None:
@@ -193,6 +189,9 @@ def _check_ranks(headers: Mapping[str, Header]) -> None:
         by_rank[rank_of(path) or (0, 0)][path] = header
     for parts in by_rank.values():
         assign_tensors(parts, {}, None)
+        due = (re.sub(r"\d+(?=\.safetensors)", str(number), min(parts)) for number in range(len(parts)))
+        if gap := next((path for path in due if path not in parts), None):
+            raise ModelstageError(Reason.SHARD_MISSING, f"{gap} is missing.", "Upload it.", path=gap)
     stages, ranks = (max(numbers) + 1 for numbers in zip(*by_rank, strict=True))
     if len(by_rank) != stages * ranks:
         raise ModelstageError(

@@ -5,51 +5,27 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from modelstage.errors import ModelstageError, Reason, abbreviate
-from modelstage.model import contents, json_files, memory, text_files, vllm_files
-from modelstage.model.headers import LENGTH_BYTES, header_length, parse_header
-from modelstage.model.limits import MAX_DIGEST_LIST_BYTES, MAX_INDEX_BYTES
-from modelstage.model.listing import StoredObject
-from modelstage.model.paths import EVIDENCE_FILES
-from modelstage.model.plan import Plan
+from modelstage.model import contents, json_files, text_files, vllm_files
+from modelstage.model.adapter_config import ADAPTER_WEIGHTS, check_not_empty
+from modelstage.model.headers import header_length, parse_header
+from modelstage.model.layout import HF_INDEX, MISTRAL_INDEX
+from modelstage.model.limits import MAX_CHECKED_BYTES
+from modelstage.model.plan import LEFTOVER, Plan
+from modelstage.model.prompts import prompt_faults
+from modelstage.model.shard_numbers import check_all_there
 from modelstage.system.sizes import KIB, MIB
 
 Read = Callable[[str, int], bytes]
 """Gives the first so many bytes of a planned file."""
 
 _LARGEST_TEXT = 16 * MIB  # Of a larger one, only the start is checked.
-_COPIES_OF_EVIDENCE = 3  # Its bytes, and what is parsed from them.
 # vLLM has its own code for most models, and then never opens theirs.
 _NOT_A_MODEL = "(?!AutoModel)"
-_NO_TOKENIZER = "There is no tokenizer here. vLLM will need --tokenizer or --skip-tokenizer-init."
 
 
 def bytes_to_check(plan: Plan, path: str) -> int:
     """How much of a file `check_small_files` reads, a safetensors header aside."""
     return _bytes_read(path, plan.files[path].size)
-
-
-def budget_for(
-    files: Mapping[str, StoredObject], shards: Mapping[str, StoredObject], skipped: Collection[str]
-) -> memory.MemoryBudget:
-    """Charged with all that the listing foretells. `check` holds what it reads of every file at once."""
-    budget = memory.MemoryBudget()
-    budget.keep(memory.listing_cost(files, shards, skipped), "its keys")
-    for path in files.keys() & EVIDENCE_FILES:
-        budget.keep(_COPIES_OF_EVIDENCE * min(files[path].size, MAX_DIGEST_LIST_BYTES), path)
-    sizes = {path: _bytes_read(path, stored.size) for path, stored in files.items()}
-    if largest := max(sizes, key=sizes.__getitem__, default=None):
-        what = f"{largest} and the other small files"
-        budget.keep(sum(sizes.values()), what)
-        budget.step(sizes[largest], what)
-    return budget
-
-
-def budget_after(plan: Plan) -> memory.MemoryBudget:
-    """Charged with all that stays in memory once the plan is made."""
-    budget = budget_for(plan.files, {path: shard.stored for path, shard in plan.shards.items()}, plan.skipped)
-    for path, shard in plan.shards.items():
-        budget.keep(len(shard.header.raw) + memory.names_cost(shard.skip), f"the header of {path}")
-    return budget
 
 
 def check_small_files(plan: Plan, read: Read) -> list[str]:
@@ -86,33 +62,34 @@ def check_small_files(plan: Plan, read: Read) -> list[str]:
             needed |= {
                 p for p in text_files.files_quoted(code, plan.files, content) if not p.endswith(".json")
             }
-    budget = budget_after(plan)
     warnings = []
     for path, stored in plan.files.items():
         contents.check_not_placeholder(start := read(path, min(stored.size, KIB)), path)
         if path.endswith(".safetensors"):
-            _check_weights(path, stored.size, header_length(start, stored.size, path), read, budget)
+            tensors = parse_header(read(path, header_length(start, stored.size, path)), stored.size, path)
+            if plan.kind == "adapter" and path == ADAPTER_WEIGHTS:
+                check_not_empty(tensors, path)
             continue
-        if path in needed and text_files.mark_becomes_text(start, path):
-            warnings.append(
-                f"{path} begins with a byte order mark, which vLLM takes for text. Save it without."
-            )
         try:
             _check_text(content(path), path, stored.size, entry_point=path in entry_points)
         except ModelstageError as error:
             if path in needed:
                 raise
             warnings.append(f"{error.problem} vLLM is not known to read it for this model.")
+    if plan.kind == "model":
+        index = next((content(path) for path in (HF_INDEX, MISTRAL_INDEX) if path in plan.files), None)
+        headers = {path: shard.header for path, shard in plan.main_shards.items()}
+        others = [*plan.files, *plan.shards, *(path for path, why in plan.skipped.items() if why == LEFTOVER)]
+        check_all_there(headers, others, index, load("config.json") or {})
+        _refuse_mlx(load("config.json") or {})
     if "modules.json" in needed:
         check_modules(load("modules.json"), plan.files)
     for path in vllm_files.CONFIGS_WITH_CODE:
         for module in sorted(vllm_files.code_named(load(path)) - plan.files.keys()):
             warnings.append(f"auto_map in {path} names {module}, which is missing.")
-    filled = {path for path, stored in plan.files.items() if stored.size}
-    warnings += [f"{path} is empty." for path in sorted(needed - filled) if text_files.is_text(path)]
-    tokenizer_class = (load("tokenizer_config.json") or {}).get("tokenizer_class")
-    if plan.kind != "adapter" and not text_files.has_vocabulary(filled, tokenizer_class, code, content):
-        warnings.append(_NO_TOKENIZER)
+    if plan.kind != "adapter" and not vllm_files.has_mistral_tokenizer(plan.objects):
+        faults = prompt_faults({path: stored.size for path, stored in plan.files.items()}, content)
+        warnings += [f"It cannot be served as it is. {fault.message}" for fault in faults]
     return warnings
 
 
@@ -126,13 +103,15 @@ def check_modules(modules: Any, paths: Collection[str]) -> None:
         )
 
 
-def _check_weights(path: str, size: int, length: int, read: Read, budget: memory.MemoryBudget) -> None:
-    what = f"the header of {path}"
-    budget.keep(length, what)
-    budget.step(length, what)
-    header = read(path, length)
-    budget.step(memory.header_cost(header[LENGTH_BYTES:]), what)
-    parse_header(header, size, path)
+def _refuse_mlx(config: Mapping[str, Any]) -> None:
+    """Its files have the usual names, and vLLM's own quantized formats all name their method."""
+    theirs, ours = config.get("quantization"), config.get("quantization_config")
+    if isinstance(theirs, dict) and {"group_size", "bits"} <= theirs.keys() and ours in (None, theirs):
+        raise ModelstageError(
+            Reason.SAFETENSORS_REQUIRED,
+            "config.json shows that the weights are quantized for MLX, which vLLM cannot run.",
+            "Upload the Hugging Face model that they were made from.",
+        )
 
 
 def _check_text(data: bytes, path: str, size: int, *, entry_point: bool) -> None:
@@ -151,4 +130,4 @@ def _bytes_read(path: str, size: int) -> int:
 
 
 def _is_checked_json(path: str, size: int) -> bool:
-    return size <= MAX_INDEX_BYTES and vllm_files.may_be_read(path)
+    return size <= MAX_CHECKED_BYTES and vllm_files.may_be_read(path)

@@ -22,7 +22,7 @@ def loaded_by(
 
     `size` counts all the stages, and `partition` is the value of VLLM_PP_LAYER_PARTITION.
     """
-    text = _text_config(config)
+    text = text_config(config)
     layers = text.get("num_hidden_layers")
     if type(layers) is not int or not (ranges := layers_of_stages(layers, size, partition)):
         return None
@@ -43,7 +43,7 @@ def loaded_by(
 
 def in_a_draft(config: Mapping[str, Any]) -> Callable[[str], bool]:
     """Whether a name looks like that of a tensor for multi-token prediction."""
-    text = _text_config(config)
+    text = text_config(config)
     appended = appended_layers(text.get("num_hidden_layers"), text.get("num_nextn_predict_layers"))
     return lambda name: (
         bool(MTP.search(name)) or ((layer := layer_of(name)) is not None and layer in appended)
@@ -78,5 +78,5 @@ def layers_of_stages(layers: int, size: int, partition: str | None) -> list[rang
     return list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(counts, initial=0))))
 
 
-def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     return next((config[key] for key in TEXT_CONFIGS if isinstance(config.get(key), dict)), config)

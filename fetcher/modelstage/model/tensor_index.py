@@ -3,7 +3,7 @@
 import functools
 import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import cast
 
@@ -69,6 +69,7 @@ def parse_index(data: bytes, path: str) -> dict[str, str]:
         limits.check(len(name), limits.MAX_SHARD_NAME, f"characters in a shard's name in {path}")
         return posixpath.normpath(name)
 
+    limits.check(limits.text_size(data), limits.MAX_INDEX_BYTES, f"bytes in {path}")
     limits.check_json(data, path)
     try:
         weight_map = msgspec.json.decode(
@@ -85,7 +86,10 @@ def parse_index(data: bytes, path: str) -> dict[str, str]:
 def assign_tensors(
     headers: Mapping[str, Header], weight_map: Mapping[str, str], index: str | None
 ) -> tuple[dict[str, str], dict[str, list[str]]]:
-    """Each tensor's one shard, and for each shard the copies that the index overrules."""
+    """Each tensor's one shard, and for each shard the copies that the index overrules.
+
+    A tensor that the index names but no shard has gets no home. The model may never ask for it.
+    """
     lost = Counter(weight_map.values())
     skips = defaultdict(list)
     with_unindexed = {}
@@ -97,18 +101,9 @@ def assign_tensors(
                 with_unindexed[path] = header
             else:
                 skips[path].append(name)
-    if lost := +lost:
-        path = next(iter(lost))
-        present = set(headers[path].names)
-        name = next(name for name, home in weight_map.items() if home == path and name not in present)
-        raise ModelstageError(
-            Reason.INDEX_STALE,
-            f"{index} puts tensor {shorten(name)!r} in {path}, but it is not there "
-            f"({lost.total()} of {len(weight_map)} tensors are misplaced).",
-            f"Upload the shards and index of one revision. {STALE_REMEDY}",
-            path=path,
-        )
     homes = dict(weight_map)
+    for name in _absent_tensors(headers, weight_map, +lost, skips, index):
+        del homes[name]
     for path, header in with_unindexed.items():
         for name in header.names:
             if name not in weight_map and homes.setdefault(name, path) != path:
@@ -120,3 +115,27 @@ def assign_tensors(
                     path=path,
                 )
     return homes, skips
+
+
+def _absent_tensors(
+    headers: Mapping[str, Header],
+    weight_map: Mapping[str, str],
+    lost: Collection[str],
+    skips: Mapping[str, list[str]],
+    index: str | None,
+) -> list[str]:
+    """`lost` are the shards that lack some of theirs. One that lacks all is of another save, as is a move."""
+    present = {name for path in lost for name in headers[path].names if weight_map.get(name) == path}
+    absent = (
+        [name for name, home in weight_map.items() if home in lost and name not in present] if lost else []
+    )
+    elsewhere, in_use = set().union(*skips.values()), {weight_map[name] for name in present}
+    if stale := [name for name in absent if name in elsewhere or weight_map[name] not in in_use]:
+        raise ModelstageError(
+            Reason.INDEX_STALE,
+            f"{index} puts tensor {shorten(stale[0])!r} in {weight_map[stale[0]]}, but it is not there "
+            f"({len(absent)} of {len(weight_map)} tensors are misplaced).",
+            f"Upload the shards and index of one revision. {STALE_REMEDY}",
+            path=weight_map[stale[0]],
+        )
+    return absent

@@ -38,19 +38,15 @@ def is_standard_vocabulary(path: str) -> bool:
     return bool(_STANDARD_VOCABULARY.fullmatch(path))
 
 
-def mark_becomes_text(start: bytes, path: str) -> bool:
-    """Whether the file loads, but with its byte order mark in each prompt or in the first token."""
-    return start.startswith(BOM_UTF8) and (is_template(path) or ("vocab" in path and path.endswith(".txt")))
-
-
 def fault_in(data: bytes, path: str, *, whole: bool, entry_point: bool) -> str | None:
     """Why transformers would fail on the file, or misread it. `entry_point` is code that a config names."""
-    # Base64 and Python's import pass over a byte order mark.
+    # Base64 and Python's import pass over a byte order mark. A template or word list takes it for text.
     if (
         _SENTENCEPIECE.fullmatch(path)
         or _TIKTOKEN.fullmatch(path)
         or (_CODE.fullmatch(path) and not entry_point)
-        or mark_becomes_text(data, path)
+        or is_template(path)
+        or ("vocab" in path and path.endswith(".txt"))
     ):
         data = data.removeprefix(BOM_UTF8)
     if is_text(path):

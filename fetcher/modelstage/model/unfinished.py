@@ -6,7 +6,8 @@ from modelstage.errors import ModelstageError, Reason
 from modelstage.model.listing import Listing
 from modelstage.model.litter import download_of, tool_folder
 from modelstage.model.paths import folders_of
-from modelstage.model.plan import Plan, set_of
+from modelstage.model.plan import Plan
+from modelstage.model.shard_numbers import set_of
 from modelstage.model.skip_rules import Selection
 from modelstage.model.variants import variants_by_name
 from modelstage.model.vllm_files import may_be_read

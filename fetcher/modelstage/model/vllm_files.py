@@ -7,6 +7,7 @@ from typing import Any
 
 from modelstage.model import text_files
 from modelstage.model.plan import Plan
+from modelstage.model.stages import TEXT_CONFIGS
 
 _KNOWN = re.compile(
     r"(|adapter_|generation_|tokenizer_|(video_)?preprocessor_|processor_|quantize_|hf_quant_)config\.json"
@@ -16,7 +17,10 @@ _KNOWN = re.compile(
 _PROCESSOR = ("preprocessor_config", "video_preprocessor_config", "processor_config", "chat_template")
 _MULTIMODAL = {"vision_config", "audio_config", "thinker_config", "num_mel_bins"}
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-CONFIG_MEMBERS = {"auto_map", "tokenizer_class", "added_tokens_decoder", "quantization_config", *_MULTIMODAL}
+CONFIG_MEMBERS = {
+    *("auto_map", "added_tokens_decoder", "quantization", "quantization_config"),
+    *("num_hidden_layers", "num_nextn_predict_layers", *TEXT_CONFIGS, *_MULTIMODAL),
+}
 """All that is asked of any config."""
 CONFIGS_WITH_CODE = (
     "config.json",
@@ -30,12 +34,19 @@ def may_be_read(path: str) -> bool:
     return bool(_KNOWN.fullmatch(path))
 
 
+def has_mistral_tokenizer(paths: Collection[str]) -> bool:
+    """Whether vLLM chooses it for a folder of these files."""
+    return any(path.startswith("consolidated") for path in paths) and any(
+        path == "tekken.json" or path.startswith("tokenizer.model.v") for path in paths
+    )
+
+
 def files_read(plan: Plan, load: Callable[[str], Any]) -> set[str]:
     """The files that vLLM opens if they are there. `load` gives a file's value, or None."""
     if plan.kind == "adapter":
         return {"adapter_config.json"}
     mistral = any(path.startswith("consolidated") for path in plan.shards)
-    if mistral and any(path == "tekken.json" or path.startswith("tokenizer.model.v") for path in plan.files):
+    if has_mistral_tokenizer(plan.objects):
         names = ["tekken"]
         texts = {path for path in plan.files if path.startswith("tokenizer.model.v")}
     else:

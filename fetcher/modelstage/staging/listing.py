@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import sys
 from collections.abc import Callable, Sequence
 
 from modelstage.errors import ModelstageError, Reason, abbreviate
@@ -42,14 +43,15 @@ async def list_tree(
     objects: dict[str, StoredObject] = {}
     skipped: dict[str, str] = {}
     folders: set[str] = set()
-    pages = 0
+    pages = key_bytes = 0
 
     async def walk(folder: str, page: Page | None) -> None:
-        nonlocal pages
+        nonlocal pages, key_bytes
         page = page or await store.list_page(prefix + folder)
         below = set()
         while True:
             pages += 1
+            key_bytes += sum(sys.getsizeof(item.key) for item in page.objects)
             objects.update(
                 (item.key[len(prefix) :], item) for item in page.objects if item.key.startswith(prefix)
             )
@@ -58,6 +60,7 @@ async def list_tree(
             )
             folders.update(below)
             limits.check(len(objects) + len(folders), limits.MAX_KEYS, f"keys under {store.describe(prefix)}")
+            limits.check(key_bytes, limits.MAX_KEY_BYTES, f"bytes in the keys of {store.describe(prefix)}")
             limits.check(pages, limits.MAX_PAGES, f"listing requests for {store.describe(prefix)}")
             if not page.token:
                 break

@@ -7,6 +7,7 @@ import os
 import re
 
 from modelstage.errors import ModelstageError, Reason, abbreviate
+from modelstage.model.formats import other_format
 from modelstage.model.litter import UNPACK, is_archive, tool_folder
 from modelstage.model.skip_rules import marks_a_model
 from modelstage.stores.interface import Store
@@ -68,8 +69,14 @@ async def no_model(store: Store, source: Location) -> ModelstageError:
     if entries:
         problem += f" It holds {abbreviate(archives or entries)}."
     remedy = UNPACK if archives else "Name the folder that holds config.json and the safetensors files."
+    below = [
+        key.removeprefix(source.prefix) for at in held if at.startswith(source.prefix) for key in held[at]
+    ]
+    has_model_below = any(prefix.startswith(source.prefix) for prefix in found)
+    if other := None if has_model_below else other_format([name] if is_file else below):
+        problem, remedy = f"{problem} The only weights are {other[0]}.", other[1]
     if source.path and not os.path.exists(source.path):
         problem, remedy = f"{source.path} does not exist.", "Check the path, and mount it in every container."
     if nearby := [str(source.at(prefix)) for prefix in sorted(found, key=likeness)]:
-        remedy = f"{UNPACK + ' ' if archives else ''}Did you mean {abbreviate(nearby)}?"
+        remedy = f"{remedy + ' ' if archives or other else ''}Did you mean {abbreviate(nearby)}?"
     return ModelstageError(Reason.MODEL_NOT_FOUND, problem, remedy, uri=str(source))

@@ -1,7 +1,13 @@
 """Whether what is staged suits the use that it is put to. Checked before vLLM boots, and again in it."""
 
+import os
+from collections.abc import Callable
+from pathlib import Path
+
 from modelstage.errors import ModelstageError, Reason
 from modelstage.model.layout import has_tokenizer, rank_of
+from modelstage.model.prompts import prompt_faults, template_fault
+from modelstage.model.vllm_files import has_mistral_tokenizer
 from modelstage.staged import StagedModel
 
 _NAMES = {
@@ -34,6 +40,28 @@ def unverifiable(what: str) -> ModelstageError:
         f"{what} would not come through modelstage, so it cannot be verified as demanded.",
         "Publish it with `modelstage push`, and name it by its URI.",
     )
+
+
+def check_prompts(tokenizer: StagedModel | None, setting: Callable[[str], object]) -> None:
+    """Refuse what would load, and then give the model wrong prompts.
+
+    `tokenizer` is the staged folder that vLLM takes it from, if any. `setting` gives an engine argument.
+    """
+    if setting("skip_tokenizer_init") or setting("tokens_only"):
+        return
+    template, mode = setting("chat_template"), setting("tokenizer_mode") or "auto"
+    is_file = isinstance(template, str | Path) and os.path.isfile(template)
+    if is_file and (fault := template_fault(Path(str(template)).read_bytes(), str(template))):
+        raise fault
+    if tokenizer is None:
+        return
+    sizes = {path: file.size for path, file in tokenizer.manifest.files.items()}
+    if mode == "mistral" or (mode == "auto" and has_mistral_tokenizer(sizes)):
+        return
+    # vLLM's other modes render chats with code of their own.
+    templates = not template and mode in ("auto", "hf", "slow")
+    if fault := next(prompt_faults(sizes, tokenizer.content, templates=templates), None):
+        raise fault.replace(f"In {tokenizer.manifest.source}: {fault.problem}")
 
 
 def check_ranks(staged: StagedModel, *, stages: int, ranks: int) -> None:

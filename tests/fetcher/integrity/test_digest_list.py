@@ -177,7 +177,7 @@ def test_a_later_format_is_named_whatever_it_holds():
 
 
 def test_the_size_limit_is_exact():
-    largest = FROZEN.ljust(limits.MAX_DIGEST_LIST_BYTES)
+    largest = FROZEN.ljust(limits.MAX_DIGEST_LIST_BYTES - limits.text_size(FROZEN) + len(FROZEN))
     assert parse_list(largest) == FILES
     assert refusal(largest + b" ").reason is Reason.LIMIT_EXCEEDED
 
@@ -195,7 +195,7 @@ def test_the_most_files_are_read_and_one_more_is_neither_read_nor_written():
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: FROZEN.replace(b"[6,", b"[" + b"999," * limits.MAX_TENSORS), Reason.LIMIT_EXCEEDED),
+        (lambda: FROZEN.replace(b"[6,", b"[" + b"999," * limits.MAX_PARTS), Reason.LIMIT_EXCEEDED),
         (lambda: b'{"format":1,"other":' + b"[" * MIB, Reason.DIGEST_LIST_INVALID),
         (lambda: FROZEN.replace(b"config.json", b"ab/" * MIB), Reason.DIGEST_LIST_INVALID),
         (lambda: FROZEN.replace(b'"size":2', b'"size":' + b"9" * MIB), Reason.DIGEST_LIST_INVALID),

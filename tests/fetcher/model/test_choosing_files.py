@@ -138,12 +138,5 @@ def test_an_adapter_needs_its_weights_and_does_not_hide_a_model_beside_it():
     assert (plan.kind, list(plan.shards)) == ("model", shard_names(MODEL))
 
 
-@pytest.mark.parametrize("path", ["pytorch_model.bin", "consolidated.00.pth", "model.Q4_K_M.gguf"])
-@pytest.mark.parametrize("others", [{}, small_files()], ids=["alone", "with a config"])
-def test_weights_in_another_format_are_named(path, others):
-    message = refusal("safetensors_required", others | {path: b"x", "training_args.bin": b"x"})
-    assert f"The only weights are {path}, and streaming needs safetensors" in message
-
-
 def test_a_config_without_weights_is_named():
     assert "no .safetensors" in refusal("shard_missing", small_files())

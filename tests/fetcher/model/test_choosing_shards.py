@@ -51,6 +51,19 @@ def test_a_stale_index_is_named_and_can_be_overridden():
     assert (list(plan.shards), plan.skipped) == (SHARDS, {INDEX: "--ignore-index"})
 
 
+def test_a_tensor_that_no_shard_has_is_left_to_the_loader():
+    plan = decide(MODEL | index(WEIGHT_MAP | {"mtp.fc.weight": THIRD}))
+    assert list(plan.shards) == SHARDS
+    assert "names mtp.fc.weight, which none of its shards has" in plan.warnings[0]
+
+
+def test_a_side_file_with_a_tensor_that_the_index_misplaces_is_kept():
+    files = (
+        MODEL | index(WEIGHT_MAP | {"mtp.fc.weight": THIRD}) | {"mtp.safetensors": shard(["mtp.fc.weight"])}
+    )
+    assert "mtp.safetensors" in decide(files).files
+
+
 @pytest.mark.parametrize("data", [MODEL[FIRST][:-1], MODEL[FIRST] + b"\n"], ids=["short", "long"])
 def test_a_wrong_size_is_named_with_both_sizes(data):
     message = refusal("shard_corrupt", MODEL | {FIRST: data})
@@ -108,19 +121,6 @@ def test_a_leftover_shard_is_ignored_with_a_warning(leftover):
     assert plan.warnings[0].startswith(f"Ignoring {path}")
 
 
-@pytest.mark.parametrize("stem", ["model", "weights"])
-def test_an_index_that_leaves_out_a_shard_of_its_own_set_is_called_incomplete(stem):
-    partial = MODEL | index({name: path for name, path in WEIGHT_MAP.items() if path != SECOND})
-    files = {
-        path.replace("model-", f"{stem}-"): data.replace(b'"model-', f'"{stem}-'.encode())
-        for path, data in partial.items()
-    }
-    (warning,) = decide(files).warnings
-    assert all(fact in warning for fact in ("is incomplete", f"{stem}-00002-of", "--ignore-index"))
-    assert len(decide(files, ignore_index=True).shards) == 3
-    assert "only 2 of 3" in decide(without(files, SECOND.replace("model", stem))).warnings[0]
-
-
 @pytest.mark.parametrize("names", [["mtp.weight"], ["mtp.weight", NAME]], ids=["own", "also shared"])
 def test_a_small_side_file_is_staged_whole(names):
     plan = decide(MODEL | {"mtp.safetensors": shard(names)})
@@ -137,11 +137,6 @@ def test_a_large_side_file_is_kept_for_streaming():
 def test_without_an_index_a_tensor_in_two_files_is_named_with_both():
     message = refusal("duplicate_tensor", without(MODEL, INDEX) | {"model.safetensors": shard([NAME])})
     assert all(fact in message for fact in (NAME, FIRST, "model.safetensors"))
-
-
-def test_without_an_index_too_few_numbered_shards_give_a_warning():
-    assert decide(without(MODEL, INDEX)).warnings == []
-    assert "only 2 of 3" in decide(without(MODEL, INDEX, THIRD)).warnings[0]
 
 
 def test_the_streamer_gets_the_copy_that_the_index_chooses(uri, bucket, relay, dest):
@@ -176,6 +171,7 @@ def test_presharded_files_may_repeat_names_but_need_every_rank():
     plan = decide(files)
     assert (plan.kind, plan.shards.keys()) == ("presharded", parts.keys())
     assert "2 ranks" in refusal("shard_missing", without(files, *(p for p in parts if "rank-1" in p)))
+    assert "rank-1-part-0" in refusal("shard_missing", without(files, "model-rank-1-part-0.safetensors"))
     assert "'w0'" in refusal("duplicate_tensor", files | {"model-rank-0-part-1.safetensors": shard(["w0"])})
 
 

@@ -109,7 +109,7 @@ def test_a_file_is_named_exactly_when_transformers_fails_on_it_or_misreads_it(tm
     if loaded["bom"] not in (None, loaded["plain"]):  # It serves, so it must go on staging.
         expected["bom"] = None
         (warning,) = decide(cases["bom"]).warnings
-        assert warning.startswith(f"{path} begins with a byte order mark")
+        assert f"cannot be served as it is. {path} begins with a byte order mark" in warning
     assert {form: refused_path(files) for form, files in cases.items()} == expected
 
 
@@ -138,7 +138,16 @@ def test_an_empty_line_among_the_merges_is_refused(tmp_path):
 
 @pytest.mark.parametrize("path", ["chat_template.jinja", "merges.txt"])
 def test_an_empty_file_that_is_opened_gets_a_warning(path):
-    assert decide(OPENED[path] | {path: b""}).warnings == [f"{path} is empty."]
+    (warning,) = decide(OPENED[path] | {path: b""}).warnings
+    assert f"cannot be served as it is. {path} is" in warning
+
+
+@pytest.mark.parametrize("name", ["GPT2Tokenizer", "Qwen2Tokenizer"])
+def test_a_vocabulary_without_its_merges_gets_a_warning(tmp_path, name):
+    whole = OPENED["merges.txt"] | tokenizer_config(name)
+    files = without(whole, "merges.txt")
+    assert as_loaded(files, tmp_path / "without") != as_loaded(whole, tmp_path / "whole")
+    assert "merges.txt is missing" in decide(files).warnings[0]
 
 
 def test_a_character_may_lie_across_the_pieces_in_which_a_large_file_is_checked():

@@ -32,16 +32,15 @@ def test_an_index_past_the_limit_is_refused_unread(uri, bucket, relay, dest):
     assert relay.bytes_sent() < MIB
 
 
-@pytest.mark.slow
 def test_headers_that_pass_the_limit_only_together_are_refused(uri, bucket, relay, dest):
-    padded = raw_shard(b"{}" + b" " * (90 * MIB))
+    padded = raw_shard(b"{}" + b" " * (limits.MAX_TOTAL_HEADER_BYTES // 3))
     bucket.upload({shard_name(number, 3): padded for number in (1, 2, 3)})
     assert_refused(uri, dest, relay, "header bytes in all shards")
 
 
 @pytest.mark.parametrize("path", [SHARD, INDEX, "config.json"])
 def test_small_json_that_would_fill_the_memory_is_refused_unparsed(uri, bucket, relay, dest, path):
-    text = b'{"a":[' + b"{}," * 15_000_000 + b"{}]}"  # Over a gigabyte as Python objects.
+    text = b'{"a":[' + b"{}," * 14_000_000 + b"{}]}"  # Over a gigabyte as Python objects.
     bucket.put(f"model/{path}", raw_shard(text) if path == SHARD else text)
     assert_refused(uri, dest, relay, f"JSON items in {path}")
 

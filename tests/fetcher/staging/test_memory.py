@@ -5,10 +5,13 @@ import json
 import pytest
 
 from modelstage import StagedModel
+from modelstage.integrity.digest_list import ListedFile, encode_list
 from modelstage.model import limits
+from modelstage.model.paths import DIGEST_LIST
 from modelstage.system.sizes import MIB
 from testbed import faults
-from testbed.checkpoints import INDEX, checkpoint, shard_name, small_files
+from testbed.checkpoints import INDEX, checkpoint, shard_name, small_files, write_files
+from testbed.evidence import listed
 from testbed.process import free_port, wait_for_http
 from tests.fetcher.confinement import CHART_MEMORY, start_with_memory, with_memory
 from tests.fetcher.model.planning import raw_shard
@@ -74,23 +77,30 @@ def test_a_config_of_120_mb_fits(bucket, dest):
     assert result.code == 0, result
 
 
+def sealed(files):
+    """With a digest list as large as it is where each tensor is a part of its own."""
+    parts = sum(data.count(b"data_offsets") for data in files.values())
+    absent = ListedFile(parts << 20, "0" * 64, (1 << 20,) * parts, "0" * 64 * parts)
+    return files | {DIGEST_LIST: encode_list(listed(files) | {f"onnx/{EMOJI}.safetensors": absent})}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("tensors", "shards"), [(limits.MAX_TENSORS, 100), (400_000, 500), (400_000, 1)])
+@pytest.mark.parametrize(("tensors", "shards"), [(limits.MAX_TENSORS, 100), (300_000, 500), (300_000, 1)])
 def test_as_many_tensors_as_the_limit_fit(bucket, dest, tensors, shards):
-    run_everywhere(bucket.upload(experts(tensors, shards, index=shards > 1)), dest, bucket.store.env)
+    files = sealed(experts(tensors, shards, index=shards > 1))
+    run_everywhere(bucket.upload(files), dest, bucket.store.env)
     staged = StagedModel.open(dest)
     assert sum(len(staged.reads([path])[0].tensors) for path in staged.main_shards) == tensors
 
 
 LARGE = {
-    "config": lambda: checkpoint() | large_json(limits.MAX_INDEX_BYTES - 100),
-    "two configs": lambda: checkpoint() | large_json(127 * MIB) | large_json(127 * MIB, "params.json"),
-    "long names": lambda: experts(120_000, 60, name="x" * 1000 + EXPERT),
-    "wide names": lambda: experts(70_000, 70, name=EMOJI + "x" * 1000 + EXPERT, index=False),
-    "long metadata": lambda: headers_with(3, b'"__metadata__":{"a":"' + b"x" * 85 * MIB + b'"}'),
-    "much metadata": lambda: headers_with(1, metadata(1_400_000)),
+    "config": lambda: checkpoint() | large_json(limits.MAX_CHECKED_BYTES - MIB),
+    "long names": lambda: experts(58_000, 58, name="x" * 1000 + EXPERT),
+    "wide names": lambda: experts(14_000, 70, name=EMOJI + "x" * 1000 + EXPERT, index=False),
+    "long metadata": lambda: headers_with(2, b'"__metadata__":{"a":"' + b"x" * 47 * MIB + b'"}'),
+    "much metadata": lambda: headers_with(4, metadata(limits.MAX_JSON_MEMBERS - 10)),
     "long shapes": lambda: headers_with(
-        8, b'"s#":{"dtype":"U8","data_offsets":[0,0],"shape":[0' + b",1000" * 3_900_000 + b"]}"
+        8, b'"s#":{"dtype":"U8","data_offsets":[0,0],"shape":[0' + b",1000" * 1_990_000 + b"]}"
     ),
 }
 
@@ -111,19 +121,25 @@ def test_more_tensors_than_the_limit_are_refused(bucket, dest, index):
 
 
 def test_files_that_fit_only_one_by_one_are_refused_unread(bucket, relay, dest):
-    data = bytes(110 * MIB)
+    data = bytes(limits.MAX_CHECKED_BYTES // 3)
     uri = bucket.upload(checkpoint() | dict.fromkeys(["config.json", "params.json", "vocab.json"], data))
     result = with_memory(CHART_MEMORY, "fetch", uri, dest, env=relay.env)
     assert result.reason == "limit_exceeded", result
-    assert "memory to check the model, with config.json" in result.named("failed")[0]["message"]
-    assert relay.bytes_sent(faults.reads()) == 0
+    assert relay.bytes_sent(faults.reads()) < MIB
 
 
-@pytest.mark.slow
-def test_a_header_that_would_swell_past_the_cap_is_refused_unparsed(bucket, dest):
-    names = (EMOJI.encode() + b"x" * MIB + b"%d" % n for n in range(90))
-    entry = b'"__metadata__":{' + b",".join(b'"%s":""' % name for name in names) + b"}"
-    result = with_memory(
-        CHART_MEMORY, "fetch", bucket.upload(headers_with(1, entry)), dest, env=bucket.store.env
-    )
+@pytest.mark.parametrize("emoji", [EMOJI.encode(), rb"\ud83d\ude00"], ids=["plain", "escaped"])
+@pytest.mark.parametrize(
+    ("path", "text"),
+    [
+        (DIGEST_LIST, b'{"format":1,"digest":"","files":{"a":{"size":1,"sha256":"%b"}}}'),
+        (INDEX, b'{"weight_map":{"%b":"model.safetensors"}}'),
+        (shard_name(1, 3), b'{"__metadata__":{"a":"%b"}}'),
+    ],
+    ids=["digest list", "index", "header"],
+)
+def test_text_that_one_emoji_would_swell_past_the_cap_is_refused_unparsed(tmp_path, dest, path, text, emoji):
+    text %= emoji + b"0" * 47 * MIB
+    files = checkpoint() | {path: raw_shard(text) if path.endswith(".safetensors") else text}
+    result = with_memory(CHART_MEMORY, "fetch", write_files(files, tmp_path / "source"), dest, env={})
     assert result.reason == "limit_exceeded", result
