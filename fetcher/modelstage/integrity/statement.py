@@ -1,5 +1,6 @@
 """What a model signature signs: an in-toto statement with a digest for each file, or for each range."""
 
+import codecs
 import hashlib
 import re
 import sys
@@ -58,6 +59,27 @@ class _Statement(msgspec.Struct):
     """The subject is not read: its digest covers no names, and it is signed like the rest."""
 
     predicate: _Predicate
+
+
+class _Envelope(msgspec.Struct):
+    """msgspec undoes the base64."""
+
+    payload: bytes
+
+
+class _Bundle(msgspec.Struct, rename="camel"):
+    """As much of a signature as says what it claims."""
+
+    dsse_envelope: _Envelope
+
+
+def payload_of(signature: bytes) -> bytes:
+    """The statement, or nothing if it cannot be read. This does not tell who made it."""
+    try:
+        bundle = msgspec.json.decode(signature.removeprefix(codecs.BOM_UTF8), type=_Bundle)
+    except (ValueError, RecursionError):
+        return b""
+    return bundle.dsse_envelope.payload
 
 
 def invalid(fault: str) -> ModelstageError:

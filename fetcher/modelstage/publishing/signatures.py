@@ -1,32 +1,17 @@
 """Whether a signature that is there can stay, and making a new one."""
 
-import codecs
 import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import msgspec
-
 from modelstage.errors import ModelstageError, Reason
 from modelstage.integrity.digest_list import ListedFile
 from modelstage.integrity.evidence import Evidence
-from modelstage.integrity.statement import WHOLE, parse_statement
+from modelstage.integrity.statement import WHOLE, parse_statement, payload_of
 from modelstage.model.listing import Listing
 from modelstage.model.paths import DIGEST_LIST, SIGNATURE, folders_of, is_safe
 from modelstage.model.skip_rules import Selection
 from modelstage.publishing.contents import Contents
-
-
-class _Envelope(msgspec.Struct):
-    """msgspec undoes the base64."""
-
-    payload: bytes
-
-
-class _Bundle(msgspec.Struct, rename="camel"):
-    """As much of a signature as says what it claims. Nothing here tells who claims it."""
-
-    dsse_envelope: _Envelope
 
 
 class Signer:
@@ -59,7 +44,7 @@ class Signer:
         from modelstage.integrity.signing import sign
 
         signature = sign(name, digests, self._key, others)
-        return earlier if earlier and _payload(earlier) == _payload(signature) else signature
+        return earlier if earlier and payload_of(earlier) == payload_of(signature) else signature
 
 
 def digests_to_sign(hashed: Mapping[str, ListedFile], digest_list: bytes) -> dict[str, str]:
@@ -82,7 +67,7 @@ def why_outdated(
     entries = contents.entries(hashed)
     sizes = {path: entry.size for path, entry in entries.items()}
     try:
-        claims = parse_statement(_payload(signature))
+        claims = parse_statement(payload_of(signature))
         evidence = Evidence(signed=claims, listed=entries, by_list=DIGEST_LIST in claims)
         evidence.judge(sizes, contents.model.plan.kind, selection, sizes)
     except ModelstageError as error:
@@ -92,12 +77,3 @@ def why_outdated(
             if (check.algorithm, check.end) == ("sha256", WHOLE) and check.value.hex() != digest:
                 return f"{SIGNATURE} has other content for {path}."
     return None
-
-
-def _payload(signature: bytes) -> bytes:
-    try:
-        return msgspec.json.decode(
-            signature.removeprefix(codecs.BOM_UTF8), type=_Bundle
-        ).dsse_envelope.payload
-    except (ValueError, RecursionError):
-        return b""
