@@ -6,6 +6,7 @@ export PATH := $(CURDIR)/.tools/conda/bin:$(PATH)
 
 CPU := .venv
 OFFICIAL := .venv-official
+RAY := .venv-ray
 KSERVE := .tools/kserve
 # The official wheel has only GPU kernels.
 ENGINE := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),$(OFFICIAL),$(CPU))
@@ -34,8 +35,15 @@ test-full: $(CPU)/.ready ## Every test that needs no cluster, slow ones too
 	$(PYTEST) -n 2 --dist worksteal -m "not (engine or cluster)" $(ARGS)
 	$(PYTEST) -m "engine and not cluster" $(ARGS)
 
-test-contract: $(OFFICIAL)/.ready ## What we assume about vLLM, against the newest official wheel
-	VLLM_TARGET_DEVICE=cpu $(OFFICIAL)/bin/python -m pytest -m contract tests/contract $(ARGS)
+# Ray's vLLM lies between the two that run every contract test, so it gets only those of its names and flags.
+RAY_CONTRACT := tests/contract/test_compat.py tests/contract/test_flags.py tests/contract/test_loader.py \
+  tests/contract/test_reading_flags.py tests/server/ray/test_data_config.py tests/server/ray/test_serve_config.py \
+  tests/server/ray/test_versions.py
+
+test-contract: export VLLM_TARGET_DEVICE := cpu
+test-contract: $(OFFICIAL)/.ready $(RAY)/.ready ## What we assume about vLLM and Ray, against their newest official wheels
+	$(OFFICIAL)/bin/python -m pytest -m contract tests/contract $(ARGS)
+	$(RAY)/bin/python -m pytest -m "not slow" $(RAY_CONTRACT) $(ARGS)
 
 test-cluster: $(CPU)/.ready ## The tests that need a Kubernetes cluster
 	$(PYTEST) -m cluster tests/cluster $(ARGS)
@@ -62,7 +70,7 @@ lock: ## Rewrite requirements/*.txt (ARGS=--upgrade moves the pins)
 	scripts/lock $(ARGS)
 
 # A step of its own, so that an edit of pyproject.toml does not install vLLM again.
-$(CPU)/.ready $(OFFICIAL)/.ready: %/.ready: %/.requirements pyproject.toml fetcher/modelstage/__init__.py
+$(CPU)/.ready $(OFFICIAL)/.ready $(RAY)/.ready: %/.ready: %/.requirements pyproject.toml fetcher/modelstage/__init__.py
 	scripts/uv pip install --python $* --no-deps --no-build-isolation --editable .
 	@touch $@
 
@@ -72,6 +80,10 @@ $(CPU)/.requirements: scripts/environment requirements/cpu.txt requirements/torc
 
 $(OFFICIAL)/.requirements: scripts/environment requirements/official.txt
 	scripts/environment official $(@D)
+	@touch $@
+
+$(RAY)/.requirements: scripts/environment requirements/ray.txt
+	scripts/environment ray $(@D)
 	@touch $@
 
 $(KSERVE)/.requirements: scripts/environment requirements/kserve.txt
