@@ -3,8 +3,9 @@
 import abc
 import contextlib
 import io
+import mmap
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Protocol, Self
@@ -17,6 +18,8 @@ from modelstage.status.progress import Progress
 from modelstage.stores.connection import Connection
 from modelstage.stores.location import Location
 
+Send = Callable[[int, memoryview], Awaitable[None]]
+"""Sends one part of an object. Parts count from 0, come in any order, and may be sent again."""
 SOURCE_CHANGED_REMEDY = "Wait for the upload to finish and start again. Give each revision its own folder."
 GIT_BLOB = "git-blob"
 """An algorithm that only `Store.published_digest` names: SHA-1, with Git's prefix."""
@@ -39,6 +42,7 @@ class Checksum(NamedTuple):
     """What a store knows of an object's content."""
 
     crc: Check | None = None
+    """A CRC, or else a SHA-256 of the whole object."""
     etag_may_be_md5: bool = False
     """Nothing speaks against it. Some gateways' ETags only look like one."""
 
@@ -54,6 +58,10 @@ class StreamerAccess:
 
 class KeyTaken(Exception):
     """A write that must not replace anything has met an object. It may be its own, from an earlier try."""
+
+
+class UploadSpoiled(Exception):
+    """Another write or a delete came between an upload's start and its end. It can never be completed."""
 
 
 class Upload(Protocol):
@@ -137,9 +145,11 @@ class Store(abc.ABC):
     async def probe(self, stored: StoredObject, *, once: bool = False) -> Probe:
         """Confirm that the object is unchanged and readable."""
 
-    @abc.abstractmethod
     async def write(self, key: str, path: Path) -> None:
-        """Store a file. It appears whole or not at all."""
+        """Store a file that is not empty. It appears whole or not at all."""
+        with path.open("rb") as file:
+            data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        await self.put(key, data, replace=True)
 
     @abc.abstractmethod
     def streamer_access(self) -> contextlib.AbstractContextManager[StreamerAccess]:
@@ -163,6 +173,10 @@ class Store(abc.ABC):
 
     def upload(self, key: str) -> contextlib.AbstractAsyncContextManager[Upload]:
         """Only a bucket has these. One that is left before it is complete is aborted."""
+        raise NotImplementedError
+
+    async def put_in_parts(self, key: str, fill: Callable[[Send], Awaitable[object]]) -> None:
+        """Like `put`, for a bucket. `fill` sends every part, and is called again if they are lost."""
         raise NotImplementedError
 
     async def abort_uploads(self, key: str) -> None:

@@ -17,8 +17,9 @@ T = TypeVar("T")
 
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 3.0
+_TIMEOUTS_IN_A_WAIT = 5  # Ten minutes by default. The Hub's rate limits have windows of five.
 _LOG_INTERVAL = 5.0  # Hundreds of reads fail together in an outage.
-_last_logged: dict[str, float] = {}
+_last_logged: dict[tuple[Reason, bool], float] = {}
 
 
 class RetryBudget:
@@ -33,6 +34,7 @@ class RetryBudget:
         """There was progress: start over."""
         self._since = time.monotonic()
         self._pause = _FIRST_PAUSE
+        self._excused = 0  # The first wait that the store asked for, which does not count as failing.
 
     @property
     def waited(self) -> float:
@@ -42,12 +44,15 @@ class RetryBudget:
         """Seconds to wait before the next attempt. Raises the error if there is to be none."""
         if not error.reason.transient:
             raise error
-        left = self._timeout - self.waited
-        if left <= 0:
+        if asked := error.facts.get("retry_after", 0):
+            error = error.replace(f"{error.problem} It asks for a wait of {asked} s.")
+        left = self._timeout + self._excused - self.waited
+        if left <= 0 or asked > _TIMEOUTS_IN_A_WAIT * self._timeout:
             raise error.replace(f"{error.problem} Gave up after {self.waited:.0f} s.") from None
         note_retry(error, self._progress)
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
-        return min(left, random.uniform(self._pause / 2, self._pause))
+        self._excused = self._excused or asked
+        return asked + min(left, random.uniform(self._pause / 2, self._pause))
 
 
 class RequestDeadline:
@@ -94,10 +99,10 @@ async def call_with_deadline(function: Callable[[], T], folder: Location, timeou
 
 def note_retry(error: ModelstageError, progress: Progress) -> None:
     progress.retried(error)
-    slug, now = error.reason.slug, time.monotonic()
-    if slug not in _last_logged or now - _last_logged[slug] > _LOG_INTERVAL:
-        _last_logged[slug] = now
-        log.warning("retrying", reason=slug, message=error.problem)
+    kind, now = (error.reason, "retry_after" in error.facts), time.monotonic()
+    if kind not in _last_logged or now - _last_logged[kind] > _LOG_INTERVAL:
+        _last_logged[kind] = now
+        log.warning("retrying", reason=error.reason.slug, message=error.problem)
 
 
 def stall_window(timeout: float) -> float:

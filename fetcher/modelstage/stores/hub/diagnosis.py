@@ -8,6 +8,7 @@ from huggingface_hub import errors
 
 from modelstage.errors import ModelstageError, Reason, as_failure, file_limit_failure
 from modelstage.stores.hub.repository import Repository
+from modelstage.stores.statuses import explain_status, stated_wait
 
 _LOG_IN = "set HF_TOKEN or run `hf auth login`"
 _CHECK_ENDPOINT = "Check HF_ENDPOINT, and any proxy."
@@ -22,9 +23,8 @@ def explain(error: Exception, repository: Repository, uri: str) -> ModelstageErr
         status = error.response.status_code
         reason, fault, remedy = _classify_answer(error, status, repository)
         code = error.response.headers.get("X-Error-Code", "")
-        return ModelstageError(
-            reason, f"{failed}: {fault}.", remedy, uri=uri, http_status=status, store_code=code
-        )
+        failure = ModelstageError(reason, f"{failed}: {fault}.", remedy, uri=uri, store_code=code)
+        return failure.replace(http_status=status, retry_after=stated_wait(error.response.headers))
     if found := not file_limit_failure(error) and _classify_failure(error):
         reason, fault, remedy = found
         return ModelstageError(reason, f"{failed}: {fault}.", remedy, uri=uri)
@@ -53,10 +53,9 @@ def _classify_answer(
         return Reason.CREDENTIALS_REJECTED, answered, f"Make a new token, and {_LOG_IN}."
     if status == 403:
         return Reason.ACCESS_DENIED, answered, f"Check that no proxy blocks it, and {token}."
-    if status in (408, 429) or status >= 500:
-        more = "" if repository.has_token else f" For higher rate limits, {_LOG_IN}."
-        return Reason.STORE_UNAVAILABLE, answered, f"Try again later, or raise --timeout.{more}"
-    return Reason.STORE_REFUSED, answered, _CHECK_ENDPOINT
+    reason, remedy = explain_status(status) or (Reason.STORE_REFUSED, _CHECK_ENDPOINT)
+    more = f" For higher limits, {_LOG_IN}." if status == 429 and not repository.has_token else ""
+    return reason, answered, remedy + more
 
 
 def _classify_failure(error: BaseException | None) -> tuple[Reason, str, str] | None:

@@ -1,7 +1,7 @@
 """One commit of a repository, through huggingface_hub. These calls block, and raise what it raises."""
 
 import contextlib
-import itertools
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +18,7 @@ from modelstage.system.redaction import remember_secrets
 from modelstage.system.sizes import MIB
 
 _COMMIT = re.compile("[0-9a-f]{40,64}")
+_MAX_PAGES = limits.MAX_KEYS // 500  # The Hub puts 1000 entries on each.
 _RESOLVED_ONCE = 8 * MIB  # A larger file takes several requests.
 
 
@@ -52,14 +53,18 @@ class Repository:
             if not _COMMIT.fullmatch(info.sha or ""):
                 raise self._not_the_hub(f"names no commit of {self.name}")
             self.commit, self.name = str(info.sha), info.id or self.name  # It may have been renamed.
-        tree = self._api.list_repo_tree(self.name, revision=self.commit, recursive=True)
-        entries = list(itertools.islice(tree, limits.MAX_KEYS + 1))
-        limits.check(len(entries), limits.MAX_KEYS, f"files in {self.name}")
-        return [
-            StoredObject(file.path, file.size, file.lfs.sha256 if file.lfs else file.blob_id)
-            for file in entries
-            if isinstance(file, RepoFile)
-        ]
+        files: list[RepoFile] = []
+        url = f"{self.endpoint}/api/models/{self.name}/tree/{self.commit}?recursive=true"
+        # The library's own listing has no timeout, and sleeps through a rate limit by itself.
+        for _ in range(_MAX_PAGES):
+            with self._stream(url, {}) as answer:
+                huggingface_hub.hf_raise_for_status(answer)
+                files += [RepoFile(**item) for item in json.loads(answer.read()) if item["type"] == "file"]
+                url = answer.links.get("next", {}).get("url")
+            limits.check(len(files), limits.MAX_KEYS, f"files in {self.name}")
+            if not url:
+                return [StoredObject(f.path, f.size, f.lfs.sha256 if f.lfs else f.blob_id) for f in files]
+        raise self._not_the_hub("gives a listing without end")
 
     def chunks(self, stored: StoredObject, start: int, end: int) -> Iterator[bytes]:
         """Bytes from `start` on, never past `end`. They stop short if the answer does."""
@@ -80,8 +85,9 @@ class Repository:
     def _get(self, stored: StoredObject, start: int, end: int) -> Iterator[Any]:
         """The Hub limits the rate of redirects to its CDN, so an address is kept until the CDN refuses it."""
         url = huggingface_hub.hf_hub_url(self.name, stored.key, revision=self.commit)
+        ranged = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
         if kept := self._addresses.get(stored.key):
-            with self._stream(kept, start, end) as answer:
+            with self._stream(kept, ranged) as answer:
                 if answer.is_success:
                     yield answer
                     return
@@ -91,12 +97,12 @@ class Repository:
             plain = {"Accept": "*/*"}
             url = huggingface_hub.get_hf_file_metadata(url, timeout=self._timeout, headers=plain).location
             self._addresses[stored.key] = url
-        with self._stream(url, start, end) as answer:
+        with self._stream(url, ranged) as answer:
             huggingface_hub.hf_raise_for_status(answer)
             yield answer
 
-    def _stream(self, url: str, start: int, end: int) -> contextlib.AbstractContextManager[Any]:
-        headers = self._headers | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+    def _stream(self, url: str, more: dict[str, str]) -> contextlib.AbstractContextManager[Any]:
+        headers = self._headers | more
         # The client does the same when it follows a redirect.
         if urlsplit(url)[:2] != urlsplit(self.endpoint)[:2]:
             headers.pop("authorization", None)

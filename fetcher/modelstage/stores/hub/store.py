@@ -6,7 +6,6 @@ import re
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import TypeVar
 
 from modelstage.errors import ModelstageError, Reason
@@ -48,7 +47,7 @@ class HubStore(Store):
 
     async def list_page(self, prefix: str, token: str | None = None) -> Page:
         if not self._pages:
-            self._pages = _by_folder(await self._call("", self._list_files, bounded=True))
+            self._pages = _by_folder(await self._call("", lambda *_: self._repository.list_files()))
             log.info("pinned", source=f"hf://{self._repository.name}@{self._repository.commit}")
         return self._pages.get(prefix) or Page([], [])
 
@@ -92,25 +91,15 @@ class HubStore(Store):
             )
         return Check(0, stored.size, digest.lastgroup or GIT_BLOB, bytes.fromhex(stored.etag))
 
-    async def write(self, key: str, path: Path) -> None:
-        raise NotImplementedError
-
     def streamer_access(self) -> contextlib.AbstractContextManager[StreamerAccess]:
         raise NotImplementedError
 
-    def _list_files(self, *_: object) -> list[StoredObject]:
-        return self._repository.list_files()
-
-    async def _call(
-        self, key: str, attempt: Callable[[threading.Event, RetryBudget], T], *, bounded: bool = False
-    ) -> T:
-        """`bounded` is for the listing, to which the library gives no timeout."""
+    async def _call(self, key: str, attempt: Callable[[threading.Event, RetryBudget], T]) -> T:
         async with self._threads:
             budget = RetryBudget(self._timeout, self._progress)
             while True:
                 try:
-                    async with asyncio.timeout(self._timeout if bounded else None):
-                        return await in_stoppable_thread(lambda cancelled: attempt(cancelled, budget))
+                    return await in_stoppable_thread(lambda cancelled: attempt(cancelled, budget))
                 except Exception as error:
                     failure = explain(error, self._repository, self.uri(key).removesuffix("/"))
                 await asyncio.sleep(budget.pause_after(failure))

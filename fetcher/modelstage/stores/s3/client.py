@@ -27,6 +27,11 @@ from modelstage.stores.s3.tls import bundle_file
 from modelstage.system.tasks import in_thread
 
 _MIN_CREDENTIAL_SECONDS = 10.0  # On a busy node, walking the chain can outlast a short --timeout.
+_DOCUMENTS = {
+    "ListObjectsV2": b"ListBucketResult",
+    "CreateMultipartUpload": b"UploadId",
+    "CompleteMultipartUpload": b"CompleteMultipartUpload",
+}
 
 
 @dataclass(frozen=True)
@@ -138,16 +143,18 @@ async def _open(
         ) from None
     client.meta.events.register("before-parse.s3", _raise_error_response)
     # The wildcard puts it ahead of botocore's own handlers for S3.
-    client.meta.events.register("before-parse.*.ListObjectsV2", _refuse_other_documents)
+    client.meta.events.register("before-parse.*.*", _refuse_other_documents)
     client.meta.events.register("before-sign.s3", leave_payload_unsigned)
     client.meta.events.register("before-sign.s3", send_body_at_once)
     return client
 
 
-def _refuse_other_documents(response_dict: dict[str, Any], **_: Any) -> None:
-    """botocore would take a login page for a server error, which is retried."""
-    body = response_dict["body"]
-    if response_dict["status_code"] == 200 and b"ListBucketResult" not in body and b"<Error" not in body:
+def _refuse_other_documents(operation_model: Any, response_dict: dict[str, Any], **_: Any) -> None:
+    """botocore would take a login page for a server error, or for a write that succeeded."""
+    body, name = response_dict["body"], operation_model.name
+    if response_dict["status_code"] >= 300 or name == "GetObject" or b"<Error" in body:
+        return
+    if _DOCUMENTS.get(name, b"") not in body or (name not in _DOCUMENTS and b"<html" in body.lower()):
         raise ResponseParserError
 
 

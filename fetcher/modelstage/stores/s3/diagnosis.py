@@ -7,10 +7,15 @@ from modelstage.errors import ModelstageError, Reason
 from modelstage.stores.connection import Connection
 from modelstage.stores.interface import SOURCE_CHANGED_REMEDY
 from modelstage.stores.s3.credentials import Credentials
-from modelstage.stores.s3.responses import clock_ahead
 from modelstage.stores.s3.settings import is_region
+from modelstage.stores.statuses import FULL, clock_ahead, explain_status, stated_wait
 from modelstage.system.redaction import safe_text
 
+CONFLICT = "ConditionalRequestConflict|OperationAborted"
+KMS_REMEDY = (
+    "Check that the object's KMS key is enabled, and that its policy grants the reader kms:Decrypt "
+    "(a writer, kms:GenerateDataKey). That takes credentials and TLS."
+)
 _BAD_CREDENTIALS = (
     "InvalidAccessKeyId",
     "SignatureDoesNotMatch",
@@ -25,7 +30,27 @@ _BAD_CREDENTIALS = (
 # S3 passes on the codes of other services, such as KMS.ThrottlingException, and not always under a 503.
 _THROTTLED = re.compile(r"SlowDown(?!Read|Write)|Throttl|TooManyRequests|(Request|Rate)LimitExceeded")
 _BUSY = re.compile(r"SlowDown|Timeout|Internal|Unavailable")
-_DAMAGED = re.compile(r"BadDigest|(Checksum|SHA256)Mismatch|IncompleteBody")
+_FULL = re.compile(
+    r"Quota|StorageFull|Insufficient(Capacity|Storage)|[Nn]o space left|[Ss]torage cap exceeded"
+)
+_WRITE_FAULTS = {
+    "BadDigest|(Checksum|SHA256)Mismatch|IncompleteBody": (
+        Reason.STORE_UNAVAILABLE,
+        "The bytes did not arrive as sent: check the network and any proxy.",
+    ),
+    CONFLICT: (Reason.STORE_UNAVAILABLE, "Something else is writing the same key: wait for it to end."),
+    "NoSuchUpload": (
+        Reason.STORE_REFUSED,
+        "Another writer or a lifecycle rule ended the upload: run this again.",
+    ),
+    "EntityTooLarge": (Reason.STORE_REFUSED, "Raise the store's limit on an object's size."),
+    "^AccessDenied": (
+        Reason.ACCESS_DENIED,
+        "Use credentials that have s3:PutObject on all below the folder (and kms:GenerateDataKey and "
+        "kms:Decrypt, if the bucket encrypts with KMS). If the bucket's policy demands a certain KMS key, "
+        "make that the bucket's default, and grant s3:GetEncryptionConfiguration.",
+    ),
+}
 # Refusals that have no code of their own, by what the code and the text say.
 _OBSTACLES = {
     r"^InvalidObjectState ": "The object is archived: restore it first.",
@@ -33,10 +58,7 @@ _OBSTACLES = {
         "The object is encrypted with a customer's key (SSE-C), which the streamer cannot send: "
         "copy it with SSE-S3 or SSE-KMS instead."
     ),
-    r"^KMS|\bkms:[A-Z]|AWS KMS": (
-        "Check that the object's KMS key is enabled, and that its policy grants the reader kms:Decrypt "
-        "(a writer, kms:GenerateDataKey). That takes credentials and TLS."
-    ),
+    r"^KMS|\bkms:[A-Z]|AWS KMS": KMS_REMEDY,
     r"s3express:CreateSession": "Grant s3express:CreateSession on the directory bucket.",
 }
 _SIGNATURE_V2 = re.compile(
@@ -44,6 +66,7 @@ _SIGNATURE_V2 = re.compile(
     r"|signature ?version|AWS4-HMAC.* not (supported|implemented)",
     re.IGNORECASE,
 )
+_LONG_HEADERS = re.compile(rb"Header Or Cookie Too Large|HeaderSectionTooLarge")  # Both come as a 400.
 _WANTS_TLS = re.compile(rb"HTTP request (to an|was sent to) HTTPS|plain HTTP to an SSL", re.IGNORECASE)
 
 
@@ -68,13 +91,8 @@ class ErrorResponse(Exception):
     @property
     def busy(self) -> bool:
         """Whether the same request may succeed later."""
-        status = self.status
-        return (
-            (status >= 500 and status != 501)
-            or status == 408
-            or self.throttled
-            or bool(_BUSY.search(self.field("Code")))
-        )
+        reason, _ = explain_status(self.status) or (Reason.STORE_REFUSED, "")
+        return reason.transient or self.throttled or bool(_BUSY.search(self.field("Code")))
 
     @property
     def region(self) -> str | None:
@@ -85,49 +103,58 @@ class ErrorResponse(Exception):
 
 
 def explain_response(
-    response: ErrorResponse,
-    action: str,
-    connection: Connection,
-    credentials: Credentials | None,
-    *,
-    writing: bool = False,
+    response: ErrorResponse, verb: str, uri: str, connection: Connection, credentials: Credentials | None
 ) -> ModelstageError:
-    code, text = response.field("Code"), response.field("Message")
+    code, target = response.field("Code"), response.headers.get("location", "").partition("?")[0]
+    text = response.field("Message") or (f"to {target}" if target else response.field("title").strip())
     answer = f"{response.status} {code}".strip()
     # Masked before it is shortened, or the cut could leave half a secret unrecognised.
     answer = safe_text(answer + (f" ({text})" if text else ""))[:400]
-    reason, remedy = _classify(response, code, text, connection, writing)
+    reason, remedy = _classify(response, code, text, connection, verb)
     if credentials and reason in (Reason.CREDENTIALS_REJECTED, Reason.ACCESS_DENIED):
         remedy += f" The credentials came from: {credentials.origin}."
-    problem = f"Could not {action} at {connection.url}: it answered {answer}."
-    return ModelstageError(reason, problem, remedy, http_status=response.status, store_code=code)
+    problem = f"Could not {verb} {uri} at {connection.url}: it answered {answer}."
+    wait = stated_wait(response.headers)
+    return ModelstageError(
+        reason, problem, remedy, http_status=response.status, store_code=code, retry_after=wait
+    )
 
 
 def _classify(
-    response: ErrorResponse, code: str, text: str, connection: Connection, writing: bool
+    response: ErrorResponse, code: str, text: str, connection: Connection, verb: str
 ) -> tuple[Reason, str]:
     status = response.status
     if _WANTS_TLS.search(response.body):
         return Reason.SCHEME_MISMATCH, "That port speaks TLS: begin the endpoint with https://."
     if code == "RequestTimeTooSkewed":
         return Reason.CLOCK_SKEWED, f"{_skew(response)}Synchronise this node's and the store's clocks (NTP)."
+    if status in (401, 403) and response.body and not code:
+        return Reason.ACCESS_DENIED if status == 403 else Reason.CREDENTIALS_REJECTED, (
+            "That answer is not S3's: a proxy, a firewall or a CDN blocks the request, or wants a login. "
+            "Have it let this client through, or bypass it."
+        )
     if code in _BAD_CREDENTIALS or status == 401:
         return Reason.CREDENTIALS_REJECTED, (
             "Check the access key, the secret and the session token, "
             "and that no proxy rewrites the host or the path."
         )
-    if response.busy:
-        limits = "KMS's request quota" if code.startswith("KMS") else "the store's health and rate limits"
-        return Reason.STORE_UNAVAILABLE, f"Check {limits}, or raise --timeout."
+    if response.throttled:
+        limits = "KMS's request quota" if code.startswith("KMS") else "the rate limits"
+        return Reason.STORE_UNAVAILABLE, f"Requests are being throttled: check {limits}, or raise --timeout."
+    if _FULL.search(f"{code} {text}"):
+        return Reason.STORE_REFUSED, FULL
+    if _BUSY.search(code) and status < 500:
+        return Reason.STORE_UNAVAILABLE, "Check the store's health and the network, or raise --timeout."
     for sign, remedy in _OBSTACLES.items():
-        if re.search(sign, f"{code} {text}"):
+        if re.search(sign, f"{code} {text}") and not response.busy:
             return Reason.ACCESS_DENIED, remedy
     if status in (400, 403, 501) and _SIGNATURE_V2.search(f"{code} {text}"):
         return Reason.SIGNATURE_UNSUPPORTED, "The streamer needs Signature Version 4: enable it on the store."
     if code == "NoSuchBucket":
         return Reason.BUCKET_NOT_FOUND, "Check the bucket's name, and that this is the right endpoint."
-    if writing and (found := _classify_write(status, code)):
-        return found
+    for sign, found in _WRITE_FAULTS.items():
+        if verb == "write" and re.search(sign, "AccessDenied" if status == 403 else code):
+            return found
     if status == 403:
         who = "anonymous readers" if connection.anonymous else "these credentials"
         return Reason.ACCESS_DENIED, (
@@ -135,32 +162,16 @@ def _classify(
             "(and kms:Decrypt, if it is encrypted; for a directory bucket, s3express:CreateSession). "
             "A Requester Pays bucket refuses in the same way, and cannot be streamed: copy the model out."
         )
-    if status in (412, 416) or code == "NoSuchKey":
+    if code == "NoSuchKey" or (verb == "read" and code == "InvalidRange"):
         return (
             Reason.SOURCE_CHANGED,
             f"It was replaced or deleted since it was listed. {SOURCE_CHANGED_REMEDY}",
         )
-    return Reason.STORE_REFUSED, (
+    return explain_status(431 if _LONG_HEADERS.search(response.body) else status) or (
+        Reason.STORE_REFUSED,
         "Check that the endpoint is the S3 API (not a web console, and without the bucket's name), "
-        "and try --addressing and --region."
+        "and try --addressing and --region.",
     )
-
-
-def _classify_write(status: int, code: str) -> tuple[Reason, str] | None:
-    if _DAMAGED.search(code):
-        return Reason.STORE_UNAVAILABLE, "The bytes did not arrive as sent: check the network and any proxy."
-    if code in ("ConditionalRequestConflict", "OperationAborted"):
-        return Reason.STORE_UNAVAILABLE, "Something else is writing the same key: wait for it to end."
-    if code == "NoSuchUpload":
-        return Reason.STORE_REFUSED, "Another writer or a lifecycle rule ended the upload: run this again."
-    if re.search("Quota|EntityTooLarge", code):
-        return Reason.STORE_REFUSED, "Check the bucket's quota, and the store's limit on an object's size."
-    if status == 403:
-        return Reason.ACCESS_DENIED, (
-            "Use credentials that have s3:PutObject on all below the folder "
-            "(and kms:GenerateDataKey and kms:Decrypt, if the bucket encrypts with KMS)."
-        )
-    return None
 
 
 def _skew(response: ErrorResponse) -> str:

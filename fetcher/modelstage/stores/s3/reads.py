@@ -1,5 +1,6 @@
 """Ties each read to the listed version, and tells a replaced object from a store that contradicts itself."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from modelstage.errors import ModelstageError, Reason
@@ -22,21 +23,22 @@ class Reads:
         """The store's answer with exactly this range of this version. The caller closes its body."""
         try:
             return await self._get(client, stored, start, end, where, conditional=self._conditional)
-        except _OtherVersion:
+        except _OtherVersion as other:
             if await self._is_replaced(client, stored):
-                raise _replaced(stored, where) from None
+                raise _replaced(stored, where, other) from None
         try:
             answer = await self._get(client, stored, start, end, where, conditional=False)
         except _OtherVersion as other:
             # The store is blamed only if listings on both sides of this read show no write.
             if await self._is_replaced(client, stored) is not False:
-                raise _replaced(stored, where) from None
+                raise _replaced(stored, where, other) from None
             raise ModelstageError(
                 Reason.STORE_REFUSED,
                 f"The store contradicts itself on {where}: it was listed with ETag {stored.etag} and "
-                f"{stored.size} bytes and shows no write since, but a read gives {other}.",
+                f"{stored.size} bytes and shows no write since, but a read gives {other.found}.",
                 "Bypass the gateway or cache, or have it give the same ETags in listings and reads. "
                 "If it undoes a Content-Encoding, store the file without one.",
+                http_status=other.status,
             ) from None
         self._conditional = False
         return answer
@@ -51,14 +53,18 @@ class Reads:
             answer = await client.get_object(Bucket=self._bucket, Key=stored.key, **more)
         except ErrorResponse as response:
             if conditional and response.status in _CONDITION_REFUSED:
-                raise _OtherVersion from None
+                raise _OtherVersion(response.status) from None
             raise
         try:
             responses.check_not_decoded(answer, where)
             etag, size = responses.version_of(answer)
+            is_page = answer.get("ContentType", "").startswith("text/html") and ".htm" not in stored.key
+            if is_page and etag != stored.etag and size != stored.size:
+                raise responses.not_s3(f"Reading {where} gives a web page instead.")
             # Some stores ignore If-Match. A proxy may drop the ETag, and then only If-Match ties the read.
             if (etag != stored.etag and (etag or not conditional)) or size not in (None, stored.size):
-                raise _OtherVersion(f"{f'ETag {etag}' if etag else 'no ETag'} and {size} bytes")
+                found = f"{f'ETag {etag}' if etag else 'no ETag'} and {size} bytes"
+                raise _OtherVersion(answer["ResponseMetadata"]["HTTPStatusCode"], found)
             responses.check_range(answer, stored, start, end, where)
         except (_OtherVersion, ModelstageError):
             answer["Body"].close()  # Unread: it may be a whole shard.
@@ -87,11 +93,14 @@ class Reads:
         return None
 
 
-def _replaced(stored: StoredObject, where: str) -> ModelstageError:
-    return source_changed(
-        f"{where} was replaced or deleted: it had ETag {stored.etag} and {stored.size} bytes."
-    )
-
-
+@dataclass
 class _OtherVersion(Exception):
     """The store refused the condition, or sent another version than the listed one."""
+
+    status: int
+    found: str = ""
+
+
+def _replaced(stored: StoredObject, where: str, other: _OtherVersion) -> ModelstageError:
+    problem = f"{where} was replaced or deleted: it had ETag {stored.etag} and {stored.size} bytes."
+    return source_changed(problem).replace(http_status=other.status)

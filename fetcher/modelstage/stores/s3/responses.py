@@ -1,8 +1,6 @@
 """Reading a store's successful answers without taking them on trust."""
 
-import email.utils
 import re
-import time
 from typing import Any
 
 import aiohttp
@@ -19,22 +17,21 @@ def page_of(answer: dict[str, Any], where: str) -> Page:
         raise not_s3(f"The answer to listing {where} is not an S3 listing.")
     token = answer.get("NextContinuationToken") if answer.get("IsTruncated") else None
     if answer.get("IsTruncated") and not token:
-        raise not_s3(f"The listing of {where} is cut short: the store does not support ListObjectsV2.")
+        problem = f"The listing of {where} is cut short: the store does not support ListObjectsV2."
+        raise _unusable(problem, "Upgrade the store, or let its proxy pass the whole query on.")
     objects = [listed_object(item) for item in answer.get("Contents", ())]
     if unpinned := next((item for item in objects if item.size and not item.etag), None):
-        raise not_s3(f"The listing of {where} has no ETag for {unpinned.key}, so no read can be tied to it.")
+        raise _unusable(
+            f"The listing of {where} has no ETag for {unpinned.key}, so no read can be tied to it.",
+            "Turn on the store's ETags, or upload the file through its S3 API: a gateway may have none "
+            "for a file that was put on its disk. Or mount that disk, and name the folder.",
+        )
     return Page(objects, [item["Prefix"] for item in answer.get("CommonPrefixes", ())], token)
 
 
 def listed_object(item: dict[str, Any]) -> StoredObject:
     modified = item["LastModified"].timestamp() if "LastModified" in item else 0
     return StoredObject(item["Key"], item.get("Size", 0), _bare(item.get("ETag")), modified)
-
-
-def clock_ahead(headers: dict[str, str]) -> float:
-    """By how many seconds an answer's Date is ahead of this node's clock. 0 if it has none."""
-    date = email.utils.parsedate_tz(headers.get("date"))
-    return email.utils.mktime_tz(date) - time.time() if date else 0
 
 
 def version_of(answer: dict[str, Any]) -> tuple[str, int | None]:
@@ -48,8 +45,7 @@ def check_not_decoded(answer: dict[str, Any], where: str) -> None:
     """Google Cloud Storage decompresses on the way, and then neither size nor range holds."""
     encoding = answer["ResponseMetadata"]["HTTPHeaders"].get("x-goog-stored-content-encoding", "identity")
     if encoding != "identity" and not answer.get("ContentEncoding"):
-        raise ModelstageError(
-            Reason.STORE_REFUSED,
+        raise _unusable(
             f"{where} is stored with Content-Encoding: {encoding}, and the store sends it decompressed.",
             "Upload it uncompressed and without that header.",
         )
@@ -60,7 +56,9 @@ def check_range(answer: dict[str, Any], stored: StoredObject, start: int, end: i
     sent = _CONTENT_RANGE.fullmatch(answer.get("ContentRange") or "")
     if ((int(sent[1]), int(sent[2]) + 1) if sent else (0, stored.size)) != (start, end):
         instead = sent[0] if sent else "the whole object"
-        raise _range_ignored(f"Asked for bytes {start}-{end - 1} of {where}, the store sent {instead}.")
+        raise _range_ignored(
+            f"Asked for bytes {start}-{end - 1} of {where}, the store sent {instead}.", answer
+        )
 
 
 async def next_chunk(answer: dict[str, Any], owed: int, where: str) -> bytes:
@@ -69,24 +67,25 @@ async def next_chunk(answer: dict[str, Any], owed: int, where: str) -> bytes:
     if not chunk:
         raise aiohttp.ClientPayloadError("the body ended early")
     if len(chunk) > owed:
-        raise _range_ignored(f"The store sent more than was asked for of {where}.")
+        raise _range_ignored(f"The store sent more than was asked for of {where}.", answer)
     return chunk
 
 
-def _range_ignored(problem: str) -> ModelstageError:
+def _range_ignored(problem: str, answer: dict[str, Any]) -> ModelstageError:
     return ModelstageError(
         Reason.RANGE_IGNORED,
         problem,
         "Streaming needs ranged reads: enable them on the store, or bypass the proxy that drops Range.",
+        http_status=answer["ResponseMetadata"]["HTTPStatusCode"],
     )
 
 
 def not_s3(problem: str) -> ModelstageError:
-    return ModelstageError(
-        Reason.STORE_REFUSED,
-        problem,
-        "Check that the endpoint is the S3 API, not a web console or a login page.",
-    )
+    return _unusable(problem, "Check that the endpoint is the S3 API, not a web console or a login page.")
+
+
+def _unusable(problem: str, remedy: str) -> ModelstageError:
+    return ModelstageError(Reason.STORE_REFUSED, problem, remedy, http_status=200)
 
 
 def _bare(etag: str | None) -> str:

@@ -23,6 +23,7 @@ ENDPOINT_VARIABLES = (
     "RUNAI_STREAMER_S3_ENDPOINT",
 )
 _AWS_ENDPOINT = re.compile(r"https://s3([.-](?P<region>[a-z]{2}(-[a-z]+)+-\d+))?\.amazonaws\.com")
+_FIPS_ENDPOINT = re.compile(r"https://([\w.-]+\.)?s3[\w-]*-fips[.-][\w.-]+\.amazonaws\.com(:\d+)?(/|$)")
 _TRUE = ("1", "true")
 
 
@@ -46,9 +47,7 @@ def resolve_connection(options: Options) -> Connection:
             "tls_verification_stays_on",
             message="The streamer cannot skip certificate checks. For a private CA, pass --ca-bundle.",
         )
-    fips = _is_on("use_fips_endpoint", profile)
-    if fips and endpoint and "fips" not in endpoint:
-        log.warning("fips_overruled", message=f"FIPS is asked for, but {endpoint} is used as it is given.")
+    refuse_unless_fips(endpoint)
     return Connection(
         endpoint=endpoint,
         region=region,
@@ -57,9 +56,19 @@ def resolve_connection(options: Options) -> Connection:
         or storage.get("anonymous", "").lower() in _TRUE
         or bool(bool_variable("awsAnonymousCredential") or bool_variable("RUNAI_STREAMER_S3_UNSIGNED")),
         ca=private_certificates(_bundles(options, storage, profile)) if tls else "",
-        fips=(fips and not endpoint) or UNSET,
+        fips=(not endpoint and _is_on("use_fips_endpoint", profile)) or UNSET,
         dual_stack=(not endpoint and _is_on("use_dualstack_endpoint", profile)) or UNSET,
     )
+
+
+def refuse_unless_fips(endpoint: str | None) -> None:
+    """Both SDKs would use an endpoint as it is given, whatever else they are asked."""
+    if endpoint and not _FIPS_ENDPOINT.match(endpoint) and _is_on("use_fips_endpoint", Profile()):
+        raise ModelstageError(
+            Reason.BAD_SETTING,
+            f"FIPS is asked for, but {endpoint} is not one of AWS's FIPS endpoints.",
+            "Set no endpoint, or a FIPS one. For a store that is not AWS, set AWS_USE_FIPS_ENDPOINT=false.",
+        )
 
 
 def verification_is_off() -> bool:
@@ -117,12 +126,8 @@ def _addressing(options: Options, profile: Profile) -> str:
 
 def _is_on(setting: str, profile: Profile) -> bool:
     """A switch of the AWS SDKs, from its variable, the profile's s3 section or the profile."""
-    if chosen := variable(f"AWS_{setting.upper()}"):
-        return chosen.lower() in (
-            *_TRUE,
-            "yes",
-            "on",
-        )  # As in the SDKs, a word that is not known is no error.
+    if chosen := variable(f"AWS_{setting.upper()}"):  # As in the SDKs, an unknown word is no error.
+        return chosen.lower() in (*_TRUE, "yes", "on")
     return str(profile.s3(setting) or profile.get(setting)).lower() in _TRUE
 
 

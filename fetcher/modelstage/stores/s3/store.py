@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import ssl
 import time
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
 import aiohttp
@@ -19,31 +19,30 @@ from modelstage.options import Options
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.stores.connection import Connection
-from modelstage.stores.interface import Checksum, Probe, Store, StreamerAccess, Upload
+from modelstage.stores.interface import Checksum, Probe, Send, Store, StreamerAccess, Upload
 from modelstage.stores.location import Location
 from modelstage.stores.retry import RequestDeadline, RetryBudget, note_retry
 from modelstage.stores.s3 import responses
-from modelstage.stores.s3.checksums import ask_checksum, ask_part_size
+from modelstage.stores.s3.checksums import ask_checksum, has_equal_parts
 from modelstage.stores.s3.client import Client, Clients
 from modelstage.stores.s3.diagnosis import ErrorResponse, explain_response
 from modelstage.stores.s3.discovery import first_page
 from modelstage.stores.s3.reads import Reads
-from modelstage.stores.s3.settings import resolve_connection
+from modelstage.stores.s3.settings import refuse_unless_fips, resolve_connection
 from modelstage.stores.s3.slots import Slots
 from modelstage.stores.s3.streamer import streamer_access
 from modelstage.stores.s3.transport import explain_transport
-from modelstage.stores.s3.uploads import abort_uploads, multipart_upload
+from modelstage.stores.s3.uploads import abort_uploads, multipart_upload, put_in_parts
 from modelstage.stores.s3.writes import Writes
-from modelstage.system.sizes import KIB, MIB
-from modelstage.system.tasks import gather_or_cancel, in_thread
+from modelstage.stores.statuses import clock_ahead
+from modelstage.system.sizes import KIB
+from modelstage.system.tasks import in_thread
 
 T = TypeVar("T")
 _Attempt = Callable[[Any, RequestDeadline], Awaitable[T]]
 
 _MIN_BYTES_PER_WINDOW = 16 * KIB  # A body that brings less than this in one stall window is trickling.
-_MIN_UPLOAD_RATE = MIB
 _MAX_REFUSALS = 2
-_CHECKSUM_ATTEMPTS = 6  # A gateway may serve every read, and fail on each HEAD.
 
 
 class S3Store(Store):
@@ -53,6 +52,7 @@ class S3Store(Store):
 
     def __init__(self, location: Location, connection: Connection, timeout: float, progress: Progress):
         super().__init__(location, connection, timeout, progress)
+        refuse_unless_fips(connection.endpoint)  # It may be a manifest's, chosen under other settings.
         self._connection = connection
         self._bucket = location.bucket
         self._clients = Clients(self._bucket, timeout)
@@ -136,33 +136,10 @@ class S3Store(Store):
         return await self._request("read", stored.key, attempt, once=once)
 
     async def checksum(self, stored: StoredObject) -> Checksum:
-        for _ in range(_CHECKSUM_ATTEMPTS):
-            try:
-                return await self._request(
-                    "read", stored.key, lambda s3, _: ask_checksum(s3, self._bucket, stored), once=True
-                )
-            except ModelstageError as error:
-                if not error.reason.transient:
-                    raise
-                problem = error.problem
-            await self.probe(stored)  # It waits out an outage, or names it.
-        log.warning("checksum_unusable", key=stored.key, why=problem)
-        return Checksum()
+        return await ask_checksum(functools.partial(self._describe_object, stored), stored)
 
     async def has_equal_parts(self, stored: StoredObject, size: int) -> bool:
-        async def size_of(number: int) -> int | None:
-            return await self._request(
-                "read", stored.key, lambda s3, _: ask_part_size(s3, self._bucket, stored, number)
-            )
-
-        return {*await gather_or_cancel(map(size_of, range(1, -(-stored.size // size))))} <= {size, None}
-
-    async def write(self, key: str, path: Path) -> None:
-        async def attempt(client: Any, _: RequestDeadline) -> None:
-            with path.open("rb") as file:
-                await client.put_object(Bucket=self._bucket, Key=key, Body=file)
-
-        await self._request("write", key, attempt, extra=path.stat().st_size / _MIN_UPLOAD_RATE)
+        return await has_equal_parts(functools.partial(self._describe_object, stored), stored, size)
 
     async def put(self, key: str, data: memoryview, *, replace: bool = False) -> None:
         await self._writes.put(key, data, replace=replace)
@@ -170,18 +147,41 @@ class S3Store(Store):
     def upload(self, key: str) -> contextlib.AbstractAsyncContextManager[Upload]:
         return multipart_upload(self._writes, key)
 
+    async def put_in_parts(self, key: str, fill: Callable[[Send], Awaitable[object]]) -> None:
+        await put_in_parts(self._writes, key, fill)
+
     async def abort_uploads(self, key: str) -> None:
         await abort_uploads(self._writes, key)
 
     async def check_writable(self, key: str) -> None:
-        async with self.upload(key):  # Beginning one takes the permission that a PUT takes.
+        async with multipart_upload(self._writes, key):  # It takes the permission that a PUT takes.
             pass
+
+    async def _describe_object(self, stored: StoredObject, **more: int) -> dict[str, Any]:
+        """Empty if the store refuses, or speaks of another version. The reads will name either."""
+        asked = {"Bucket": self._bucket, "Key": stored.key, "ChecksumMode": "ENABLED", **more}
+
+        async def begin_read(client: Any, _: RequestDeadline) -> Any:
+            answer = await client.get_object(**asked)
+            answer["Body"].close()
+            return answer
+
+        try:
+            answer = await self._request("read", stored.key, lambda s3, _: s3.head_object(**asked), once=True)
+        except ModelstageError:  # A gateway may fail every HEAD, and the answer to one never says why.
+            try:
+                answer = await self._request("read", stored.key, begin_read)
+            except ModelstageError as error:
+                if error.reason.transient:
+                    raise
+                return {}
+        return dict(answer) if responses.version_of(answer)[0] == stored.etag else {}
 
     async def _list(self, prefix: str, token: str | None, once: bool) -> Page:
         async def attempt(client: Any, _: RequestDeadline) -> Page:
             more = {"ContinuationToken": token} if token else {}
             answer = await client.list_objects_v2(Bucket=self._bucket, Prefix=prefix, Delimiter="/", **more)
-            self._clock_ahead = responses.clock_ahead(answer["ResponseMetadata"]["HTTPHeaders"])
+            self._clock_ahead = clock_ahead(answer["ResponseMetadata"]["HTTPHeaders"])
             return responses.page_of(answer, self.describe(prefix))
 
         return await self._request("list", prefix, attempt, once=once)
@@ -237,9 +237,7 @@ class S3Store(Store):
                 log.info("region_corrected", region=region)
             if self.connection != connection:
                 raise _ConnectionCorrected from None
-            raise explain_response(
-                response, action, connection, client.credentials, writing=verb == "write"
-            ) from None
+            raise explain_response(response, verb, uri, connection, client.credentials) from None
         except ResponseParserError:
             raise responses.not_s3(
                 f"Could not {action} at {connection.url}: the answer is not S3's."

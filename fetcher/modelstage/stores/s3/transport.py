@@ -11,7 +11,9 @@ from modelstage.stores.connection import Connection
 from modelstage.stores.s3.hosts import is_aws
 from modelstage.stores.s3.settings import verification_is_off
 from modelstage.stores.s3.tls import presented_certificate
+from modelstage.stores.statuses import explain_status
 
+_PROXY_REFUSES = "Check the login in HTTPS_PROXY and the hosts that it allows, or put the host in NO_PROXY."
 _NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE", "UNKNOWN_PROTOCOL", "PACKET_LENGTH_TOO_LONG")
 
 
@@ -35,12 +37,11 @@ def explain_transport(error: Exception, action: str, connection: Connection) -> 
                 f"{failed}: that port does not speak TLS.",
                 "If the store uses plain HTTP, begin the endpoint with http://.",
             )
-        if isinstance(cause, aiohttp.ClientHttpProxyError) and cause.status in (401, 403, 407):
-            return ModelstageError(
-                Reason.STORE_REFUSED,
-                f"{failed}: the proxy answered {cause.status}.",
-                "Check the user and password in HTTPS_PROXY, or put the store's host in NO_PROXY.",
-            )
+        if isinstance(cause, aiohttp.ClientHttpProxyError):
+            reason, remedy = explain_status(cause.status) or (Reason.STORE_REFUSED, _PROXY_REFUSES)
+            reason = Reason.STORE_UNREACHABLE if reason.transient else reason
+            problem = f"{failed}: the proxy answered {cause.status}."
+            return ModelstageError(reason, problem, remedy, http_status=cause.status)
         if isinstance(cause, socket.gaierror):
             return ModelstageError(
                 Reason.DNS_FAILED,

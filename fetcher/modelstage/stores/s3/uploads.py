@@ -3,15 +3,17 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import Any
 
-from modelstage.errors import ModelstageError
+from modelstage.errors import ModelstageError, Reason
 from modelstage.status.logs import log
-from modelstage.stores.interface import KeyTaken
+from modelstage.stores.interface import KeyTaken, Send, UploadSpoiled
 from modelstage.stores.s3.writes import CHECKSUM, CRC, NEW_KEY, Parameters, Sent, Writes, crc_text
 from modelstage.system.sizes import MIB
 
 _WHOLE = {"ChecksumType": "FULL_OBJECT"}
+_ATTEMPTS = 3
 _JOIN_RATE = 100 * MIB  # Some stores copy the parts together before they answer.
 _ABORT_SECONDS = 5.0  # Whoever sent SIGTERM will not wait long.
 
@@ -55,13 +57,29 @@ class MultipartUpload:
         self.completed = True
 
 
+async def put_in_parts(writes: Writes, key: str, fill: Callable[[Send], Awaitable[object]]) -> None:
+    for _ in range(_ATTEMPTS):
+        try:
+            async with multipart_upload(writes, key) as upload:
+                await fill(upload.send)
+                return await upload.complete()
+        except UploadSpoiled:
+            log.warning("upload_spoiled", key=key, message="Another write came between, so it is sent again.")
+    problem = f"Could not complete any of {_ATTEMPTS} uploads of {key}: the store answered 409."
+    remedy = "Something else keeps writing or deleting that key: stop it, and run this again."
+    raise ModelstageError(Reason.STORE_UNAVAILABLE, problem, remedy, http_status=409)
+
+
 @contextlib.asynccontextmanager
 async def multipart_upload(writes: Writes, key: str) -> AsyncIterator[MultipartUpload]:
-    begun = await writes.offering(
-        "create_multipart_upload",
-        lambda offered: writes.call("create_multipart_upload", key, offered),
-        checksum=_WHOLE | {"ChecksumAlgorithm": "CRC64NVME"},
-    )
+    async def begin(encryption: Parameters) -> Any:
+        return await writes.offering(
+            "create_multipart_upload",
+            lambda offered: writes.call("create_multipart_upload", key, encryption | offered),
+            checksum=_WHOLE | {"ChecksumAlgorithm": "CRC64NVME"},
+        )
+
+    begun = await writes.encrypting(key, begin)
     upload = MultipartUpload(writes, key, begun["UploadId"])
     try:
         yield upload

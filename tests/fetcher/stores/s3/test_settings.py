@@ -6,10 +6,12 @@ import pytest
 
 from modelstage import ModelstageError
 from modelstage.options import Options
+from modelstage.status.progress import Progress
+from modelstage.stores.factory import open_store
 from modelstage.stores.s3.hosts import is_aws
 from modelstage.stores.s3.settings import resolve_connection
+from modelstage.stores.sources import parse_source
 from testbed.checkpoints import write_files
-from tests.fetcher.outcomes import logged
 
 
 def connection(**options):
@@ -123,13 +125,41 @@ def test_a_bad_setting_is_refused_by_name(setenv, name, value, fact):
         b"use_fips_endpoint = true\ns3 =\n  use_dualstack_endpoint = true",
     ],
 )
-def test_fips_and_dual_stack_come_from_the_profile_and_yield_to_an_endpoint(home, setenv, caplog, profile):
+def test_fips_and_dual_stack_come_from_the_profile(home, setenv, profile):
     write_files({".aws/config": b"[default]\n" + profile}, home)
     assert connection().url == "https://s3-fips.dualstack.us-east-1.amazonaws.com"
     setenv({"AWS_USE_DUALSTACK_ENDPOINT": "false"})
     assert connection().url == "https://s3-fips.us-east-1.amazonaws.com"
-    assert connection(endpoint_url="s3.test").fips is not True
-    assert logged(caplog, "fips_overruled")
+    with pytest.raises(ModelstageError, match=r"^bad_setting: FIPS is asked for"):
+        connection(endpoint_url="s3.test")
+
+
+@pytest.mark.parametrize(
+    "endpoint",
+    [
+        "https://minio.test",
+        "https://non-fips.test",
+        "https://minio.test/s3-fips.us-east-1.amazonaws.com",
+        "http://s3-fips.us-east-1.amazonaws.com",
+        "https://s3-fips.us-east-1.amazonaws.com.test",
+        "https://bucket.vpce-1.s3.us-east-1.vpce.amazonaws.com",
+    ],
+)
+def test_fips_is_not_given_up_for_an_endpoint_whether_set_here_or_staged_elsewhere(setenv, endpoint):
+    staged = connection(endpoint_url=endpoint)
+    setenv({"AWS_USE_FIPS_ENDPOINT": "true"})
+    with pytest.raises(ModelstageError, match=r"^bad_setting.*AWS_USE_FIPS_ENDPOINT=false"):
+        connection(endpoint_url=endpoint)
+    with pytest.raises(ModelstageError, match=r"^bad_setting: FIPS"):
+        open_store(parse_source("s3://models/model"), staged, 1, Progress())
+
+
+@pytest.mark.parametrize(
+    "host", ["s3-fips.us-east-1", "s3-fips.dualstack.us-gov-west-1", "bucket.vpce-1.s3-fips.us-east-1.vpce"]
+)
+def test_a_fips_endpoint_meets_the_wish_for_fips(setenv, host):
+    setenv({"AWS_USE_FIPS_ENDPOINT": "true"})
+    assert connection(endpoint_url=f"{host}.amazonaws.com").url == f"https://{host}.amazonaws.com"
 
 
 @pytest.mark.parametrize(
