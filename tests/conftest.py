@@ -1,6 +1,7 @@
 """Stores, buckets and an environment that no setting of the user's reaches. See testbed."""
 
 import gc
+import hashlib
 import logging
 import multiprocessing.util
 import os
@@ -15,6 +16,23 @@ from testbed.process import SETTINGS_PREFIXES
 from testbed.relay import Relay
 
 STORE_FIXTURES = ("store", "minio", "seaweedfs", "moto")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--skipped-for-programs",
+        action="store_true",
+        help="Run only the tests that earlier runs skipped because a program was not installed.",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("skipped_for_programs"):
+        items[:] = [item for item in items if _note_of(item).exists()]
+
+
+def _note_of(item):
+    return item.config.cache.mkdir("lacked-a-program") / hashlib.sha256(item.nodeid.encode()).hexdigest()
 
 
 def pytest_configure(config):
@@ -130,7 +148,7 @@ def engine_env(tmp_path_factory):
 
 
 def _refuse_skip(report):
-    """In CI everything is installed, so a skip there means that something went untested."""
+    """In CI, a skip means that something went untested, unless `make test-programs` makes up for it."""
     if os.environ.get("CI") == "true" and report.skipped and not hasattr(report, "wasxfail"):
         report.outcome = "failed"
         report.longrepr = f"Nothing may be skipped in CI: {report.longrepr[-1]}"
@@ -143,6 +161,9 @@ def pytest_runtest_makereport(item, call):
     if call.excinfo and call.excinfo.errisinstance(stores.MissingProgramError):
         report.outcome = "skipped"
         report.longrepr = (str(item.path), item.location[1] + 1, str(call.excinfo.value))
+        if not item.config.getoption("skipped_for_programs"):
+            _note_of(item).touch()
+            return report
     return _refuse_skip(report)
 
 

@@ -107,6 +107,8 @@ class ErrorFacts(TypedDict, total=False):
     byte_range: str
     """FIRST-LAST of the bytes that failed a check, as in an HTTP Range."""
     http_status: int
+    retry_after: int
+    """The seconds for which the store asked to be left alone."""
     store_code: str
     """The store's own name for it, such as NoSuchKey or EACCES."""
 

@@ -131,7 +131,7 @@ class Options:
         None, _path, "FILE", "Also write a signature, with this private key (PEM).", (*_PUBLISHING, *_SERVE)
     )
     replace: bool = _option(
-        False, parse_bool, "", "Replace a list that the bytes contradict, or break a signature.", ("seal",)
+        False, parse_bool, "", "Seal although the files contradict their list or signature.", ("seal",)
     )
 
     sidecar: bool = _option(

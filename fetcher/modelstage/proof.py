@@ -1,6 +1,7 @@
 """Holds a staged directory to its evidence. A demanded digest or signature leaves the manifest no say."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -26,7 +27,7 @@ from modelstage.status.progress import Progress
 from modelstage.status.records import NO_CHECK, Verified
 from modelstage.system.sizes import MIB
 
-_METHODS = (*CRCS, "md5", "digest_list", "signature")
+_METHODS = (*CRCS, "md5", "sha256", "digest_list", "signature")
 _NOT_THE_MODELS = (MANIFEST_NAME, WORK_FOLDER, "lost+found")
 
 
@@ -49,7 +50,7 @@ def report_small_files(manifest: Manifest, proof: Proof | None, progress: Progre
     for path in manifest.files.keys() - manifest.shards.keys() - {*EVIDENCE_FILES}:
         file = manifest.files[path]
         recorded = file.verified_by if file.verified_by in _METHODS else NO_CHECK
-        method = proof.evidence.method if proof else None
+        method = proof.evidence.method_of(path) if proof else None
         found.add(method or str(recorded), file.size)
     progress.staged(manifest.source, manifest.revision)
     progress.verified_files(manifest.source, found)
@@ -68,7 +69,7 @@ def prove(staged: StagedModel, policy: Policy) -> Proof:
     try:
         if policy.store and manifest.connection:
             manifest = replace(manifest, connection=own_connection(policy.store, manifest.connection))
-        evidence = read_evidence(_evidence_files(staged, demands), demands)
+        evidence = read_evidence(_evidence_files(staged, demands), demands, manifest.files)
         sizes = {path: (manifest.shards.get(path) or file).size for path, file in manifest.files.items()}
         # Without a demand, the fetcher has seen that nothing is missing from the folder.
         digest = evidence.judge(sizes, manifest.kind, manifest.selection, found=evidence.listed or ())
@@ -87,18 +88,18 @@ def prove(staged: StagedModel, policy: Policy) -> Proof:
 
 def _evidence_files(staged: StagedModel, demands: Demands) -> dict[str, bytes]:
     found = {}
-    for path in evidence_to_read(demands).keys() & staged.manifest.files.keys():
-        limits.check(staged.manifest.files[path].size, evidence_to_read(demands)[path], f"bytes in {path}")
+    for path, most in evidence_to_read(staged.manifest.files, demands).items():
+        limits.check(staged.manifest.files[path].size, most, f"bytes in {path}")
         found[path] = staged.content(path)
     return found
 
 
-def evidence_to_read(demands: Demands) -> dict[str, int]:
-    """Each file with its largest size. A signature proves nothing until somebody is trusted."""
-    signed = any(demand.trusted for demand in demands)
-    return {DIGEST_LIST: limits.MAX_DIGEST_LIST_BYTES} | (
-        {SIGNATURE: limits.MAX_SIGNATURE_BYTES} if signed else {}
-    )
+def evidence_to_read(paths: Collection[str], demands: Demands) -> dict[str, int]:
+    """Each with its largest size. Beside a list, a signature adds nothing until somebody is trusted."""
+    most = {DIGEST_LIST: limits.MAX_DIGEST_LIST_BYTES}
+    if DIGEST_LIST not in paths or any(demand.trusted for demand in demands):
+        most[SIGNATURE] = limits.MAX_SIGNATURE_BYTES
+    return {path: size for path, size in most.items() if path in paths}
 
 
 def _check_file(staged: StagedModel, path: str, evidence: Evidence) -> None:
@@ -109,7 +110,7 @@ def _check_file(staged: StagedModel, path: str, evidence: Evidence) -> None:
         failed = check and (
             check if check.end != file.size else first_failed([check], [staged.content(path)])
         )
-    elif not evidence.method:
+    elif not evidence.method_of(path):
         if evidence.demands and holds_weights(path) and not file.verified_by:
             raise no_evidence([path])
         return

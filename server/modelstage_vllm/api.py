@@ -1,6 +1,5 @@
 """vLLM from Python."""
 
-import contextlib
 import dataclasses
 import os
 import sys
@@ -12,6 +11,7 @@ from modelstage.errors import ModelstageError, Reason
 from modelstage.options import OPTION_NAMES, Options, StageOptions, StreamOptions, StrPath
 from modelstage.policy import Policy
 from modelstage.system.tasks import run_blocking
+from modelstage_vllm import compat
 from modelstage_vllm.engine.model_checks import check_ranks
 from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY, LOAD_FORMAT
 from modelstage_vllm.engine.served_name import default_name
@@ -138,10 +138,12 @@ def lora_request(
         settings = dataclasses.replace(engines[-1].options, **given)
         connection = None if given.keys() & _CONNECTION else engines[-1].proof.staged.manifest.connection
     staged = run_blocking(stage_companion(adapter, "adapter", policy, settings, Progress(), connection))
-    misfits = []
+    named, misfits = [(name, str(staged.path))], []
+    if not engines:
+        check_adapters(named, None, None)
     for each in engines:
         try:
-            check_adapters([(name, str(staged.path))], each.proof.staged, each.arguments.get("max_lora_rank"))
+            check_adapters(named, each.proof.staged, each.arguments.get("max_lora_rank"), each.arguments)
         except ModelstageError as error:
             misfits.append(error)
     if misfits and len(misfits) == len(engines):
@@ -157,13 +159,14 @@ def _shorten_boot(boot: str) -> None:
     """The caller's process is theirs: its garbage collector, its imports and, unless they ask, its forks."""
     from modelstage_vllm.boot.method import VARIABLE
 
+    compat.warn_if_untested()
+    boot = boot if compat.is_tested() else "spawn"
     if boot != "auto":
         os.environ.setdefault(VARIABLE, boot)
     if boot != "spawn" and "vllm" in sys.modules:
-        with contextlib.suppress(ImportError):  # A vLLM outside the tested range boots as it always does.
-            from modelstage_vllm.boot.inspection import inspect_models_in_a_fork
+        from modelstage_vllm.boot.inspection import inspect_models_in_a_fork
 
-            inspect_models_in_a_fork()
+        inspect_models_in_a_fork()
 
 
 async def _prepare(
@@ -187,7 +190,7 @@ async def _prepare(
     )
     adapters = arguments.pop("lora_modules", None)
     named = [*(adapters or {}).items(), *(arguments.get("default_mm_loras") or {}).items()]
-    check_adapters(named, staged, arguments.get("max_lora_rank"))
+    check_adapters(named, staged, arguments.get("max_lora_rank"), arguments)
     extra = dict(arguments.get("model_loader_extra_config") or {})
     if uses_our_loader(arguments.get("load_format")):
         extra[EXTRA_CONFIG_KEY] = loader_options(

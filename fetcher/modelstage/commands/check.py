@@ -110,7 +110,7 @@ async def _check_files(report: Report, store: Store, model: ResolvedModel) -> No
     for path, method in (await verifier.shard_methods(plan)).items():
         shard = plan.shards[path]
         # A CRC needs the tensors that the index overrules too, and only a demand has them read.
-        partly_read = shard.skip and method in CRCS and not model.request.policy.demands
+        partly_read = shard.skip and method in (*CRCS, "sha256") and not model.request.policy.demands
         weights.add(NO_CHECK if partly_read else method, shard.stored.size - len(shard.header.raw))
     for path in plan.files.keys() - {*EVIDENCE_FILES}:
         files.add(verifier.methods.get(path, NO_CHECK), plan.files[path].size)

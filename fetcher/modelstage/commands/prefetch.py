@@ -97,7 +97,7 @@ async def _fill(
     result = Verified(manifest.revision, manifest.digest, manifest.signer)
     # The largest first, so that no worker is left alone with one at the end.
     queue, fetched = collections.deque(sorted(taken, key=lambda path: -manifest.shards[path].size)), 0
-    offline = progress.snapshot().outage and not request.policy.demands
+    offline = progress.snapshot().outage
 
     async def work() -> None:
         nonlocal fetched
@@ -159,7 +159,8 @@ def _job(proof: Proof, path: str, pieces: list[Piece], offline: bool) -> ShardFi
         pieces=pieces,
         checks=found.part_checks(path, stored.size),
         evidence=Evidence(signed=found.signed and {}, signer=found.signer, by_list=found.by_list),
-        asks_store=proof.policy.verify and not found.method and not offline,
+        offline=offline,
+        wants_checksum=proof.policy.verify and not found.method,
     )
 
 

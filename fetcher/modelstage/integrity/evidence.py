@@ -3,6 +3,7 @@
 The fetcher judges a store's folder with this, and the server a staged directory.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -11,10 +12,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from modelstage.errors import ModelstageError, Reason, abbreviate
-from modelstage.integrity.checks import CRCS, Check
+from modelstage.integrity.checks import Check
 from modelstage.integrity.demand import Demands
 from modelstage.integrity.digest_list import PART_HASH, ListedFile, digest_of, parse_list
-from modelstage.integrity.statement import WHOLE
+from modelstage.integrity.statement import WHOLE, parse_statement, payload_of
 from modelstage.integrity.tally import first_failed
 from modelstage.model.layout import HF_INDEX, MISTRAL_INDEX, Kind, holds_weights
 from modelstage.model.paths import DIGEST_LIST, EVIDENCE_FILES, SIGNATURE
@@ -24,7 +25,8 @@ from modelstage.model.vllm_files import may_be_read
 
 RESTART = "Start again. With digests from `modelstage seal`, damage is mended before vLLM gets it."
 _SAME_FILES = "If it is left out on purpose, give the fetcher and the server the same --exclude."
-_RESEAL = "Restore the folder, or run `modelstage seal` on it if the change is meant."
+# Never `seal`, which would vouch for whatever is there now, such as half of another model.
+_RESTORE = "Restore it from a sound copy. Publish a changed model in a folder of its own."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +37,7 @@ class Evidence:
     listed: Mapping[str, ListedFile] | None = None
     signed: Mapping[str, list[Check]] | None = None
     signer: str | None = None
+    """None if nobody is trusted. A signature then vouches for the files that it names, as a list would."""
     by_list: bool = False
     """Whether bytes are held to the list. Under a signature that does not cover it, they are not."""
 
@@ -42,8 +45,12 @@ class Evidence:
     def method(self) -> str | None:
         return "digest_list" if self.by_list else None if self.signed is None else "signature"
 
+    def method_of(self, path: str) -> str | None:
+        covered = self.by_list or self.signer or path in (self.signed or ())
+        return self.method if covered and path not in EVIDENCE_FILES else None
+
     def file_checks(self, path: str, size: int) -> list[Check]:
-        """For a file that is read from start to end. Empty only where `method` is None."""
+        """For a file that is read from start to end. Empty only where `method_of` it is None."""
         return [self._entry(path, size).whole()] if self.by_list else self._signed(path, size)
 
     def part_checks(self, path: str, size: int) -> list[Check]:
@@ -80,9 +87,11 @@ class Evidence:
     def mismatch(self, what: str, check: Check, *, uri: str = "", path: str = "") -> ModelstageError:
         against = {"digest_list": DIGEST_LIST, "signature": SIGNATURE}.get(self.method or "")
         remedy = "Upload it again, or bypass the cache or gateway that damages it."
-        if self.method == "digest_list" and not self.signer:
-            remedy += " If it was replaced on purpose, the digest list is stale: run `modelstage seal`."
-        source = against or ("the store's checksum" if check.algorithm in CRCS else "its ETag")
+        if against:
+            remedy = f"{_RESTORE} If it is sound, bypass the cache or gateway that damages it."
+        if self.method == "signature" and not self.signer:
+            remedy += f" If {SIGNATURE} is left over from another model, --exclude it."
+        source = against or ("the store's checksum" if check.algorithm != "md5" else "its ETag")
         byte_range = f"{check.start}-{max(check.start, check.end - 1)}"
         return ModelstageError(
             Reason.CONTENT_MISMATCH,
@@ -99,14 +108,14 @@ class Evidence:
             self._signed(path, size)  # Of a file that was added, that is the graver fault.
             error = _stale(f"{path} is not in it", path)
             raise error.replace(
-                remedy=f"{_RESEAL} Seal it with the --include and --weights that you load it with."
+                remedy=f"{_RESTORE} If it is unchanged, use the --include and --weights that it was published with."
             )
         if entry.size != size:
             raise _stale(f"{path} has {size} bytes, where it lists {entry.size}", path)
         return entry
 
     def _signed(self, path: str, size: int) -> list[Check]:
-        if self.signed is None:
+        if self.signed is None or not (self.signer or self.by_list or path in self.signed or _is_shard(path)):
             return []
         checks = self.signed.get(path)
         if not (checks or size) and posixpath.basename(path) == "__init__.py":
@@ -116,7 +125,7 @@ class Evidence:
             raise ModelstageError(
                 Reason.FILE_UNSIGNED,
                 f"{path} would be used, but {SIGNATURE} does not cover it.",
-                "Delete it, --exclude it, or sign the model again.",
+                "Delete it or --exclude it, or restore the model that was signed.",
                 path=path,
             )
         if len(checks) == 1 and checks[0].end == WHOLE:  # A whole file, whose size the signature lacks.
@@ -126,7 +135,7 @@ class Evidence:
             raise ModelstageError(
                 Reason.CONTENT_MISMATCH,
                 f"{path} has {size} bytes, but the ranges that {SIGNATURE} covers do not add up to that.",
-                "Upload the file that was signed.",
+                f"Upload the file that was signed. If {SIGNATURE} is left over from another model, --exclude it.",
                 path=path,
             )
         return checks
@@ -147,7 +156,7 @@ class Evidence:
         ]
         if missing and self.by_list:
             error = _stale(f"it lists {abbreviate(missing)}, which is missing", missing[0])
-            raise error.replace(remedy=f"{_RESEAL} {_SAME_FILES}")
+            raise error.replace(remedy=f"{_RESTORE} {_SAME_FILES}")
         if missing:
             problem = f"{SIGNATURE} covers {abbreviate(missing)}, which vLLM would read, but it is missing."
             raise ModelstageError(Reason.FILE_MISSING, problem, f"Restore it. {_SAME_FILES}", path=missing[0])
@@ -163,8 +172,8 @@ class Evidence:
         return digest_of({path: listed[path] for path in sizes})
 
 
-def read_evidence(files: Mapping[str, bytes], demands: Demands) -> Evidence:
-    """`files` has those of EVIDENCE_FILES that exist. A signature counts only if somebody is trusted."""
+def read_evidence(files: Mapping[str, bytes], demands: Demands, paths: Collection[str]) -> Evidence:
+    """`files` has those of EVIDENCE_FILES that exist, and `paths` all that the model may consist of."""
     signatures = []
     for demand in (demand for demand in demands if demand.trusted):
         from modelstage.integrity.signature import verify_signature  # Late: most starts need no cryptography.
@@ -180,6 +189,12 @@ def read_evidence(files: Mapping[str, bytes], demands: Demands) -> Evidence:
     evidence = Evidence(demands=demands)
     if signatures:
         evidence = Evidence(demands=demands, signed=signatures[0].files, signer=signatures[0].signer)
+    elif SIGNATURE in files and DIGEST_LIST not in files:
+        with contextlib.suppress(ModelstageError):  # Other tools write other things under that name.
+            claims = parse_statement(payload_of(files[SIGNATURE]))
+            # A quantizer copies it along with the config, and it then names none of the weights.
+            if any(path in claims for path in paths if holds_weights(path)):
+                evidence = Evidence(demands=demands, signed=claims)
     data, covered = files.get(DIGEST_LIST), DIGEST_LIST in (evidence.signed or ())
     if data is None:
         if covered or any(demand.digest for demand in demands):
@@ -187,7 +202,7 @@ def read_evidence(files: Mapping[str, bytes], demands: Demands) -> Evidence:
                 Reason.EVIDENCE_MISSING,
                 f"{DIGEST_LIST} is missing or excluded, although "
                 + (f"{SIGNATURE} covers it." if covered else "a digest is demanded."),
-                "Restore it, or write it with `modelstage seal`.",
+                "Restore it from a sound copy, or from the folder that the model was pushed from.",
                 path=DIGEST_LIST,
             )
         return evidence
@@ -204,13 +219,17 @@ def no_evidence(what: list[str]) -> ModelstageError:
     )
 
 
+def _is_shard(path: str) -> bool:
+    return "/" not in path and path.endswith(".safetensors")
+
+
 def _plain_sha256(checks: list[Check]) -> str | None:
     return checks[0].value.hex() if len(checks) == 1 and checks[0].algorithm == "sha256" else None
 
 
 def _stale(fault: str, path: str) -> ModelstageError:
     problem = f"The digest list {DIGEST_LIST} no longer matches the folder: {fault}."
-    return ModelstageError(Reason.DIGEST_LIST_STALE, problem, _RESEAL, path=path)
+    return ModelstageError(Reason.DIGEST_LIST_STALE, problem, _RESTORE, path=path)
 
 
 def _other_digest(expected: str, found: str | None) -> ModelstageError:

@@ -1,45 +1,65 @@
-"""Tells an outage from a refusal, quickly, for a start that the node cache could serve alone."""
+"""Whether the store is down, and what the node cache keeps so that a start can then do without it."""
 
 import asyncio
+import contextlib
+import re
+import time
 from collections.abc import Awaitable
 
 from modelstage.errors import ModelstageError
+from modelstage.integrity.checks import CRCS, Check
+from modelstage.pieces.cache import NodeCache
+from modelstage.pieces.layout import Piece
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
+from modelstage.stores.interface import Store
 from modelstage.system.tasks import cancel
 
 _SECONDS = 3.0
-_TICKS = 30
+_TICK = 0.1
+# An empty file's name holds a shard's checksum, so it is written whole or not at all. The 1 is its format.
+_CHECKSUM = re.compile(rf"\.checksum-1\.({'|'.join(CRCS)}|sha256)\.((?:[0-9a-f]{{2}})+)\.(\d+)")
 
 
-async def is_outage(request: Awaitable[object], source: str, progress: Progress) -> bool:
-    """Whether the store failed to answer in time, which is then reported. A refusal is raised."""
-    if cause := await outage_cause(request, progress):
-        report_outage(source, cause, progress)
-    return bool(cause)
+def is_outage(error: ModelstageError, store: Store) -> bool:
+    """A store that throttles has answered, and may hold another revision by now."""
+    return error.reason.transient and not store.answering
 
 
-async def outage_cause(request: Awaitable[object], progress: Progress) -> str | None:
-    """None if the store answered in time. A refusal is raised."""
-    answer = asyncio.ensure_future(request)
+async def outage_cause(request: Awaitable[object], store: Store) -> str | None:
+    """None once the store has answered, however slowly. A refusal is raised."""
+    answer, began = asyncio.ensure_future(request), time.monotonic()
     try:
-        # In ticks, so that the time a busy node takes to set up the client is not held against the store.
-        for _ in range(_TICKS):
-            await asyncio.wait([answer], timeout=_SECONDS / _TICKS)
-            if answer.done():
-                answer.result()
-                return None
+        while not (await asyncio.wait([answer], timeout=_TICK))[0]:
+            failure = store.progress.snapshot().failure
+            lasting = time.monotonic() - began > _SECONDS
+            if lasting and failure and began <= failure.at and is_outage(failure.error, store):
+                return failure.problem
+        answer.result()
+        return None
     except ModelstageError as error:
-        if not error.reason.transient:
+        if not is_outage(error, store):
             raise
         return error.problem
     finally:
         await cancel(answer)
-    failure = progress.snapshot().failure
-    return failure.problem if failure else f"It gave no answer in {_SECONDS:.0f} s."
 
 
 def report_outage(source: str, cause: str, progress: Progress) -> None:
     progress.went_on_in_outage()
     message = "The store is unreachable, so the model comes from the node cache, unchecked for changes."
     log.warning("store_outage", source=source, cause=cause, message=message)
+
+
+def keep_checksum(cache: NodeCache, piece: Piece, check: Check) -> None:
+    """The store's checksum of this piece's shard."""
+    name = f".checksum-1.{check.algorithm}.{check.value.hex()}.{check.part_size}"
+    with contextlib.suppress(OSError):  # Then no piece can be written there either.
+        (cache.path / piece.identity / name).touch(0o660)
+
+
+def kept_checksum(cache: NodeCache, piece: Piece) -> Check | None:
+    for name in sorted(cache.names_in([piece.identity])):
+        if found := _CHECKSUM.fullmatch(name):
+            return Check(0, piece.stored.size, found[1], bytes.fromhex(found[2]), int(found[3]))
+    return None

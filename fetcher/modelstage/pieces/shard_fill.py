@@ -16,6 +16,7 @@ from modelstage.model.listing import StoredObject
 from modelstage.pieces.cache import NodeCache
 from modelstage.pieces.folder import Claim, State, Writer
 from modelstage.pieces.layout import Piece
+from modelstage.pieces.outage import keep_checksum, kept_checksum
 from modelstage.status.logs import log
 from modelstage.stores.interface import Store
 from modelstage.stores.retry import note_retry
@@ -42,15 +43,19 @@ class ShardFill:
     checks: list[Check]
     evidence: Evidence
     """Only to word a mismatch."""
-    asks_store: bool
+    offline: bool
+    wants_checksum: bool
     """Whether the store's checksum is wanted, for lack of other checks."""
 
 
 async def fill_shard(store: Store, cache: NodeCache, shard: ShardFill) -> str | None:
     """Returns what has verified all of it. Room must be reserved. Raises OSError if a write fails."""
     checks = shard.checks
-    if shard.asks_store and (crc := (await store.checksum(shard.stored)).crc):
-        checks = [crc]
+    if shard.wants_checksum and shard.pieces:
+        first = shard.pieces[0]
+        if crc := kept_checksum(cache, first) if shard.offline else (await store.checksum(shard.stored)).crc:
+            keep_checksum(cache, first, crc)
+            checks = [crc]
     end = shard.pieces[-1].end if shard.pieces else len(shard.header)
     checks = [check for check in checks if check.end <= end]
     failures: list[Check] = []

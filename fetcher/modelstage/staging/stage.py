@@ -12,9 +12,8 @@ from msgspec import UNSET
 from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.manifest import StagedFile
 from modelstage.model.listing import StoredObject
-from modelstage.model.paths import EVIDENCE_FILES
 from modelstage.model.plan import Plan
-from modelstage.pieces.outage import outage_cause, report_outage
+from modelstage.pieces.outage import is_outage, outage_cause, report_outage
 from modelstage.proof import failed_check, refuse_foreign_files
 from modelstage.staged import StagedModel, is_intact
 from modelstage.staging.destination import Destination, locked_destination, refuse_inside
@@ -60,7 +59,7 @@ async def _stage_with_cache(
     # It goes on while the cache is asked, so a start that must wait for the store waits --timeout in all.
     answer = asyncio.create_task(store.list_page(request.source.spellings()[0].prefix))
     try:
-        cause = await outage_cause(asyncio.shield(answer), progress)
+        cause = await outage_cause(asyncio.shield(answer), store)
         if cause and (staged := await from_cache(cause)):
             return staged
         await answer
@@ -69,7 +68,7 @@ async def _stage_with_cache(
     try:
         staged = await _stage_from_store(store, request, destination, progress)
     except ModelstageError as error:  # The outage may have begun since.
-        if error.reason.transient and (staged := await from_cache(error.problem)):
+        if is_outage(error, store) and (staged := await from_cache(error.problem)):
             return staged
         raise
     await in_thread(lambda: keep_in_cache(request, staged))
@@ -127,7 +126,7 @@ async def _stage(
     warnings = plan.warnings + await check_files(store, model, read)
     for path, file in files.items():
         # An earlier run's copy has been held to the list or the signature again.
-        method = None if path in (*plan.shards, *EVIDENCE_FILES) else model.verifier.evidence.method
+        method = None if path in plan.shards else model.verifier.evidence.method_of(path)
         method = model.verifier.methods.get(path, method)
         files[path] = dataclasses.replace(
             file, header_only=path in plan.shards or UNSET, verified_by=method or UNSET
@@ -157,7 +156,7 @@ def _reusable(
             continue
         if path in in_hand:
             sound = staged.sha256 == hashlib.sha256(in_hand[path]).hexdigest()
-        elif verifier.evidence.method and path not in EVIDENCE_FILES:
+        elif verifier.evidence.method_of(path):
             sound = not failed_check(place, staged, verifier.evidence.file_checks(path, stored.size))
         else:
             sound = staged.size == stored.size and bool(
@@ -165,7 +164,7 @@ def _reusable(
             )
         if sound:
             found[path] = staged
-            if staged.verified_by and not verifier.evidence.method:
+            if staged.verified_by and not verifier.evidence.method_of(path):
                 verifier.methods.setdefault(path, staged.verified_by)
     return found
 

@@ -20,7 +20,7 @@ from modelstage.proof import evidence_to_read
 from modelstage.staging.reuse import OnDisk
 from modelstage.status.progress import Progress
 from modelstage.status.records import NO_CHECK
-from modelstage.stores.interface import Checksum, Store
+from modelstage.stores.interface import Store
 from modelstage.stores.retry import note_retry
 from modelstage.system.sizes import MIB
 from modelstage.system.tasks import gather_or_cancel, in_thread
@@ -29,6 +29,7 @@ T = TypeVar("T")
 Sink = Callable[[bytes], object]
 
 _MD5 = re.compile("[0-9a-f]{32}")
+_MOST_READS = 3
 _CHEAP_TO_READ = MIB  # Up to this size, trying the ETag is cheaper than asking the store about it.
 
 
@@ -43,21 +44,20 @@ class FileVerifier:
         """The list and the signature, as they were judged."""
         self._store = store
         self._on = evidence is not None
-        self._doubted: dict[str, ModelstageError] = {}
 
     @classmethod
     async def open(
         cls, store: Store, files: Mapping[str, StoredObject], demands: Demands, on_disk: OnDisk
     ) -> "FileVerifier":
         """Reads the list, and checks the signature, before any other file is staged."""
-        most = evidence_to_read(demands)
-        wanted = {path: files[path] for path in most if path in files}
+        most = evidence_to_read(files, demands)
+        wanted = {path: files[path] for path in most}
         for path, stored in wanted.items():
             limits.check(stored.size, most[path], f"bytes in {path}")
 
         async def attempt(again: bool) -> FileVerifier:
             found = {p: (None if again else on_disk(p, s)) or await store.read(s) for p, s in wanted.items()}
-            verifier = cls(store, await in_thread(lambda: read_evidence(found, demands)))
+            verifier = cls(store, await in_thread(lambda: read_evidence(found, demands, files)))
             verifier.contents = found
             return verifier
 
@@ -67,15 +67,16 @@ class FileVerifier:
         """`start` gives an empty sink for each attempt."""
         if not self._on:
             await self._store.copy(stored, start())
-            return
+            return None
         checks = [] if path in EVIDENCE_FILES else self.evidence.file_checks(path, stored.size)
         method = self.evidence.method if checks else None
         if not checks:
-            by_etag = _MD5.fullmatch(stored.etag) and stored.size <= _CHEAP_TO_READ
-            if by_etag and not await self._copy(stored, start(), _store_checks(stored, Checksum(None, True))):
-                self.methods[path] = "md5"
-                return
-            checks = _store_checks(stored, await self._store.checksum(stored))
+            cheap = _MD5.fullmatch(stored.etag) and stored.size <= _CHEAP_TO_READ
+            seen = [await self._md5_of(stored, start())] if cheap else []
+            if stored.etag not in seen and (found := await self._store.checksum(stored)).crc:
+                checks = [found.crc]
+            elif seen or found.etag_may_be_md5:
+                return await self._copy_by_etag(path, stored, start, seen)
 
         async def attempt(_: bool) -> None:
             if failed := await self._copy(stored, start(), checks):
@@ -86,13 +87,38 @@ class FileVerifier:
         except ModelstageError as error:
             if error.reason is not Reason.CONTENT_MISMATCH or method:
                 raise
-            if checks[0].algorithm == "md5":
-                self._doubted[path] = error
-            elif not checks[0].part_size or await self._store.has_equal_parts(stored, checks[0].part_size):
+            if not checks[0].part_size or await self._store.has_equal_parts(stored, checks[0].part_size):
                 raise
         else:
             if checks:
                 self.methods[path] = method or checks[0].algorithm
+
+    async def _copy_by_etag(
+        self, path: str, stored: StoredObject, start: Callable[[], Sink], seen: list[str]
+    ) -> None:
+        """An ETag may only look like an MD5, so it refuses nothing. Then two reads in a row must agree."""
+        while stored.etag not in seen and not (len(seen) > 1 and seen[-1] == seen[-2]):
+            if len(seen) == _MOST_READS:
+                raise self._unsteady(path, stored, stored.size)
+            seen.append(await self._md5_of(stored, start()))
+        if len(set(seen)) > 1:
+            note_retry(self._unsteady(path, stored, stored.size), self._store.progress)
+        if stored.etag in seen:
+            self.methods[path] = "md5"
+
+    async def _md5_of(self, stored: StoredObject, sink: Sink) -> str:
+        digest = hashlib.md5(usedforsecurity=False)
+
+        def tee(chunk: bytes) -> None:
+            digest.update(chunk)
+            sink(chunk)
+
+        await self._store.copy(stored, tee)
+        return digest.hexdigest()
+
+    def _unsteady(self, path: str, stored: StoredObject, size: int) -> ModelstageError:
+        problem = f"Bytes 0-{size - 1} of {self._store.describe(stored.key)} differ between reads."
+        return self._mismatch(path, stored, Check(0, size, "md5", b"")).replace(problem)
 
     async def read(self, path: str, stored: StoredObject, staged: bytes | None = None) -> bytes:
         """`staged` is an earlier run's copy, which is taken unless the evidence speaks against it."""
@@ -130,18 +156,13 @@ class FileVerifier:
             if check and (len(raw) != check.end or first_failed([check], [raw])):
                 raise self._mismatch(path, stored, check)
             if not check and await self._copy(stored, len, [_sha256_of(raw)], len(raw)):
-                problem = (
-                    f"Bytes 0-{len(raw) - 1} of {self._store.describe(stored.key)} differ between reads."
-                )
-                raise self._mismatch(path, stored, _sha256_of(raw)).replace(problem)
+                raise self._unsteady(path, stored, len(raw))
             return raw
 
         return await _twice(self._store.progress, attempt) if self._on else await read()
 
     async def finish(self, plan: Plan) -> None:
-        """Once all small files are read. An ETag is known to be an MD5 only where another one was."""
-        if self._doubted and "md5" in self.methods.values():
-            raise self._doubted[min(self._doubted)]
+        """Once all small files are read."""
         if self.evidence.demands and not self.evidence.method:
             lacking = [
                 path for path, method in (await self.shard_methods(plan)).items() if method == NO_CHECK
@@ -188,12 +209,6 @@ async def _twice(progress: Progress, attempt: Callable[[bool], Awaitable[T]]) ->
     result = await attempt(True)
     note_retry(first, progress)
     return result
-
-
-def _store_checks(stored: StoredObject, checksum: Checksum) -> list[Check]:
-    if checksum.crc:
-        return [checksum.crc]
-    return [Check(0, stored.size, "md5", bytes.fromhex(stored.etag))] if checksum.etag_may_be_md5 else []
 
 
 def _sha256_of(data: bytes) -> Check:

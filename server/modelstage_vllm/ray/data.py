@@ -1,6 +1,6 @@
 """Ray Data LLM. Its libraries are imported late, as they take seconds and a staging task needs none."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator
 from typing import Any
 
 import ray
@@ -8,8 +8,7 @@ import ray
 from modelstage.errors import ModelstageError, Reason
 from modelstage_vllm.engine.model_checks import unverifiable
 from modelstage_vllm.ray.nodes import stage_on_nodes
-from modelstage_vllm.ray.pins import PinnedModel
-from modelstage_vllm.ray.plan import make_plan
+from modelstage_vllm.ray.plan import RaySettings, make_plan
 from modelstage_vllm.ray.versions import warn_if_untested
 
 _TOKENIZING_STAGES = ("ChatTemplateStage", "TokenizeStage", "DetokenizeStage")
@@ -44,7 +43,7 @@ def build_processor(config: Any, *args: Any, **kwargs: Any) -> Any:
         if tokenizer and name in _TOKENIZING_STAGES and arguments["model"] == plan.model_source:
             arguments["model"] = tokenizer
         # A copy, because assigning to a stage validates it again, which forgets its placement.
-        processor.stages[name] = stage.model_copy(update={"fn": _staging_first(stage.fn, plan.pins)})
+        processor.stages[name] = stage.model_copy(update={"fn": _staging_first(stage.fn, plan)})
     return processor
 
 
@@ -57,15 +56,26 @@ def _refuse_other_tokenizers(config: Any) -> None:
             )
 
 
-def _staging_first(actor: Any, pins: Sequence[PinnedModel]) -> Any:
+def _staging_first(actor: Any, plan: RaySettings) -> Any:
     """Ray Data has no hook before a stage reads the model, and may start its actors on any node."""
 
     class Staging(actor):  # type: ignore[misc]
         """The same actor, which first stages on its nodes."""
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            stage_on_nodes(pins, ray.util.get_current_placement_group())
+            stage_on_nodes(plan.pins, ray.util.get_current_placement_group())
             super().__init__(*args, **kwargs)
+
+        async def udf(self, rows: list[dict[str, Any]]) -> AsyncIterator[dict[str, Any]]:
+            for row in rows if plan.demanded else ():
+                if row.get("model", plan.model_source) != plan.model_source:  # Ray takes it for an adapter.
+                    raise unverifiable(
+                        f"The adapter {row['model']!r}, which a row names as its model,"
+                    ).replace(
+                        remedy="Drop that column, or merge the adapter into the model and publish that."
+                    )
+            async for row in super().udf(rows):
+                yield row
 
     Staging.__name__ = Staging.__qualname__ = actor.__name__  # Progress bars and metrics show it.
     return Staging

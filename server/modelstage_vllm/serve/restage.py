@@ -59,7 +59,7 @@ async def _goes_on_without(store: Store, request: StageRequest, staged: StagedMo
             return False
         try:
             probe = store.probe(staged.manifest.shards[staged.main_shards[0]].stored)
-            cause = await outage_cause(probe, store.progress)
+            cause = await outage_cause(probe, store)
         except ModelstageError:  # It has answered. The listing tells a change from a refusal.
             return False
         if cause is None:

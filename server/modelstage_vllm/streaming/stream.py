@@ -6,8 +6,10 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from modelstage.errors import ModelstageError
+from modelstage.integrity.checks import CRCS, Check
 from modelstage.manifest import Manifest
-from modelstage.pieces.outage import is_outage
+from modelstage.model.listing import StoredObject
+from modelstage.pieces.outage import keep_checksum, kept_checksum, outage_cause, report_outage
 from modelstage.proof import Proof, prove, report_small_files
 from modelstage.staged import ShardRead, StagedModel
 from modelstage.status.logs import log
@@ -68,9 +70,6 @@ def stream_tensors(
     if proof:
         settings = dataclasses.replace(settings, policy=proof.policy)
         proof = proof if proof.policy.verify else None
-    if settings.distributed and proof and proof.evidence.method == "signature":
-        log.warning("distributed_off", why="a signature without a digest list needs each shard in order")
-        settings = dataclasses.replace(settings, distributed=False)
     files = report_small_files(manifest, proof, progress)
     weights = Verified(files.revision, files.digest, files.signer) if proof else Verified(files.revision)
     store = open_store(manifest.location, manifest.connection, settings.timeout, progress)
@@ -81,8 +80,17 @@ def stream_tensors(
             offline = _goes_on_offline(node, reads, store, loop, manifest.source, proof)
         expectations: Expectations = {}
         if proof and (settings.device == "cpu" or settings.policy.demands):
-            crcs = {} if offline else loop.submit(store_checks(store, proof, reads)).result()
+            crcs = _store_checks(node, reads, store, loop, proof, offline)
             reads, expectations = expect(proof, reads, crcs, span_limit())
+        checks = (check for each in expectations.values() for check in each.checks)
+        if (
+            settings.distributed
+            and proof
+            and not proof.evidence.by_list
+            and any(c.algorithm not in CRCS for c in checks)
+        ):
+            log.warning("distributed_off", why="without a digest list, each shard must be hashed in order")
+            settings = dataclasses.replace(settings, distributed=False)
         spans = list(spans_of(reads, span_limit(), node.pieces if node else None))
 
         def arrivals() -> Generator[tuple[Span, Any], None, None]:
@@ -116,7 +124,23 @@ def _goes_on_offline(
         proof and proof.evidence.demands and not proof.evidence.method
     ):
         return False
-    return loop.submit(is_outage(store.probe(reads[0].shard.stored), source, store.progress)).result()
+    if cause := loop.submit(outage_cause(store.probe(reads[0].shard.stored), store)).result():
+        report_outage(source, cause, store.progress)
+    return bool(cause)
+
+
+def _store_checks(
+    node: Node | None, reads: list[ShardRead], store: Store, loop: BackgroundLoop, proof: Proof, offline: bool
+) -> dict[StoredObject, Check]:
+    """The node cache keeps them, so that its bytes get the same check in an outage."""
+    found = {} if offline else loop.submit(store_checks(store, proof, reads)).result()
+    if node and node.cache and not proof.evidence.method:
+        for stored, pieces in node.pieces.items():
+            if pieces and stored in found:
+                keep_checksum(node.cache, pieces[0], found[stored])
+            elif pieces and offline and (check := kept_checksum(node.cache, pieces[0])):
+                found[stored] = check
+    return found
 
 
 def _unverified(source: Iterator[tuple[Span, Any]], result: Verified) -> Generator[Delivery, None, None]:

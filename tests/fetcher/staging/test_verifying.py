@@ -72,14 +72,13 @@ def test_a_flip_in_an_unsigned_list_is_blamed_on_the_list(bucket, files, refused
     assert "do not give the digest that it states" in refused("digest_list_invalid", uri)
 
 
-@pytest.mark.parametrize("kind", ["md5", "crc32c"])
-def test_a_small_file_that_always_comes_damaged_is_refused(kind, bucket, relay, files, refused):
-    uri = bucket.upload(files) if kind == "md5" else upload_with_crc(bucket, files, kind)
+def test_a_small_file_that_always_comes_damaged_is_refused(minio, bucket, relay, files, refused):
+    uri = upload_with_crc(bucket, files, "crc32c")
     relay.inject(flip_in_transit(30), when=faults.reads("/config.json"))
     last = len(files["config.json"]) - 1
     message = refused("content_mismatch", uri)
     assert f"Bytes 0-{last} of {uri}/config.json" in message
-    assert f"({kind})" in message
+    assert "(crc32c)" in message
 
 
 def test_etags_that_only_look_like_md5_refuse_nothing(bucket, relay, files, dest):
@@ -121,7 +120,7 @@ def test_a_store_that_fails_every_head_still_serves(fault, bucket, relay, files,
     uri = upload_with_crc(bucket, files, "crc32")
     relay.inject(fault, when=lambda request: request.method == "HEAD")
     assert "no checksum of model-00001" in refused("evidence_missing", uri, verify="require")
-    assert stage(uri, dest).manifest.format == 1
+    assert stage(uri, dest).manifest.shards
 
 
 @pytest.mark.parametrize(
@@ -158,7 +157,7 @@ def test_sealing_breaks_no_pin(bucket, files, keys, dest):
 def test_the_manifest_tells_a_headers_hash_from_the_weights(bucket, files, dest):
     stage(bucket.upload(sealed(files)), dest)
     manifest = json.loads((dest / "modelstage.json").read_text())
-    assert (manifest["format"], manifest["digest"]) == (1, digest(files))
+    assert (manifest["format"], manifest["digest"]) == (3, digest(files))
     assert manifest["files"][SHARD]["header_only"] is True
     assert manifest["shards"][SHARD]["sha256"] == hashlib.sha256(files[SHARD]).hexdigest()
     assert "header_only" not in manifest["files"]["config.json"]
@@ -191,7 +190,7 @@ def test_a_list_past_its_limit_is_refused_unread(bucket, relay, files, refused):
     assert not relay.bytes_sent(faults.reads(DIGEST_LIST))
 
 
-def test_check_prints_the_digest_and_the_evidence(bucket, relay, files, keys):
+def test_check_prints_the_digest_and_the_evidence(minio, bucket, relay, files, keys):
     def check(uri, *flags):
         result = modelstage("check", uri, *flags, env=relay.env)
         return result.stdout if "--json" not in flags else json.loads(result.stdout)
