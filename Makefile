@@ -12,7 +12,7 @@ KSERVE := .tools/kserve
 ENGINE := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),$(OFFICIAL),$(CPU))
 PYTEST := $(CPU)/bin/python -m pytest
 
-.PHONY: help venv test test-fast test-full test-contract test-cluster coverage lint demo bench programs lock
+.PHONY: help venv test test-programs test-fast test-full test-contract test-cluster coverage lint demo bench programs lock
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -27,6 +27,11 @@ demo: $(ENGINE)/.ready ## Stage a small model from an embedded S3, serve it and 
 test: $(CPU)/.ready ## The tests that need no cluster, real engine included
 	$(PYTEST) -n 2 --dist worksteal -m "not (engine or slow or cluster)" $(ARGS)
 	$(PYTEST) -m "engine and not (slow or cluster)" $(ARGS)
+
+# pytest ends with 5 if it has nothing to run.
+test-programs: $(CPU)/.ready programs ## The tests that were skipped for want of MinIO, SeaweedFS or Python 3.14
+	$(PYTEST) --skipped-for-programs -n 2 --dist worksteal -m "not (engine or cluster)" $(ARGS) || [ $$? = 5 ]
+	$(PYTEST) --skipped-for-programs -m "engine and not cluster" $(ARGS) || [ $$? = 5 ]
 
 test-fast: $(CPU)/.ready ## The same without engine and packaging tests
 	$(PYTEST) -n 2 --dist worksteal -m "not (engine or packaging or slow or cluster)" $(ARGS)

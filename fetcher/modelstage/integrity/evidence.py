@@ -24,6 +24,7 @@ from modelstage.model.text_files import is_standard_vocabulary, is_template
 from modelstage.model.vllm_files import may_be_read
 
 RESTART = "Start again. With digests from `modelstage seal`, damage is mended before vLLM gets it."
+_LEFT_OVER = f" If {SIGNATURE} is left over from another model, --exclude it."
 _SAME_FILES = "If it is left out on purpose, give the fetcher and the server the same --exclude."
 # Never `seal`, which would vouch for whatever is there now, such as half of another model.
 _RESTORE = "Restore it from a sound copy. Publish a changed model in a folder of its own."
@@ -90,7 +91,7 @@ class Evidence:
         if against:
             remedy = f"{_RESTORE} If it is sound, bypass the cache or gateway that damages it."
         if self.method == "signature" and not self.signer:
-            remedy += f" If {SIGNATURE} is left over from another model, --exclude it."
+            remedy += _LEFT_OVER
         source = against or ("the store's checksum" if check.algorithm != "md5" else "its ETag")
         byte_range = f"{check.start}-{max(check.start, check.end - 1)}"
         return ModelstageError(
@@ -108,7 +109,7 @@ class Evidence:
             self._signed(path, size)  # Of a file that was added, that is the graver fault.
             error = _stale(f"{path} is not in it", path)
             raise error.replace(
-                remedy=f"{_RESTORE} If it is unchanged, use the --include and --weights that it was published with."
+                remedy=f"{_RESTORE} Or give the --include and --weights that it was published with."
             )
         if entry.size != size:
             raise _stale(f"{path} has {size} bytes, where it lists {entry.size}", path)
@@ -135,7 +136,7 @@ class Evidence:
             raise ModelstageError(
                 Reason.CONTENT_MISMATCH,
                 f"{path} has {size} bytes, but the ranges that {SIGNATURE} covers do not add up to that.",
-                f"Upload the file that was signed. If {SIGNATURE} is left over from another model, --exclude it.",
+                "Upload the file that was signed." + _LEFT_OVER * (not self.signer),
                 path=path,
             )
         return checks
