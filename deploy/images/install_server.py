@@ -108,7 +108,7 @@ def main(checkout: Path, arguments: list[str]) -> None:
         if new := complaints(pip) - before:
             sys.exit("Installing modelstage breaks packages of the base image:\n" + "\n".join(sorted(new)))
 
-    if subprocess.run([sys.executable, "-m", "modelstage_vllm.compat", *extras]).returncode:
+    if subprocess.run([sys.executable, "-Wignore", "-m", "modelstage_vllm.compat", *extras]).returncode:
         sys.exit("modelstage cannot work without that. Choose another BASE_IMAGE.")
 
 

@@ -98,7 +98,8 @@ def check(*features: str) -> None:
         return
     result = subprocess.run([sys.executable, "-P", "-m", __name__, *features], capture_output=True, text=True)
     if result.returncode:
-        cause = result.stderr.strip().rpartition("\n")[2] or f"Its check ended with {result.returncode}."
+        lines = result.stderr.splitlines() or [f"Its check ended with {result.returncode}."]
+        cause = next((line for line in lines if line.startswith("Missing")), lines[-1])
         raise ModelstageError(
             Reason.BAD_SETTING,
             f"modelstage cannot work with vLLM {version_of('vllm')}. {cause}",

@@ -1,11 +1,15 @@
 """Which releases count as tested. tests/contract and tests/end_to_end have what happens on the others."""
 
+import os
 import re
+import sys
 import tomllib
 
 import pytest
 
-from modelstage_vllm import compat
+from modelstage_vllm import compat, engine_args
+from modelstage_vllm.boot.method import VARIABLE
+from testbed.checkpoints import checkpoint, write_files
 from testbed.process import ROOT
 from tests.support.releases import reporting
 
@@ -40,6 +44,19 @@ def test_a_release_outside_the_range_is_named_once(version, tested, report, capl
     compat.warn_if_untested()
     assert compat.is_tested() == tested
     assert [version in record.getMessage() for record in caplog.records] == ([] if tested else [True])
+
+
+@pytest.mark.parametrize(("version", "method"), [("0.36.0", "fork"), ("0.99.0", "spawn")])
+def test_engine_args_gives_up_the_fork_on_an_untested_release(
+    version, method, report, tmp_path, monkeypatch, caplog
+):
+    report(version)
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.delitem(sys.modules, "vllm", raising=False)
+    model = write_files(checkpoint(), tmp_path / "tiny")
+    assert engine_args(model, boot="fork") == engine_args(model, boot="fork")
+    assert os.environ[VARIABLE] == method
+    assert caplog.text.count("untested_version") == (method == "spawn")
 
 
 def test_the_extras_let_in_any_later_vllm_or_ray():
