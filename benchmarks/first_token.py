@@ -98,7 +98,7 @@ class Starts:
             if not re.search(r'^modelstage_warm_cache\{result="hit"\} 1', metrics, re.MULTILINE):
                 raise WrongOutputError(f"The warm cache was not used: {server.result().events}")
 
-        self._start(lab, command, lab.wipe() | store.env, then=published)
+        self._start(lab, [*command, "--no-warm-cache-read-only"], lab.wipe() | store.env, then=published)
         return lambda: self._start(lab, command, lab.wipe() | store.env, then=hit)
 
     def _start(

@@ -49,10 +49,8 @@ def _with_options(command: Callable[..., None]) -> Callable[..., None]:
                 flag += f"/--no-{flag[2:]}" if option.default else ""
                 command = click.option(flag, is_flag=True, default=None, help=text)(command)
             else:
-                metavar, many = option.metadata["metavar"], option.default == ()
-                command = click.option(flag, metavar=metavar, multiple=many, callback=_given, help=text)(
-                    command
-                )
+                kind = {"metavar": option.metadata["metavar"], "multiple": option.default == ()}
+                command = click.option(flag, callback=_given, help=text, **kind)(command)
     return command
 
 

@@ -148,6 +148,7 @@ def test_a_shard_replaced_in_the_load_stops_the_server_and_a_restart_serves_the_
 def test_a_warm_cache_is_published_restored_and_dropped_if_vllm_fails_with_it(bucket, env, tmp_path):
     uri, port = bucket.upload(models.llama()), free_port()
     flags = ["--warm-cache", bucket.uri("warm"), "--cache-dir", tmp_path / "disk", *engine_flags(port)]
+    flags += ["--no-warm-cache-read-only"]
 
     def fresh_pod():
         shutil.rmtree(tmp_path / "disk", ignore_errors=True)

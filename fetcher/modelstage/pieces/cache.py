@@ -20,9 +20,8 @@ from modelstage.pieces.locks import LOCK_SECONDS, EntryLocks
 from modelstage.status.logs import log
 from modelstage.system.files import (
     PRIVATE_FILE,
-    PRIVATE_FOLDER,
     is_writable,
-    make_folder,
+    make_private_folder,
     make_shared_folder,
     write_whole,
 )
@@ -59,8 +58,7 @@ class NodeCache(PieceFolder):
         self.failure: OSError | None = None
         """Why it is only read."""
         try:
-            make_folder(root, PRIVATE_FOLDER)
-            make_shared_folder(self.path)
+            make_private_folder(self.path)
             self._locks = EntryLocks.for_writing(self.path / _LOCKS)
         except OSError as error:
             self.stop_writing(error)

@@ -68,7 +68,7 @@ class Readers:
         unfinished = self._path.with_suffix(".new")
         self._file = unfinished.open("xb", buffering=0)
         try:
-            os.fchmod(self._file.fileno(), 0o644)
+            os.fchmod(self._file.fileno(), 0o640)
             fcntl.flock(self._file, fcntl.LOCK_EX)
             self._file.write(bytes(_POSITION_BYTES) + self._list)
             unfinished.rename(self._path)

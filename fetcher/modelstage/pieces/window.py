@@ -8,7 +8,7 @@ from pathlib import Path
 
 from modelstage.pieces.folder import PieceFolder, Writer, footprint
 from modelstage.pieces.layout import size_in
-from modelstage.system.files import PRIVATE_FOLDER, is_writable, make_folder, make_shared_folder
+from modelstage.system.files import is_writable, make_private_folder
 from modelstage.system.resources import is_memory_backed
 
 _MEMORY = Path("/dev/shm")
@@ -19,8 +19,7 @@ class Window(PieceFolder):
 
     @classmethod
     def at(cls, path: Path, patience: float) -> "Window":
-        make_folder(path.parent, PRIVATE_FOLDER)
-        make_shared_folder(path)
+        make_private_folder(path)
         return cls(path, patience)
 
     @classmethod

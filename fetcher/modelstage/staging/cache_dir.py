@@ -10,7 +10,7 @@ from modelstage.errors import ModelstageError, Reason, volume_errors
 from modelstage.options import Options
 from modelstage.staging.request import StageRequest
 from modelstage.system.environment import variable
-from modelstage.system.files import is_writable, make_folder
+from modelstage.system.files import PRIVATE_FOLDER, is_writable, make_folder, make_private_folder
 
 
 def default_destination(request: StageRequest, options: Options, companion: str = "") -> Path:
@@ -19,7 +19,11 @@ def default_destination(request: StageRequest, options: Options, companion: str 
     choices = main.include, main.exclude, main.weights, main.ignore_index, companion
     digest = hashlib.sha256(repr((str(request.source), request.endpoint, choices)).encode()).hexdigest()
     name = re.sub(r"[^A-Za-z0-9._-]", "_", request.source.name)[:80]
-    return cache_directory(options) / "models" / f"{name}-{digest[:12]}"
+    models = cache_directory(options) / "models"
+    if not (request.source.path and models.is_relative_to(request.source.path)):  # Staging refuses that.
+        with volume_errors(models):
+            make_private_folder(models)  # Adapters and some other weights are staged whole.
+    return models / f"{name}-{digest[:12]}"
 
 
 def cache_directory(options: Options) -> Path:
@@ -28,7 +32,7 @@ def cache_directory(options: Options) -> Path:
     folder = Path(variable("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "modelstage"
     try:
         if folder.is_absolute():
-            make_folder(folder)
+            make_folder(folder, PRIVATE_FOLDER)
             if is_writable(folder):
                 return folder
     except OSError:

@@ -61,6 +61,12 @@ def make_shared_folder(path: Path) -> None:
             raise
 
 
+def make_private_folder(path: Path) -> None:
+    """Our own folder in one that the user names, which may be missing, or open to everybody."""
+    make_folder(path.parent, PRIVATE_FOLDER)
+    make_shared_folder(path)
+
+
 def add_permissions(path: Path, mode: int = FILE_MODE) -> None:
     """Users outside its group keep only what `mode` gives them."""
     try:

@@ -20,7 +20,7 @@ from modelstage.manifest import Manifest, read_manifest
 from modelstage.model.headers import Tensor
 from modelstage.model.paths import MANIFEST_NAME
 from modelstage.staged import ShardRead, StagedModel
-from modelstage.system.files import make_folder, try_lock, write_whole
+from modelstage.system.files import PRIVATE_FILE, make_private_folder, try_lock, write_whole
 from modelstage.system.sizes import MIB
 
 FORMAT = 1
@@ -58,7 +58,7 @@ def open_cached(path: str | os.PathLike[str], state_dir: Path | None) -> StagedM
         # `StagedModel.open` waits for an update that is under way, and names what is wrong.
         with contextlib.suppress(OSError, ModelstageError):
             manifest = read_manifest(folder)
-            make_folder(file.parent)
+            make_private_folder(file.parent)
             with _locked(file.parent):
                 return _from_cache(folder, manifest, file) or _check(folder, manifest, file)
     return StagedModel.open(folder)
@@ -85,7 +85,7 @@ def _check(folder: Path, manifest: Manifest, file: Path) -> StagedModel:
     data = msgspec.msgpack.encode(_Result(FORMAT, stamps, tensors))
     if len(data) <= _MAX_BYTES:
         with contextlib.suppress(OSError):
-            write_whole(file, data)
+            write_whole(file, data, mode=PRIVATE_FILE)
     return CachedModel(folder, staged.manifest, tensors)
 
 

@@ -24,7 +24,7 @@ def pack(folder: Path, archive: Path) -> None:
 
 
 def unpack(archive: Path, folder: Path, stop: threading.Event | None = None) -> None:
-    """Into a new folder. Plain files with plain names are safe even on Debian 12, which has no data filter."""
+    """Into a new folder. Plain files with plain names are safe where Python has no data filter."""
     room = min(_MAX_UNPACKED_BYTES, shutil.disk_usage(folder).free // 2)
     with tarfile.open(archive, "r:gz") as tar:
         tar.extraction_filter = getattr(tarfile, "data_filter", None)

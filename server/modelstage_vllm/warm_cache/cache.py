@@ -15,6 +15,7 @@ import msgspec
 from modelstage.errors import ModelstageError, Reason
 from modelstage.model.listing import StoredObject
 from modelstage.options import Options
+from modelstage.policy import Policy
 from modelstage.staged import StagedModel
 from modelstage.staging.cache_dir import cache_directory
 from modelstage.staging.destination import refuse_inside
@@ -31,7 +32,7 @@ from modelstage.system.tasks import in_stoppable_thread, in_thread
 from modelstage_vllm.engine.flags import Flags
 from modelstage_vllm.warm_cache.archive import MAX_ARCHIVE_BYTES, pack
 from modelstage_vllm.warm_cache.entries import Entry, differences_from_nearest, download_archive, read_entry
-from modelstage_vllm.warm_cache.folder import SCRATCH_PREFIX, CacheFolder
+from modelstage_vllm.warm_cache.folder import SCRATCH_PREFIX, CacheFolder, UnusableError
 from modelstage_vllm.warm_cache.key import gather_facts, key_of
 
 _FOLDERS = {
@@ -54,17 +55,23 @@ _SWITCHES = ("VLLM_ENABLE_STARTUP_PLAN", "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED
 _STORE_TIMEOUT = 10.0
 _OUTAGE_TIMEOUT = 1.0  # The model's store is down, and this is in the same one.
 _RESTORE_SECONDS = 120.0
+_HOW_TO_PUBLISH = "To publish an entry, start one trusted server with --no-warm-cache-read-only."
+_HOW_TO_SIGN = "Publish with --sign-key, and give this server its public key as --signed-by."
 
 
 class WarmCache:
     """The cache of one start. Without --warm-cache, its methods do nothing."""
 
     def __init__(self, staged: StagedModel, flags: Flags, options: Options, progress: Progress) -> None:
+        if options.warm_cache_read_only:
+            options = replace(options, sign_key=None)
+        self._signatures = None
         if options.warm_cache:  # A mistyped setting is refused, unlike a broken cache.
             self._location = parse_location(options.warm_cache).spellings()[0]
-        if options.warm_cache and flags.one_of_several_nodes:
-            log.warning("warm_cache_off", why="one node of several cannot start again without a broken cache")
-            options = replace(options, warm_cache=None)
+            if options.sign_key or Policy.of(options).joined(staged.manifest.demands).authenticates:
+                from modelstage_vllm.warm_cache.signatures import Signatures  # Late: it is slow to import.
+
+                self._signatures = Signatures(options, staged.manifest.demands)
         self.environment: dict[str, str] = {}
         """Points vLLM and its compilers at our folder."""
         self._staged = staged
@@ -79,23 +86,29 @@ class WarmCache:
     async def restore(self) -> None:
         if not self._options.warm_cache:
             return
+        signatures = self._signatures
         with self._logging_failures("broken"):
+            if self._flags.one_of_several_nodes:
+                raise UnusableError("one node of several cannot start again without a broken cache")
+            if signatures and not (signatures.demands or signatures.key):
+                raise UnusableError(f"a digest proves only the model. {_HOW_TO_SIGN}")
             async with asyncio.timeout(_RESTORE_SECONDS):
                 if source := self._staged.manifest.location.path:
                     place = self._location
                     await call_with_deadline(lambda: refuse_inside(source, place.path), place, self._timeout)
-                self._facts = await in_thread(lambda: gather_facts(self._staged, self._flags))
-                self._key = key_of(self._facts)
-                self._folder = await in_thread(
-                    lambda: CacheFolder(cache_directory(self._options) / "warm" / self._key)
-                )
+                await in_thread(self._take_folder)
                 self.environment = _variables_for(self._folder.path)
-                self._may_publish = not self._options.warm_cache_read_only
+                self._may_publish = (
+                    bool(signatures.key) if signatures else not self._options.warm_cache_read_only
+                )
                 if overridden := [name for name in _FOLDERS if variable(name)]:
                     log.info("warm_cache_overrides", variables=overridden, folder=self._folder.path)
                 is_down = self._progress.snapshot().outage and not self._location.path
                 async with self._open(_OUTAGE_TIMEOUT if is_down else self._timeout) as (store, objects):
                     await self._restore(store, objects)
+            if signatures and not signatures.key and self._result == "miss":
+                self._folder.leave()
+                raise UnusableError(f"it has no entry that a key of --signed-by has signed. {_HOW_TO_SIGN}")
 
     def discard(self) -> bool:
         """After a failed start: whether a restored cache may be to blame. If so, vLLM gets an empty one."""
@@ -104,9 +117,11 @@ class WarmCache:
         self._report("broken")
         log.warning("warm_cache_broken", message="vLLM failed with it, and starts again without.")
         with self._logging_failures("broken"):
-            if not self._folder.empty_or_leave():
-                self._may_publish = False  # What is compiled at another path suits no other replica.
-                self.environment = _variables_for(self._until_exit.enter_context(self._scratch()))
+            with contextlib.suppress(OSError):
+                if self._folder.empty_or_leave():
+                    return True
+            self._may_publish = False  # What is compiled at another path suits no other replica.
+            self.environment = _variables_for(self._until_exit.enter_context(self._scratch()))
         return True
 
     async def publish(self) -> None:
@@ -114,7 +129,7 @@ class WarmCache:
             return
         with self._logging_failures("unpublished"), self._scratch() as scratch:
             async with self._open(self._timeout) as (store, objects):
-                if f"{self._key}.json" in objects and self._result == "miss":
+                if f"{self._key}.json" in objects and self._result == "miss" and not self._signatures:
                     log.info("warm_cache_published_by_another", key=self._key)
                     return
                 archive, entry = scratch / "archive", scratch / "entry"
@@ -122,18 +137,29 @@ class WarmCache:
                 if (size := archive.stat().st_size) > MAX_ARCHIVE_BYTES:
                     raise ValueError(f"the archive has {size} bytes, past the limit of {MAX_ARCHIVE_BYTES}")
                 digest = await in_thread(lambda: sha256_of(archive))
-                entry.write_bytes(msgspec.json.encode(Entry(facts=self._facts, sha256=digest)))
+                record = Entry(facts=self._facts, sha256=digest)
+                record = self._signatures.signed(record) if self._signatures else record
+                entry.write_bytes(msgspec.json.encode(record))
                 await store.write(f"{self._location.prefix}{digest}.tar.gz", archive)
                 await store.write(f"{self._location.prefix}{self._key}.json", entry)
             log.info("warm_cache_published", key=self._key, bytes=size)
 
+    def _take_folder(self) -> None:
+        self._facts = gather_facts(self._staged, self._flags)
+        self._key = key_of(self._facts)
+        # What another start leaves in the folder is code too, and has no signature.
+        self._folder = CacheFolder(
+            cache_directory(self._options) / "warm" / self._key, alone=bool(self._signatures)
+        )
+
     async def _restore(self, store: Store, objects: dict[str, StoredObject]) -> None:
         if f"{self._key}.json" not in objects:
-            self._report("miss")
-            differs = await differences_from_nearest(store, objects, self._facts)
-            log.info("warm_cache_miss", key=self._key, differs=differs)
+            self._miss(await differences_from_nearest(store, objects, self._facts))
             return
         entry = await read_entry(store, objects[f"{self._key}.json"])
+        if self._signatures and not self._signatures.proves(entry):
+            self._miss(["its entry has no signature that this start trusts"])
+            return
         stored = objects.get(f"{entry.sha256}.tar.gz")
         if entry.facts != self._facts or not stored or not 0 < stored.size <= MAX_ARCHIVE_BYTES:
             raise ValueError("its entry does not fit this start, or names no usable archive")
@@ -145,6 +171,11 @@ class WarmCache:
                 await in_stoppable_thread(lambda stop: self._folder.restore(archive, entry.sha256, stop))
         self._report("hit")
         log.info("warm_cache_hit", key=self._key, bytes=stored.size)
+
+    def _miss(self, differs: list[str]) -> None:
+        self._report("miss")
+        advice = "This server will publish an entry." if self._may_publish else _HOW_TO_PUBLISH
+        log.info("warm_cache_miss", message=advice, key=self._key, differs=differs)
 
     @contextlib.asynccontextmanager
     async def _open(self, timeout: float) -> AsyncIterator[tuple[Store, dict[str, StoredObject]]]:
@@ -164,6 +195,9 @@ class WarmCache:
     def _logging_failures(self, outcome: str) -> Iterator[None]:
         try:
             yield
+        except UnusableError as error:
+            self.environment = {}
+            log.warning("warm_cache_off", why=str(error))
         except Exception as error:
             if isinstance(error, ModelstageError) and error.reason is Reason.DESTINATION_CONFLICT:
                 raise  # A mistake in the settings, and not a fault of the cache.

@@ -19,11 +19,12 @@ _COMPARED_ENTRIES = 50
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
-    """KEY.json: the facts that a cache is for, and the digest of its archive."""
+    """KEY.json: the facts that a cache is for, the digest of its archive, and perhaps a signature of both."""
 
     format: int = FORMAT
     facts: Facts
     sha256: str
+    signature: str | None = None
 
 
 async def download_archive(store: Store, stored: StoredObject, path: Path) -> str:

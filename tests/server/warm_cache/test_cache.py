@@ -38,7 +38,8 @@ class Replica:
         self.folder = root and Path(root).parent
 
     def serve(self, files=CACHES):
-        write_files(files, self.folder)
+        if files:
+            write_files(files, self.folder)
         asyncio.run(self.cache.publish())
 
 
@@ -115,8 +116,9 @@ def test_no_flag_or_variable_is_published_in_the_clear(replica, setenv, tmp_path
     assert "hunter2" not in entry.read_text()
 
 
-def test_a_read_only_replica_publishes_nothing(replica, place):
-    replica(place, warm_cache_read_only=True).serve()
+def test_by_default_a_replica_publishes_nothing_and_says_how_to(replica, place, caplog):
+    replica(place, warm_cache_read_only=None).serve()
+    assert "--no-warm-cache-read-only" in logged(caplog, "warm_cache_miss")[0]["message"]
     assert replica(place).result == "miss"
 
 
