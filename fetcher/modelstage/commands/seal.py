@@ -22,7 +22,7 @@ def seal(src: str, options: Options, flags: Collection[str]) -> NoReturn:
     async def run() -> int:
         async with request.open_store(progress) as store:
             contents = await find_contents(store, request)
-            digest = await seal_model(store, contents, signer)
+            digest = await seal_model(store, contents, signer, replace=options.replace)
         print(
             next_step(contents.model.folder, contents.model.plan, digest, request.selection, options, flags)
         )

@@ -1,8 +1,9 @@
 """What is published of a model: its planned files, its model card and licence, and the evidence it has."""
 
 import dataclasses
+import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from modelstage.integrity.digest_list import ListedFile, encode_list
@@ -11,13 +12,13 @@ from modelstage.model.listing import StoredObject
 from modelstage.model.paths import DIGEST_LIST, EVIDENCE_FILES, SIGNATURE, check_paths
 from modelstage.model.skip_rules import EXCLUDED
 from modelstage.options import Options
-from modelstage.publishing.private_keys import refuse_private_keys
 from modelstage.staging.request import StageRequest
 from modelstage.staging.resolve import ResolvedModel, resolve_model
 from modelstage.staging.small_reads import check_without_staging
 from modelstage.status.logs import log
-from modelstage.stores.interface import Store
+from modelstage.stores.interface import Store, source_changed
 from modelstage.stores.location import Location
+from modelstage.system.tasks import gather_or_cancel
 
 _NO_LIMIT = 1 << 62
 _DOCUMENT = re.compile(r"README[^/]*\.md|[^/.]*(LICEN[CS]E|COPYING|NOTICE|POLICY)[^/]*\.pdf", re.IGNORECASE)
@@ -29,10 +30,21 @@ class Contents:
     """A model that the planner has accepted."""
 
     model: ResolvedModel
-    listed: dict[str, StoredObject]
-    """What the digest list holds."""
     files: dict[str, StoredObject]
-    """Those, and the documents that are copied and signed although no server reads them."""
+    """The planned files, and the documents that are copied and signed although no server reads them."""
+    written: dict[str, str]
+    """In a folder, each file's change time. An ETag there misses a write that puts the file's time back."""
+
+    @functools.cached_property
+    def listed(self) -> dict[str, StoredObject]:
+        """What the digest list holds."""
+        return {path: stored for path, stored in self.model.plan.objects.items() if path in self.files}
+
+    async def confirm_unchanged(self, store: Store, paths: Iterable[str]) -> None:
+        for path in filter(self.written.__contains__, paths):
+            if (await store.probe(self.files[path])).modified != self.written[path]:
+                uri = store.uri(self.files[path].key)
+                raise source_changed(f"{uri} was written while the model was being read.", uri)
 
     def entries(self, hashed: Mapping[str, ListedFile]) -> dict[str, ListedFile]:
         return {path: hashed[path] for path in self.listed}
@@ -50,17 +62,18 @@ def request_for(source: Location, options: Options) -> StageRequest:
 
 async def find_contents(store: Store, request: StageRequest) -> Contents:
     model = await resolve_model(store, request)
-    for warning in [*model.plan.warnings, *await check_without_staging(store, model)]:
-        log.warning("model_warning", message=warning)
     listed = {path: stored for path, stored in model.plan.objects.items() if path not in EVIDENCE_FILES}
     documents = {
         path: model.listing.objects[path]
         for path, why in model.plan.skipped.items()
         if why != EXCLUDED and _DOCUMENT.fullmatch(path)
     }
-    check_paths({*listed, *documents, *EVIDENCE_FILES})
-    await refuse_private_keys(store, listed | documents)
-    return Contents(model, listed, listed | documents)
+    files = listed | documents
+    check_paths({*files, *EVIDENCE_FILES})
+    probes = await gather_or_cancel(store.probe(stored) for stored in files.values() if model.folder.path)
+    for warning in [*model.plan.warnings, *await check_without_staging(store, model)]:
+        log.warning("model_warning", message=warning)
+    return Contents(model, files, {path: probe.modified for path, probe in zip(files, probes, strict=False)})
 
 
 async def read_evidence(store: Store, objects: Mapping[str, StoredObject], path: str) -> bytes | None:

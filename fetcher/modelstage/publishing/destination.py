@@ -51,7 +51,8 @@ class Destination:
         return listing
 
     async def refuse_outer_model(self) -> None:
-        if outer := await outer_evidence(self.store, self.folder):
+        async for _, objects in outer_evidence(self.store, self.folder):
+            outer = next(self.store.uri(objects[name].key) for name in EVIDENCE_FILES if name in objects)
             raise ModelstageError(
                 Reason.DESTINATION_CONFLICT,
                 f"{self.folder} lies inside a published model, which would no longer match {outer}.",
@@ -64,7 +65,7 @@ class Destination:
         try:
             await resolve_model(self.store, self._request)
         except ModelstageError as error:
-            if error.reason.exit_code != Reason.MODEL_NOT_FOUND.exit_code:
+            if not error.reason.about_the_model:
                 raise
         else:
             raise self.conflict(f"it is whole without {abbreviate(sorted(missing))}", min(missing))

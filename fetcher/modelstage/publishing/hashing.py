@@ -2,58 +2,62 @@
 
 import functools
 import hashlib
-import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from modelstage.integrity.checks import CRCS, HASHES, Check, Crc
+from modelstage.integrity.checks import HASHES, Check
 from modelstage.integrity.digest_list import PART_HASH, ListedFile
+from modelstage.integrity.tally import FileTally
 from modelstage.stores.interface import GIT_BLOB
 from modelstage.system.tasks import gather_or_cancel, in_thread
 
 
 class FileHasher:
-    """Makes the file's entry in the list. It can also answer for `checks`, each of the whole file."""
+    """Makes the file's entry in the list. It also answers for `signed`, and for whole-file `checks`."""
 
-    def __init__(self, size: int, part_sizes: tuple[int, ...], checks: Iterable[Check | None]) -> None:
+    def __init__(
+        self, size: int, part_sizes: tuple[int, ...], checks: Iterable[Check | None], signed: Sequence[Check]
+    ) -> None:
+        self.signed = FileTally(signed)
         self._size = size
         self._part_sizes = part_sizes
-        self._sha256 = hashlib.sha256()
-        self._parts = _Parts(part_sizes, HASHES[PART_HASH])
-        self._checked = {c: _hashes_for(c) for c in checks if c and c.algorithm != "sha256"}
+        self._parts = _Parts(part_sizes)
+        self._hashes: dict[str, Any] = {"sha256": hashlib.sha256()}
+        self._tallies: dict[Check, FileTally] = {}
+        for check in filter(None, checks):
+            if check.algorithm == GIT_BLOB:
+                self._hashes[GIT_BLOB] = hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False)
+            elif check.algorithm != "sha256":
+                self._tallies[check] = FileTally([check])
 
     async def update(self, data: memoryview) -> None:
         """SHA-256 has a thread to itself, since it is the slowest and cannot be split."""
+        sha256, *others = self._hashes.values()
 
         def update_others() -> None:
-            for each in (self._parts, *itertools.chain(*self._checked.values())):
+            for each in (self._parts, self.signed, *others, *self._tallies.values()):
                 each.update(data)
 
-        await gather_or_cancel([in_thread(lambda: self._sha256.update(data)), in_thread(update_others)])
+        await gather_or_cancel([in_thread(lambda: sha256.update(data)), in_thread(update_others)])
 
     @functools.cached_property
     def listed(self) -> ListedFile:
         parts = b"".join(self._parts.digests).hex()
-        return ListedFile(self._size, self._sha256.hexdigest(), self._part_sizes, parts)
+        return ListedFile(self._size, self._hashes["sha256"].hexdigest(), self._part_sizes, parts)
 
     def passes(self, check: Check) -> bool:
-        return any(each.digest() == check.value for each in self._checked.get(check, [self._sha256]))
-
-
-def part_digest(data: bytes) -> bytes:
-    digest = HASHES[PART_HASH]()
-    digest.update(data)
-    return bytes(digest.digest())
+        if tally := self._tallies.get(check):
+            return not tally.failed()
+        return self._hashes[check.algorithm].digest() == check.value
 
 
 class _Parts:
     """A digest for each run of bytes of these sizes."""
 
-    def __init__(self, sizes: Sequence[int], new: Callable[[], Any]) -> None:
+    def __init__(self, sizes: Sequence[int]) -> None:
         self.digests: list[bytes] = []
-        self._new = new
         self._sizes = iter(sizes)
-        self._current, self._left = new(), next(self._sizes, 0)
+        self._current, self._left = HASHES[PART_HASH](), next(self._sizes, 0)
 
     def update(self, data: memoryview) -> None:
         while data and self._left:
@@ -62,35 +66,4 @@ class _Parts:
             self._left -= len(piece)
             if not self._left:
                 self.digests.append(self._current.digest())
-                self._current, self._left = self._new(), next(self._sizes, 0)
-
-    def digest(self) -> bytes:
-        """Of the digests, as S3 makes a composite checksum."""
-        composite = self._new()
-        composite.update(b"".join(self.digests))
-        return bytes(composite.digest())
-
-
-class _RunningCrc:
-    """A CRC with the methods of a hash."""
-
-    def __init__(self, crc: Crc) -> None:
-        self._crc = crc
-        self._value = 0
-
-    def update(self, data: bytes | memoryview) -> None:
-        self._value = self._crc.of(data, self._value)
-
-    def digest(self) -> bytes:
-        return self._value.to_bytes(self._crc.size, "big")
-
-
-def _hashes_for(check: Check) -> list[Any]:
-    """The check passes if any of them gives its value."""
-    if check.algorithm == GIT_BLOB:
-        return [hashlib.sha1(b"blob %d\0" % check.size, usedforsecurity=False)]
-    new = functools.partial(_RunningCrc, CRCS[check.algorithm])
-    if not check.part_size:
-        return [new()]
-    sizes = [min(check.part_size, check.size - at) for at in range(0, check.size, check.part_size)]
-    return [new(), _Parts(sizes, new)]
+                self._current, self._left = HASHES[PART_HASH](), next(self._sizes, 0)

@@ -1,14 +1,14 @@
 """Copies a model to a bucket, in an order that never shows a reader half of one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from modelstage.errors import ModelstageError, Reason, abbreviate
-from modelstage.integrity.digest_list import ListedFile, digest_of, parse_list
+from modelstage.integrity.digest_list import ListedFile, digest_of
 from modelstage.model.listing import Listing, StoredObject
 from modelstage.model.paths import DIGEST_LIST, EVIDENCE_FILES, SIGNATURE
 from modelstage.publishing.contents import Contents, read_evidence
 from modelstage.publishing.destination import Destination
-from modelstage.publishing.meter import Meter
+from modelstage.publishing.earlier import Earlier
+from modelstage.publishing.private import for_push
 from modelstage.publishing.reader import Reader, for_each_file
 from modelstage.publishing.signatures import Signer, digests_to_sign, unsigned_paths, why_outdated
 from modelstage.status.logs import log
@@ -22,57 +22,28 @@ async def push_model(source: Store, contents: Contents, dest: Destination, signe
     """Returns the digest."""
     model = contents.model
     offered = {p: s for p, s in model.listing.objects.items() if not model.request.selection.excludes(p)}
-    sealed = _sealed_files(contents, await read_evidence(source, offered, DIGEST_LIST))
-    signature = await read_evidence(source, offered, SIGNATURE)
-    meter = Meter("pushing", sum(stored.size for stored in contents.files.values()))
-    push = _Push(contents, Reader(source, contents, meter, sealed), dest, signer, signature)
-    async with meter.shown():
-        return await push.run()
-
-
-def _sealed_files(contents: Contents, digest_list: bytes | None) -> dict[str, ListedFile]:
-    """The source's own list. Files that it names may be skipped, but must not be gone."""
-    if digest_list is None:
-        return {}
-    sealed, model = parse_list(digest_list), contents.model
-    selection = model.request.selection
-    changed = [p for p, s in contents.listed.items() if p not in sealed or sealed[p].size != s.size]
-    gone = [
-        path
-        for path in sealed.keys() - model.listing.objects.keys()
-        if not (selection.excludes(path) or path.startswith(tuple(model.listing.skipped_folders)))
-    ]
-    if paths := sorted(changed + gone):
-        raise ModelstageError(
-            Reason.DIGEST_LIST_STALE,
-            f"{DIGEST_LIST} in {model.folder} no longer matches: {abbreviate(paths)} came, went or changed.",
-            "Restore the folder. If the change was meant, run `modelstage seal` on it first.",
-            uri=str(model.folder),
-            path=paths[0],
-        )
-    return sealed
+    earlier = await Earlier.read(source, offered)
+    found = (await dest.survey()).objects
+    contents = await for_push(source, contents, earlier.counted, found)
+    earlier.refuse_changes(contents)
+    reader = Reader(source, contents, "pushing", earlier)
+    async with reader.meter.shown():
+        return await _Push(reader, dest, signer).run(found)
 
 
 class _Push:
     """One push. All that is in the destination is judged before the first write."""
 
-    def __init__(
-        self,
-        contents: Contents,
-        reader: Reader,
-        dest: Destination,
-        signer: Signer | None,
-        source_signature: bytes | None,
-    ) -> None:
-        self._contents = contents
+    def __init__(self, reader: Reader, dest: Destination, signer: Signer | None) -> None:
         self._reader = reader
+        self._contents = reader.contents
+        self._earlier = reader.earlier
         self._dest = dest
         self._signer = signer
-        self._source_signature = source_signature
 
-    async def run(self) -> str:
+    async def run(self, found: dict[str, StoredObject]) -> str:
         files = self._contents.files
-        found = (await self._dest.survey()).objects
+        self._keep_signature(self._earlier.listed or {})
         missing = sorted(files.keys() - found.keys(), key=lambda path: (-files[path].size, path))
         last = self._last(found, missing)
         await self._judge(found, missing)
@@ -82,6 +53,9 @@ class _Push:
             await self._send(body.pop())
         await for_each_file(body, self._send)
         await for_each_file(last, self._reader.read)
+        # If a file was written after its turn, the later ones may be of another model.
+        await self._contents.confirm_unchanged(self._reader.store, files)
+        self._keep_signature(self._reader.hashed)
         await self._write_evidence(await self._dest.survey())
         for path in last:
             await self._send(path)
@@ -100,6 +74,12 @@ class _Push:
             kept_files=len(files) - len(missing),
         )
         return digest
+
+    def _keep_signature(self, hashed: Mapping[str, ListedFile]) -> None:
+        if not self._signer:
+            self._earlier.refuse_breaking(
+                self._contents, hashed, self._dest.selection, f"--exclude {SIGNATURE}"
+            )
 
     def _last(self, found: dict[str, StoredObject], missing: Sequence[str]) -> list[str]:
         """What keeps the folder from being a model. If a config is there already, only a shard can."""
@@ -134,7 +114,11 @@ class _Push:
             return
         if path == DIGEST_LIST and data != self._contents.digest_list(self._reader.hashed):
             raise self._dest.conflict(f"its {path} is not this model's", path)
-        if path == SIGNATURE and (why := self._why_outdated(data)):
+        if (
+            path == SIGNATURE
+            and data != self._earlier.signature
+            and (why := why_outdated(data, self._contents, self._reader.hashed, self._dest.selection))
+        ):
             raise self._dest.conflict(why.removesuffix("."), path)
         if path == SIGNATURE and self._signer:
             self._signer.check_may_replace(data, self._dest.store.uri(self._dest.key(path)))
@@ -167,15 +151,7 @@ class _Push:
             await dest.store.put(dest.key(SIGNATURE), memoryview(signature), replace=True)
 
     def _signature(self, listing: Listing, there: bytes | None) -> bytes | None:
-        if (theirs := self._source_signature) is not None:
-            why = "--sign-key takes its place." if self._signer else self._why_outdated(theirs)
-            if not why:
-                return theirs
-            log.warning("signature_not_copied", message=f"The source's signature is left out: {why}")
         if not self._signer:
-            return None
+            return self._earlier.signature
         digests = digests_to_sign(self._reader.hashed, self._contents.digest_list(self._reader.hashed))
         return self._signer.sign(self._dest.folder.name, digests, unsigned_paths(listing, digests), there)
-
-    def _why_outdated(self, signature: bytes) -> str | None:
-        return why_outdated(signature, self._contents, self._reader.hashed, self._dest.selection)

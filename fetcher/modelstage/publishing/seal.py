@@ -1,15 +1,14 @@
 """Adds a digest list, and perhaps a signature, to a model where it lies."""
 
-from collections.abc import Mapping
-
-from modelstage.errors import abbreviate
-from modelstage.integrity.digest_list import ListedFile, digest_of, parse_list
+from modelstage.errors import ModelstageError, Reason, abbreviate
+from modelstage.integrity.digest_list import digest_of
 from modelstage.model.listing import Listing, StoredObject
 from modelstage.model.paths import DIGEST_LIST, SIGNATURE
 from modelstage.model.skip_rules import filter_listing
 from modelstage.publishing.contents import Contents, read_evidence
-from modelstage.publishing.meter import Meter
+from modelstage.publishing.earlier import Earlier
 from modelstage.publishing.nesting import outer_evidence
+from modelstage.publishing.private import private_files, refuse_secrets
 from modelstage.publishing.reader import Reader, for_each_file
 from modelstage.publishing.signatures import Signer, digests_to_sign, unsigned_paths, why_outdated
 from modelstage.staging.listing import list_model
@@ -17,46 +16,81 @@ from modelstage.status.logs import log
 from modelstage.stores.interface import KeyTaken, Store, source_changed
 
 
-async def seal_model(store: Store, contents: Contents, signer: Signer | None) -> str:
-    """Returns the digest. What is up to date is not written again."""
-    folder, objects = contents.model.folder, contents.model.listing.objects
-    old_list = await read_evidence(store, objects, DIGEST_LIST)
-    old_entries = None if old_list is None else parse_list(old_list)
-    old_signature = await read_evidence(store, objects, SIGNATURE)
-    if signer and old_signature is not None:
-        signer.check_may_replace(old_signature, store.uri(objects[SIGNATURE].key))
-    if old_list is None or (signer and old_signature is None):  # Before hundreds of gigabytes are read.
-        await store.check_writable(folder.prefix + (SIGNATURE if old_list else DIGEST_LIST))
-    if folder.bucket and (outer := await outer_evidence(store, folder)):
-        log.warning("inside_sealed_model", message=f"{outer} may no longer match. Seal that model again.")
+async def seal_model(store: Store, contents: Contents, signer: Signer | None, *, replace: bool) -> str:
+    """Returns the digest. What is up to date is not written again.
 
-    hashed = await _hash_files(store, contents)
-    listing = await _list_again(store, contents)
+    A load stages private files like any others, so they are listed. That publishes only their hashes.
+    """
+    folder, files, selection = contents.model.folder, contents.files, contents.model.request.selection
+    await refuse_secrets(store, contents, files.keys() - private_files(contents))
+    old = await Earlier.read(store, contents.model.listing.objects, strict=not replace)
+    if signer and old.signature is not None:
+        signer.check_may_replace(old.signature, store.uri(folder.prefix + SIGNATURE))
+    if not replace:
+        await _refuse_losses(store, contents, old, signing=bool(signer))
+    if old.digest_list is None or (
+        signer and old.signature is None
+    ):  # Before hundreds of gigabytes are read.
+        await store.check_writable(folder.prefix + (SIGNATURE if old.digest_list else DIGEST_LIST))
+
+    reader = Reader(store, contents, "sealing", Earlier() if replace else old)
+    async with reader.meter.shown():
+        await for_each_file(sorted(files, key=lambda path: -files[path].size), reader.read)
+    await contents.confirm_unchanged(store, files)
+    listing, hashed = await _list_again(store, contents), reader.hashed
     entries = contents.entries(hashed)
-    digest_list = old_list if old_list and entries == old_entries else contents.digest_list(hashed)
-    digests, signature = digests_to_sign(hashed, digest_list), old_signature
+    digest_list = (
+        old.digest_list if old.digest_list and entries == old.listed else contents.digest_list(hashed)
+    )
+    digests, signature = digests_to_sign(hashed, digest_list), old.signature
     if signer:
-        signature = signer.sign(folder.name, digests, unsigned_paths(listing, digests), old_signature)
+        signature = signer.sign(folder.name, digests, unsigned_paths(listing, digests), old.signature)
+    elif not replace:
+        old.refuse_breaking(contents, hashed, selection, "--replace")
+    elif signature and (why := why_outdated(signature, contents, hashed, selection)):
+        log.warning(
+            "signature_outdated", message=f"{why} Sign the model again with --sign-key, or delete it."
+        )
 
-    for path, old, new in ((DIGEST_LIST, old_list, digest_list), (SIGNATURE, old_signature, signature)):
-        if new and new != old:
-            await _write(store, contents, path, new, replace=old is not None)
-    if old_entries is not None and old_entries != entries:
-        _log_changes(old_entries, entries)
-    selection = contents.model.request.selection
-    if not signer and signature is not None and (why := why_outdated(signature, contents, hashed, selection)):
-        log.warning("signature_outdated", message=f"{why} Sign the model again, with --sign-key.")
+    for path, before, new in (
+        (DIGEST_LIST, old.digest_list, digest_list),
+        (SIGNATURE, old.signature, signature),
+    ):
+        if new and new != before:
+            await _write(store, contents, path, new, replace=before is not None)
+    if old.listed and old.listed != entries:
+        log.warning(
+            "digest_list_replaced",
+            earlier_digest=digest_of(old.listed),
+            changed=sorted(path for path in entries if old.listed.get(path, entries[path]) != entries[path]),
+            added=sorted(entries.keys() - old.listed.keys()),
+            removed=sorted(old.listed.keys() - entries.keys()),
+        )
     log.info("sealed", source=folder, digest=digest_of(entries), files=len(entries))
     return digest_of(entries)
 
 
-async def _hash_files(store: Store, contents: Contents) -> dict[str, ListedFile]:
-    files = contents.files
-    meter = Meter("sealing", sum(stored.size for stored in files.values()))
-    reader = Reader(store, contents, meter, {})
-    async with meter.shown():
-        await for_each_file(sorted(files, key=lambda path: -files[path].size), reader.read)
-    return reader.hashed
+async def _refuse_losses(store: Store, contents: Contents, old: Earlier, *, signing: bool) -> None:
+    """All that can be told before the files are read."""
+    folder, selection = contents.model.folder, contents.model.request.selection
+    old.refuse_changes(contents)
+    dropped = [path for path in old.listed or () if path not in contents.listed]
+    if unasked := [path for path in dropped if not selection.excludes(path)]:
+        problem = f"{DIGEST_LIST} in {folder} lists {abbreviate(unasked)}, which a new one would leave out."
+        remedy = "Give the --include and --weights that it was sealed with, or pass --replace."
+        raise ModelstageError(Reason.DIGEST_LIST_STALE, problem, remedy, uri=str(folder), path=unasked[0])
+    if not signing:
+        old.refuse_breaking(contents, old.listed or {}, selection, "--replace")
+    if dropped or not old.listed or (signing and not old.signature):
+        async for above, objects in outer_evidence(store, folder):
+            outer = await Earlier.read(store, objects, strict=False)
+            if any((above + path).startswith(folder.prefix) for path in outer.listed or outer.signed or ()):
+                raise ModelstageError(
+                    Reason.DESTINATION_CONFLICT,
+                    f"{folder} is part of the model {folder.at(above)}, whose evidence this would outdate.",
+                    "Seal a copy beside that model. Or pass --replace, and then seal that model again.",
+                    uri=str(folder),
+                )
 
 
 async def _list_again(store: Store, contents: Contents) -> Listing:
@@ -84,13 +118,3 @@ async def _write(store: Store, contents: Contents, path: str, data: bytes, *, re
             raise source_changed(
                 f"Something else has just written {store.uri(key)}.", store.uri(key)
             ) from None
-
-
-def _log_changes(old: Mapping[str, ListedFile], new: Mapping[str, ListedFile]) -> None:
-    log.warning(
-        "digest_list_replaced",
-        earlier_digest=digest_of(old),
-        changed=sorted(path for path in old.keys() & new.keys() if old[path] != new[path]),
-        added=sorted(new.keys() - old.keys()),
-        removed=sorted(old.keys() - new.keys()),
-    )

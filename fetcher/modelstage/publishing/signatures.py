@@ -7,6 +7,8 @@ from pathlib import Path
 from modelstage.errors import ModelstageError, Reason
 from modelstage.integrity.digest_list import ListedFile
 from modelstage.integrity.evidence import Evidence
+from modelstage.integrity.signature import verify_signature
+from modelstage.integrity.signing import public_pem, read_signing_key, sign
 from modelstage.integrity.statement import WHOLE, parse_statement, payload_of
 from modelstage.model.listing import Listing
 from modelstage.model.paths import DIGEST_LIST, SIGNATURE, folders_of, is_safe
@@ -15,17 +17,12 @@ from modelstage.publishing.contents import Contents
 
 
 class Signer:
-    """The key of --sign-key. Its methods import cryptography late, because most pushes have no key."""
+    """The key of --sign-key."""
 
     def __init__(self, path: Path) -> None:
-        from modelstage.integrity.signing import read_signing_key
-
         self._key = read_signing_key(path)
 
     def check_may_replace(self, signature: bytes, uri: str) -> None:
-        from modelstage.integrity.signature import verify_signature
-        from modelstage.integrity.signing import public_pem
-
         try:
             verify_signature(signature, public_pem(self._key), ())
         except ModelstageError:
@@ -41,8 +38,6 @@ class Signer:
         self, name: str, digests: Mapping[str, str], others: Sequence[str], earlier: bytes | None
     ) -> bytes:
         """Two signatures of one statement differ, so this key's `earlier` is returned if it says the same."""
-        from modelstage.integrity.signing import sign
-
         signature = sign(name, digests, self._key, others)
         return earlier if earlier and payload_of(earlier) == payload_of(signature) else signature
 
@@ -63,17 +58,19 @@ def unsigned_paths(listing: Listing, digests: Mapping[str, str]) -> list[str]:
 def why_outdated(
     signature: bytes, contents: Contents, hashed: Mapping[str, ListedFile], selection: Selection
 ) -> str | None:
-    """Why a server that trusts its signer would refuse it. Of its digests, only plain SHA-256 is compared."""
-    entries = contents.entries(hashed)
-    sizes = {path: entry.size for path, entry in entries.items()}
+    """Why a server that trusts its signer would refuse it.
+
+    Of its digests, only plain SHA-256 is compared, and only once `hashed` has every file.
+    """
+    sizes = {path: stored.size for path, stored in contents.listed.items()}
     try:
         claims = parse_statement(payload_of(signature))
-        evidence = Evidence(signed=claims, listed=entries, by_list=DIGEST_LIST in claims)
-        evidence.judge(sizes, contents.model.plan.kind, selection, sizes)
+        Evidence(signed=claims).judge(sizes, contents.model.plan.kind, selection, sizes)
     except ModelstageError as error:
         return error.problem
-    for path, digest in digests_to_sign(entries, contents.digest_list(hashed)).items():
-        for check in claims.get(path, ()):
-            if (check.algorithm, check.end) == ("sha256", WHOLE) and check.value.hex() != digest:
-                return f"{SIGNATURE} has other content for {path}."
+    if sizes.keys() <= hashed.keys():
+        for path, digest in digests_to_sign(contents.entries(hashed), contents.digest_list(hashed)).items():
+            for check in claims.get(path, ()):
+                if (check.algorithm, check.end) == ("sha256", WHOLE) and check.value.hex() != digest:
+                    return f"{SIGNATURE} has other content for {path}."
     return None

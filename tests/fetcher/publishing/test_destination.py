@@ -121,9 +121,6 @@ def test_a_folder_inside_a_published_model_is_refused(bucket, relay, push, folde
     assert (result.reason, in_bucket(bucket)) == ("destination_conflict", before)
     assert bucket.uri(f"model/{LIST}") in result.named("failed")[0]["message"]
 
-    result = modelstage("seal", bucket.upload(ADAPTER, "model/adapters/sql"), env=relay.env)
-    assert (result.code, len(result.named("inside_sealed_model"))) == (0, 1)
-
 
 @slow
 def test_a_role_need_not_list_the_folders_above(bucket, relay, push):

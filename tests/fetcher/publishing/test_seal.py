@@ -43,14 +43,14 @@ def test_a_bucket_gets_the_digest_that_a_push_gives_and_nothing_else(store, buck
     assert not any(map(is_write, relay.requests))
 
 
-def test_after_a_change_the_list_is_replaced_and_the_log_says_what_changed(folder):
+def test_with_replace_the_list_is_replaced_and_the_log_says_what_changed(folder):
     files = small_model()
     source = folder(files)
     before = printed_digest(modelstage("seal", source))
     files |= {FIRST: flipped(files[FIRST]), "chat_template.jinja": b"{{ messages }}"}
     del files["LICENSE"]
     changed = folder(files | {LIST: read_files(source)[LIST]})
-    result = modelstage("seal", changed)
+    result = modelstage("seal", changed, "--replace")
     assert printed_digest(result) == digest_for(files)
     assert read_files(changed).keys() == {LIST, *files}
     assert digest_for(files) in (changed / LIST).read_text()
@@ -64,10 +64,11 @@ def test_after_a_change_the_list_is_replaced_and_the_log_says_what_changed(folde
 
 
 @slow
-def test_a_list_that_cannot_be_read_is_not_overwritten(folder):
+def test_a_list_that_cannot_be_read_is_overwritten_only_with_replace(folder):
     source = folder(small_model() | {LIST: b'{"format": 2}'})
     assert modelstage("seal", source).reason == "digest_list_invalid"
     assert (source / LIST).read_bytes() == b'{"format": 2}'
+    assert printed_digest(modelstage("seal", source, "--replace")) == digest_for(small_model())
 
 
 @slow

@@ -1,7 +1,5 @@
 """Signatures that `push` and `seal` make, keep or leave alone. The reference tool is the other party."""
 
-import json
-
 import pytest
 
 from testbed.checkpoints import read_files
@@ -9,11 +7,9 @@ from testbed.process import modelstage
 from testbed.signatures import key_pair, reference_sign, reference_verify
 from tests.fetcher.publishing.models import (
     DOCUMENTS,
-    FIRST,
     LIST,
     SIGNATURE,
     UNNEEDED,
-    flipped,
     in_bucket,
     small_model,
     written,
@@ -79,23 +75,6 @@ def test_the_sources_signature_is_kept(by, bucket, push, folder, keys, fetch_sig
     assert fetch_signed().code == 0
 
 
-@slow
-@pytest.mark.parametrize(
-    ("change", "flags"),
-    [
-        ({FIRST: flipped(small_model()[FIRST])}, []),
-        ({"added.txt": b""}, []),
-        ({}, ["--exclude", "generation_config.json"]),
-    ],
-    ids=["changed", "added", "left out"],
-)
-def test_a_signature_that_cannot_hold_is_left_out_with_a_warning(change, flags, bucket, push, folder, keys):
-    signature = reference_sign(folder(small_model()), keys[0])
-    result = push(small_model() | change | {SIGNATURE: signature}, *flags)
-    assert (result.code, len(result.named("signature_not_copied"))) == (0, 1), result
-    assert SIGNATURE not in in_bucket(bucket)
-
-
 def test_a_sealed_bucket_verifies_when_downloaded_with_all_that_lies_in_it(bucket, folder, keys):
     uri = bucket.upload(small_model() | DOCUMENTS | UNNEEDED | {"sub/notes.txt": b"", "sub/a.png": b""})
     assert modelstage("seal", uri, "--sign-key", keys[0], env=bucket.store.env).code == 0
@@ -114,27 +93,7 @@ def test_seal_replaces_only_its_own_keys_signature_and_warns_of_one_that_it_outd
     (source / "LICENSE").write_text("MIT")
     refused = modelstage("seal", source, "--sign-key", key_pair(tmp_path, "other")[0])
     assert (refused.reason, read_files(source)[LIST]) == ("destination_conflict", signed[LIST])
-    assert modelstage("seal", source).named("signature_outdated")
+    assert modelstage("seal", source, "--replace").named("signature_outdated")
     assert read_files(source)[SIGNATURE] == signed[SIGNATURE]
-    assert modelstage("seal", source, "--sign-key", keys[0]).code == 0
+    assert modelstage("seal", source, "--sign-key", keys[0], "--replace").code == 0
     reference_verify(source, keys[1])
-
-
-@pytest.mark.parametrize(
-    "saved",
-    [
-        pytest.param(str.encode, id="as it is"),
-        pytest.param(lambda pem: pem.replace("\n", "\r\n").encode("utf-16"), id="PowerShell", marks=slow),
-        pytest.param(lambda pem: json.dumps({"private_key": pem}).encode(), id="in JSON", marks=slow),
-    ],
-)
-def test_a_private_key_in_the_folder_is_never_published(saved, relay, push, keys):
-    result = push(small_model() | {"key.pem": saved(keys[0].read_text())}, "--sign-key", keys[0])
-    [failure] = result.named("failed")
-    assert (failure["reason"], failure["path"], written(relay)) == ("bad_source", "key.pem", [])
-
-
-@slow
-def test_a_public_key_and_code_that_handles_keys_are_published(push, keys):
-    code = f'START = "-----BEGIN PRIVATE KEY-----"\nCOMMIT = "{"a" * 40}"\n'.encode()
-    assert push(small_model() | {"key.pub": keys[1].read_bytes(), "keys.py": code}).code == 0

@@ -55,22 +55,14 @@ def page_of(keys: list[str]) -> Page:
     return page
 
 
-def read_range(key: str, start: int, count: int) -> tuple[bytes, StoredObject, int]:
-    """The bytes, and afterwards the file's version and its change time, which no write leaves as it was."""
-    with _open(key) as file:
-        data = os.pread(file.fileno(), count, start)
-        details = os.fstat(file.fileno())
-    return data, StoredObject(key, details.st_size, _etag(key, details)), details.st_ctime_ns
-
-
-def read_into(key: str, buffer: memoryview, start: int) -> tuple[int, StoredObject]:
-    """How many bytes came, and afterwards the file's version."""
+def read_into(key: str, buffer: memoryview, start: int) -> tuple[int, StoredObject, int]:
+    """How many bytes came, and afterwards the file's version and its change time, which every write moves."""
     filled = 0
     with _open(key) as file:
         while filled < len(buffer) and (count := os.preadv(file.fileno(), [buffer[filled:]], start + filled)):
             filled += count
         details = os.fstat(file.fileno())
-    return filled, StoredObject(key, details.st_size, _etag(key, details))
+    return filled, StoredObject(key, details.st_size, _etag(key, details)), details.st_ctime_ns
 
 
 def _etag(key: str, details: os.stat_result) -> str:

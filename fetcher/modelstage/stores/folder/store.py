@@ -63,17 +63,17 @@ class FolderStore(Store):
     async def copy(
         self, stored: StoredObject, sink: Callable[[bytes], object], start: int = 0, end: int | None = None
     ) -> None:
-        stop = stored.size if end is None else end
+        stop = stored.size if end is None else min(end, stored.size)
         while True:  # At least once: a broken link is listed as empty, and only opening it shows the fault.
-            data, _ = await self._read(stored, start, max(0, min(stop - start, _CHUNK)))
-            sink(data)
-            self._progress.fetched(len(data))
-            if (start := start + len(data)) >= stop:
+            buffer = bytearray(max(0, min(stop - start, _CHUNK)))
+            await self.read_into(stored, memoryview(buffer), start)
+            sink(buffer)
+            if (start := start + len(buffer)) >= stop:
                 return
 
     async def probe(self, stored: StoredObject, *, once: bool = False) -> Probe:
         began = time.monotonic()
-        _, changed = await self._read(stored, 0, min(1, stored.size), once=once)
+        changed = await self._read(stored, memoryview(bytearray(min(1, stored.size))), 0, once=once)
         return Probe(str(changed), time.monotonic() - began)
 
     async def write(self, key: str, path: Path) -> None:
@@ -106,24 +106,17 @@ class FolderStore(Store):
         await in_thread(lambda: try_in(Path("/", key).parent))
 
     async def read_into(self, stored: StoredObject, buffer: memoryview, start: int) -> None:
-        count, found = await self._call(stored.key, lambda: files.read_into(stored.key, buffer, start))
+        await self._read(stored, buffer, start)
+        self._progress.fetched(len(buffer))
+
+    async def _read(self, stored: StoredObject, buffer: memoryview, start: int, *, once: bool = False) -> int:
+        """Returns the file's change time."""
+        read = functools.partial(files.read_into, stored.key, buffer, start)
+        count, found, changed = await self._call(stored.key, read, once=once)
         if found != stored or count != len(buffer):
-            raise self._changed(stored)
-        self._progress.fetched(count)
-
-    async def _read(
-        self, stored: StoredObject, start: int, count: int, *, once: bool = False
-    ) -> tuple[bytes, int]:
-        data, found, changed = await self._call(
-            stored.key, lambda: files.read_range(stored.key, start, count), once=once
-        )
-        if found != stored or (count and not data):
-            raise self._changed(stored)
-        return data, changed
-
-    def _changed(self, stored: StoredObject) -> ModelstageError:
-        problem = f"/{stored.key} was written or replaced since it was listed."
-        return source_changed(problem, self.uri(stored.key))
+            problem = f"/{stored.key} was written or replaced since it was listed."
+            raise source_changed(problem, self.uri(stored.key))
+        return changed
 
     @functools.cached_property
     def _threads(self) -> asyncio.Semaphore:

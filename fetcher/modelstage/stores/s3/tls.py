@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import socket
 import ssl
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +15,6 @@ from modelstage.integrity import pem
 from modelstage.system.environment import variable
 
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
-_IGNORE_VALIDITY_PERIOD = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME
 
 
 def private_certificates(bundles: list[Path]) -> str:
@@ -54,35 +52,27 @@ def bundle_file(private: str) -> Iterator[str]:
 def presented_certificate(url: str) -> str | None:
     """Who issued the server's certificate, and for which names. None if the server speaks no TLS.
 
-    Nothing is sent over these connections.
+    Nothing is sent over this connection.
     """
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname = False
-    context.verify_mode = ssl.CERT_NONE
-    try:
-        with _handshake(url, context) as peer:
-            der = peer.getpeercert(binary_form=True)
-    except OSError:
-        return None
-    # Python decodes only certificates that it has verified, so trust this one for a second look.
-    try:
-        context.load_verify_locations(cadata=der)
-        context.verify_mode = ssl.CERT_REQUIRED
-        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN | _IGNORE_VALIDITY_PERIOD
-        with _handshake(url, context) as peer:
-            details: dict = peer.getpeercert() or {}  # type: ignore[type-arg]
-    except OSError:
-        return "of an unknown issuer"
-    issuer = ", ".join(f"{key}={value}" for part in details.get("issuer", ()) for key, value in part)
-    names = ", ".join(value for _, value in details.get("subjectAltName", ()))
-    return f"issued by {issuer} for {names or 'no host name'}, valid until {details.get('notAfter')}"
+    from cryptography import x509  # Late: most starts need no cryptography.
 
-
-def _handshake(url: str, context: ssl.SSLContext) -> ssl.SSLSocket:
     parts = urlsplit(url)
     port = parts.port or (443 if parts.scheme == "https" else 80)
-    with socket.create_connection((parts.hostname, port), timeout=1.5) as plain:
-        return context.wrap_socket(plain, server_hostname=parts.hostname)
+    try:
+        text = ssl.get_server_certificate((parts.hostname or "", port), timeout=1.5)
+    except OSError:
+        return None
+    try:
+        found = x509.load_pem_x509_certificate(text.encode())
+        lists = (
+            each.value for each in found.extensions if isinstance(each.value, x509.SubjectAlternativeName)
+        )
+        names = ", ".join(str(name.value) for each in lists for name in each) or "no host name"
+        return (
+            f"issued by {found.issuer.rfc4514_string()} for {names}, valid until {found.not_valid_after_utc}"
+        )
+    except Exception:  # Its errors share no base class.
+        return "of an unknown issuer"
 
 
 @functools.cache

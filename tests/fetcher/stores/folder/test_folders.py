@@ -41,7 +41,7 @@ def test_fetch_stages_headers_only_and_writes_nothing_to_the_source(source, file
         "dest": str(dest),
         "revision": manifest.revision,
     }
-    assert (manifest.format, manifest.name, manifest.connection) == (2, "tiny", None)
+    assert (manifest.format, manifest.name, manifest.connection) == (3, "tiny", None)
     assert on_disk(dest) == staged_form(files)
     assert modelstage("fetch", source.as_uri(), dest).named("staged")[0]["written"] == 0
     assert change_times(source) == before
