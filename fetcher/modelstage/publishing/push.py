@@ -129,9 +129,7 @@ class _Push:
             if self._reader.buffers.parts_in(self._contents.files[path].size) == 1:
                 await self._reader.read(path, lambda _, data: store.put(key, data))
             else:
-                async with store.upload(key) as upload:
-                    await self._reader.read(path, upload.send)
-                    await upload.complete()
+                await store.put_in_parts(key, lambda send: self._reader.read(path, send))
         except KeyTaken as taken:
             await self._compare(path, await self._dest.winner(path, taken))
 

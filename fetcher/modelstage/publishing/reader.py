@@ -7,7 +7,7 @@ from modelstage.integrity.checks import Check
 from modelstage.integrity.digest_list import ListedFile, part_sizes
 from modelstage.integrity.tally import first_failed
 from modelstage.model.headers import header_length, parse_header
-from modelstage.model.listing import StoredObject
+from modelstage.model.listing import Send, StoredObject
 from modelstage.model.paths import DIGEST_LIST, SIGNATURE
 from modelstage.publishing.buffers import Buffers
 from modelstage.publishing.contents import Contents
@@ -15,14 +15,16 @@ from modelstage.publishing.earlier import RESTORE, RESTORE_SIGNED, Earlier
 from modelstage.publishing.hashing import FileHasher
 from modelstage.publishing.meter import Meter
 from modelstage.status.logs import log
-from modelstage.stores.interface import Store
+from modelstage.stores.interface import Send, Store
 from modelstage.system.sizes import KIB
 from modelstage.system.tasks import gather_or_cancel
 
-Send = Callable[[int, memoryview], Awaitable[None]]
-
 _FILES_AT_ONCE = 8  # One file's SHA-256 can use only one core.
 _DAMAGED = "Restore the file from a sound copy. If it is sound, check for a cache or proxy on the way."
+_MISSTATED = (
+    "Compare the file with its original. If it differs, restore it. "
+    "If not, the store's checksum is wrong: push the original instead."
+)
 
 
 class Reader:
@@ -111,7 +113,7 @@ class Reader:
             return
         stored = self.contents.files[path]
         if not known.part_size or await self.store.has_equal_parts(stored, known.part_size):
-            raise self._mismatch(path, known, f"the {known.algorithm} that its source states")
+            raise self._mismatch(path, known, f"the {known.algorithm} that its source states", _MISSTATED)
 
     async def _accept(self, path: str, header: bytes, hasher: FileHasher) -> None:
         await self.contents.confirm_unchanged(self.store, [path])
