@@ -7,7 +7,7 @@ from modelstage.integrity.checks import Check
 from modelstage.integrity.digest_list import ListedFile, part_sizes
 from modelstage.integrity.tally import first_failed
 from modelstage.model.headers import header_length, parse_header
-from modelstage.model.listing import Send, StoredObject
+from modelstage.model.listing import StoredObject
 from modelstage.model.paths import DIGEST_LIST, SIGNATURE
 from modelstage.publishing.buffers import Buffers
 from modelstage.publishing.contents import Contents
