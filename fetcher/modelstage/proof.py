@@ -14,7 +14,7 @@ from modelstage.manifest import RESTAGE, Manifest, StagedFile
 from modelstage.model import limits
 from modelstage.model.headers import parse_header
 from modelstage.model.json_files import read_modules
-from modelstage.model.layout import choose_layout, holds_weights
+from modelstage.model.layout import Role, choose_layout, holds_weights
 from modelstage.model.listing import Listing, StoredObject
 from modelstage.model.paths import DIGEST_LIST, EVIDENCE_FILES, MANIFEST_NAME, SIGNATURE, WORK_FOLDER
 from modelstage.model.plan import make_plan
@@ -157,7 +157,8 @@ def _check_plan(staged: StagedModel, sizes: dict[str, int]) -> None:
     """Make the plan again from the verified files: it says which tensors are loaded, and from where."""
     manifest = staged.manifest
     listing = Listing({path: StoredObject(path, size, "-") for path, size in sizes.items()})
-    layout = choose_layout(listing, Selection(include=("*",)), tokenizer=manifest.kind == "tokenizer")
+    role: Role = "tokenizer" if manifest.kind == "tokenizer" else "model"
+    layout = choose_layout(listing, Selection(include=("*",)), role)
     planned = {}
     if layout and layout.kind in ("model", "presharded"):
         weight_map = parse_index(staged.content(layout.index), layout.index) if layout.index else None

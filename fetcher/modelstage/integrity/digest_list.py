@@ -136,6 +136,6 @@ def _invalid(fault: str) -> ModelstageError:
     return ModelstageError(
         Reason.DIGEST_LIST_INVALID,
         f"{DIGEST_LIST} cannot be used: {fault}.",
-        "Restore it, or publish the model again from a copy that you trust.",
+        "Restore it from a sound copy.",
         path=DIGEST_LIST,
     )

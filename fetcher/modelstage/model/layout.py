@@ -9,7 +9,7 @@ from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.model.formats import other_format
 from modelstage.model.listing import Listing, StoredObject
 from modelstage.model.litter import UNFINISHED, UNPACK, download_of, is_archive, tool_folder
-from modelstage.model.paths import check_paths, folders_of
+from modelstage.model.paths import EVIDENCE_FILES, check_paths, folders_of
 from modelstage.model.skip_rules import (
     EXCLUDED,
     TOOL_DATA,
@@ -21,6 +21,8 @@ from modelstage.model.skip_rules import (
 from modelstage.model.variants import VARIANT, variants_by_name
 
 Kind = Literal["model", "presharded", "adapter", "tokenizer"]
+Role = Literal["model", "adapter", "tokenizer"]
+"""What a folder is wanted as."""
 
 HF_INDEX = "model.safetensors.index.json"
 MISTRAL_INDEX = "consolidated.safetensors.index.json"
@@ -28,6 +30,8 @@ _PRESHARDED = re.compile(r"model-(?:rank|pp-(\d+)-tp)-(\d+)-part-\d+\.safetensor
 _TOKENIZER = re.compile(
     r"tokenizer(_config)?\.json|tekken\.json|vocab\.(json|txt)|.*\.(model(\.v\d+)?|tiktoken)"
 )
+_ADAPTER_WEIGHTS = {"adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt"}
+_OF_AN_ADAPTER = {"adapter_config.json", *_ADAPTER_WEIGHTS, *EVIDENCE_FILES}
 _TENSORRT = re.compile(r"rank\d+\.safetensors")
 _UNSTREAMABLE = re.compile(r".*\.(bin|pt|pth|gguf|ckpt|h5|msgpack|onnx)")
 
@@ -45,7 +49,7 @@ class Layout:
     skipped: dict[str, str]
     selection: Selection = field(default_factory=Selection)
     spare: dict[str, StoredObject] = field(default_factory=dict)
-    """Skipped unless the index names them. The first release staged these, so its revisions count them."""
+    """Skipped unless the index names them."""
 
     def without(self, reasons: Mapping[str, str]) -> "Layout":
         """With these files and folders made spare, but for what the user includes."""
@@ -90,21 +94,44 @@ def is_weights(name: str) -> bool:
     )
 
 
-def choose_layout(listing: Listing, selection: Selection, *, tokenizer: bool = False) -> Layout | None:
-    """None if no model (or tokenizer, if that is what is wanted) is in the folder itself."""
+def not_part_of(kind: Kind, paths: Collection[str]) -> set[str]:
+    """Of a whole model's files, those that its tokenizer or the adapter beside it does without."""
+    if kind == "tokenizer":
+        return set(filter(holds_weights, paths))
+    if kind == "adapter" and "adapter_config.json" in paths and _is_a_model(paths):
+        return set(paths) - _OF_AN_ADAPTER
+    return set()
+
+
+def _is_a_model(paths: Collection[str]) -> bool:
+    return ("config.json" in paths or "params.json" in paths) and any(map(_is_top_shard, paths))
+
+
+def _is_top_shard(path: str) -> bool:
+    return path.endswith(".safetensors") and "/" not in path and not path.startswith("adapter_model")
+
+
+def choose_layout(listing: Listing, selection: Selection, role: Role = "model") -> Layout | None:
+    """None if nothing of the kind is in the folder itself."""
     kept, skipped = filter_listing(listing, selection)
+    if role == "adapter" and (merged := not_part_of(role, kept)):
+        # Again, since the merged model's safetensors would make a pickled adapter look like a copy.
+        own = {path: stored for path, stored in listing.objects.items() if path in _OF_AN_ADAPTER}
+        kept = filter_listing(Listing(own), selection)[0]
+        skipped = {path: why for path, why in skipped.items() if path not in kept}
+        skipped |= dict.fromkeys(sorted(merged), "not part of the adapter")
     top = {path for path in kept if "/" not in path}
-    weights = {path for path in top if path.endswith(".safetensors") and not path.startswith("adapter_model")}
+    weights = set(filter(_is_top_shard, top))
     kind: Kind
     index = None
     dropped: dict[str, str] = {}
-    if tokenizer:
+    if role == "tokenizer":
         if not has_tokenizer(top):
             return None
-        unneeded = list(filter(holds_weights, kept))
+        unneeded = sorted(not_part_of(role, kept))
         kind, weights, dropped = "tokenizer", set(), dict.fromkeys(unneeded, "not part of the tokenizer")
-    elif "adapter_config.json" in top and not (weights and top & {"config.json", "params.json"}):
-        if not top & {"adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt"}:
+    elif "adapter_config.json" in top and not _is_a_model(top):
+        if not top & _ADAPTER_WEIGHTS:
             raise _missing("adapter_model.safetensors", listing, skipped)
         kind, weights = "adapter", set()
     elif weights or top & {HF_INDEX, MISTRAL_INDEX}:

@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import msgspec
 
@@ -41,8 +41,6 @@ class Plan:
     shards: dict[str, PlannedShard]
     skipped: dict[str, str]
     warnings: list[str]
-    spare: dict[str, StoredObject] = field(default_factory=dict)
-    """More of what `Layout.spare` holds, which only the headers could tell."""
 
     @property
     def objects(self) -> dict[str, StoredObject]:
@@ -118,7 +116,8 @@ def make_plan(
     plan = Plan(layout.kind, files, shards, dict(layout.skipped), [])
     for path in sorted(variants & files.keys()):
         if not layout.selection.includes(path):
-            plan.skipped[path], plan.spare[path] = VARIANT, files.pop(path)
+            del files[path]
+            plan.skipped[path] = VARIANT
     sets = {set_of(path) for path in main} - {None}
     for path, stored in layout.candidates.items():
         if path in main:
@@ -126,8 +125,6 @@ def make_plan(
         header = headers[path]
         if path in variants and not layout.selection.includes(path):
             plan.skipped[path] = VARIANT
-            if isinstance(header, Header) and not all(name in homes for name in header.names):
-                plan.spare[path] = stored
         elif weight_map:
             if set_of(path) in sets:
                 _check_not_omitted(path, header, homes, layout.index)

@@ -19,7 +19,7 @@ TRAINING_STATE = "training state"
 FOREIGN_WEIGHTS = "weights for another framework"
 PICKLED_WEIGHTS = "pickled weights, which cannot be streamed"
 
-# Changing these tables changes revisions that people have pinned. A new rule goes through `Layout.spare`.
+# Changing these tables changes revisions that people have pinned.
 _FOLDERS = {
     r"original|metal|onnx|openvino|coreml|.*\.mlpackage|tflite|gguf|mlx": FOREIGN_WEIGHTS,
     r"\.git|\.github|\.cache|\.huggingface|\.ipynb_checkpoints|__pycache__|__MACOSX|\.Trash.*": TOOL_DATA,

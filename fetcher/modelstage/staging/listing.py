@@ -8,8 +8,10 @@ from collections.abc import Callable, Sequence
 
 from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.model import limits
+from modelstage.model.layout import HF_INDEX, MISTRAL_INDEX
 from modelstage.model.listing import Listing, Page, StoredObject
 from modelstage.model.skip_rules import Selection, marks_a_model
+from modelstage.model.tensor_index import parse_index
 from modelstage.staging.request import StageRequest
 from modelstage.stores.interface import Store
 from modelstage.stores.location import Location
@@ -28,7 +30,7 @@ async def list_model(store: Store, request: StageRequest) -> tuple[Location, Lis
         folder = await _snapshot(store, folder)
         page = await store.list_page(folder.prefix)
     listing = await list_tree(store, folder.prefix, request.selection.skips_folder, page)
-    return folder, await _with_hidden_folders(store, folder.prefix, request.selection, listing)
+    return folder, await _with_indexed_folders(store, folder.prefix, request.selection, listing)
 
 
 async def list_tree(
@@ -80,16 +82,18 @@ async def list_tree(
     return Listing(dict(sorted(objects.items())), frozenset(folders), skipped)
 
 
-async def _with_hidden_folders(store: Store, prefix: str, selection: Selection, listing: Listing) -> Listing:
-    """An index may point into one, and the first release's revisions count them. Only an outage fails."""
+async def _with_indexed_folders(store: Store, prefix: str, selection: Selection, listing: Listing) -> Listing:
+    """A hidden folder is listed only if an index points into it, or into the folder that it lies in."""
     skips_folder = functools.partial(selection.skips_folder, hidden=False)
-    roots = [folder for folder in listing.skipped_folders if not skips_folder(folder)]
-    try:
-        more = await list_tree(store, prefix, skips_folder, roots=roots)
-    except ModelstageError as error:
-        if error.reason.transient:
-            raise
-        return listing
+    hidden = [folder for folder in listing.skipped_folders if not skips_folder(folder)]
+    named = set()
+    for path in listing.objects.keys() & {HF_INDEX, MISTRAL_INDEX} if hidden else ():
+        if (index := listing.objects[path]).size <= limits.MAX_INDEX_BYTES and not selection.excludes(path):
+            data = await store.read(index)
+            with contextlib.suppress(ModelstageError):  # If it is used, planning says what is wrong with it.
+                named |= {shard.partition("/")[0] for shard in set(parse_index(data, path).values())}
+    roots = [folder for folder in hidden if folder.partition("/")[0] in named]
+    more = await list_tree(store, prefix, skips_folder, roots=roots)
     return Listing(listing.objects | more.objects, listing.folders | more.folders, listing.skipped_folders)
 
 

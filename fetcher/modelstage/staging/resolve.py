@@ -1,5 +1,8 @@
 """From a request to exactly what the model consists of. Every command judges a model here."""
 
+import asyncio
+import math
+import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
@@ -11,6 +14,8 @@ from modelstage.manifest import Manifest, Shard, StagedFile, check_revision
 from modelstage.model import limits
 from modelstage.model.layout import HF_INDEX, MISTRAL_INDEX, Layout, choose_layout
 from modelstage.model.listing import Listing
+from modelstage.model.litter import tool_folder
+from modelstage.model.overwrite import find_age_gap
 from modelstage.model.paths import DIGEST_LIST, EVIDENCE_FILES, SIGNATURE, folders_of
 from modelstage.model.plan import Plan, revision_of
 from modelstage.model.skip_rules import filter_listing
@@ -28,8 +33,11 @@ from modelstage.staging.verifier import FileVerifier
 from modelstage.stores.connection import Connection
 from modelstage.stores.interface import Store, source_changed
 from modelstage.stores.location import Location
+from modelstage.stores.retry import note_retry
 from modelstage.system.sizes import format_size
 from modelstage.system.tasks import in_thread
+
+_LONGEST_PAUSE = 10.0
 
 
 @dataclass(frozen=True)
@@ -92,18 +100,47 @@ async def resolve_model(
     on_layout: Callable[[Layout, Location], None] = lambda *_: None,
 ) -> ResolvedModel:
     """What `earlier` holds of the same objects is not read again. The callbacks mark the steps."""
-    folder, listing = await list_model(store, request)
-    on_listed()
-    layout = await find_layout(store, request, folder, listing, earlier)
-    on_layout(layout, folder)
-    return await resolve_layout(store, request, folder, listing, layout, earlier)
+    began = time.monotonic()
+    while True:
+        folder, listing = await list_model(store, request)
+        on_listed()
+        layout = await find_layout(store, request, folder, listing, earlier)
+        on_layout(layout, folder)
+        model = await resolve_layout(store, request, folder, listing, layout, earlier)
+        if not (doubt := _overwrite_under_way(model, store.now())):
+            return model
+        waited = time.monotonic() - began
+        if waited >= request.timeout:
+            raise doubt.replace(f"{doubt.problem} Waited {waited:.0f} s.")
+        note_retry(doubt, store.progress)
+        await asyncio.sleep(min(request.timeout - waited, 1 + waited / 2, _LONGEST_PAUSE))
+
+
+def _overwrite_under_way(model: ResolvedModel, now: float) -> ModelstageError | None:
+    """A digest list, a checked signature or a pin would show a mix, so then the ages do not matter."""
+    settled = (
+        DIGEST_LIST in model.plan.files or model.verifier.evidence.method or model.request.policy.is_pinned
+    )
+    if settled or not (gap := find_age_gap(model.plan)):
+        return None
+    if now >= gap.settles_at:
+        model.plan.warnings.append(f"{gap.description}. Make sure that they are of one model, and seal it.")
+        return None
+    minutes, pin = math.ceil((gap.settles_at - now) / 60), model.revisions[0][:16]
+    return ModelstageError(
+        Reason.UPLOAD_UNFINISHED,
+        f"{model.folder} has no digest list, and may be half overwritten: {gap.description}.",
+        f"Let the upload finish. If only those were meant to change, try again in {minutes} min, "
+        f"or load it with --expect-revision {pin}.",
+        uri=str(model.folder),
+    )
 
 
 async def find_layout(
     store: Store, request: StageRequest, folder: Location, listing: Listing, earlier: StagedModel | None
 ) -> Layout:
     async with explained(store, folder, listing, request.selection):
-        layout = choose_layout(listing, request.selection, tokenizer=request.role == "tokenizer")
+        layout = choose_layout(listing, request.selection, request.role)
     if layout is None:
         raise await no_model(store, folder)
     return await skip_other_models(store, listing, layout, reader_of(request, earlier))
@@ -120,7 +157,9 @@ async def resolve_layout(
     async with explained(store, folder, listing, request.selection):
         on_disk, verifier = reader_of(request, earlier), FileVerifier(store)
         if request.policy.verify:
-            verifier = await FileVerifier.open(store, layout.files, request.policy.demands, on_disk)
+            verifier = await FileVerifier.open(
+                store, layout.files | layout.candidates, request.policy.demands, on_disk
+            )
         if layout.kind == "tokenizer" and (listed := verifier.evidence.listed):
             layout = layout.without(
                 dict.fromkeys(_other_models_files(layout, listed), "not part of the tokenizer")
@@ -130,15 +169,13 @@ async def resolve_layout(
         plan.warnings.extend(check_finished(plan, unfinished, indexed=bool(layout.index)))
         _check_size(plan, request.max_staged_size)
         sizes = {path: stored.size for path, stored in plan.objects.items()}
-        digest = await in_thread(
-            lambda: verifier.evidence.judge(sizes, plan.kind, request.selection, listing.objects)
-        )
+        # Hidden folders are not listed, so a file that the digest list has in one is not missed.
+        found = {*listing.objects, *filter(tool_folder, verifier.evidence.listed or ())}
+        digest = await in_thread(lambda: verifier.evidence.judge(sizes, plan.kind, request.selection, found))
     revisions = dict.fromkeys(
-        revision_of({path: stored for path, stored in objects.items() if path not in added})
+        revision_of({path: stored for path, stored in plan.objects.items() if path not in added})
         for added in ((), (DIGEST_LIST,), (SIGNATURE,), EVIDENCE_FILES)
-        for objects in (plan.objects, layout.spare | plan.spare | plan.objects)
     )
-    # The pinned one comes first, since a server of the first release knows no alias.
     ordered = sorted(revisions, key=lambda revision: not revision.startswith(request.policy.revision or ""))
     check_revision(ordered[0], request.policy.revision, folder)
     return ResolvedModel(
@@ -154,14 +191,14 @@ def _other_models_files(layout: Layout, listed: Collection[str]) -> list[str]:
 
 async def check_files(store: Store, model: ResolvedModel, read: Read) -> list[str]:
     """The last step, once the small files have been read. Returns the warnings about them."""
-    await _confirm_unchanged(store, model)
+    await confirm_unchanged(store, model)
     async with explained(store, model.folder, model.listing, model.request.selection):
         await model.verifier.finish(model.plan)
         warnings = await in_thread(lambda: check_small_files(model.plan, read))
     return warnings + await encoding_warnings(store, model.listing, model.plan, read)
 
 
-async def _confirm_unchanged(store: Store, model: ResolvedModel) -> None:
+async def confirm_unchanged(store: Store, model: ResolvedModel) -> None:
     """List again. Each read is tied to its object, but only this notices an upload in progress."""
     selection, skipped = model.request.selection, model.plan.skipped
     planned = model.plan.objects
@@ -175,9 +212,10 @@ async def _confirm_unchanged(store: Store, model: ResolvedModel) -> None:
 
     again = await list_tree(store, model.folder.prefix, skips_folder)
     before, after = (
-        {(p, each.objects[p]) for p in filter_listing(each, selection)[0]} for each in (model.listing, again)
+        {(p, each.objects[p], each.objects[p].modified) for p in filter_listing(each, selection)[0]}
+        for each in (model.listing, again)
     )
-    if changed := sorted({path for path, _ in before ^ after if matters(path)}):
+    if changed := sorted({path for path, *_ in before ^ after if matters(path)}):
         problem = f"{model.folder} changed while it was being read: {abbreviate(changed)}."
         raise source_changed(problem, str(model.folder))
 
