@@ -11,21 +11,16 @@ import pkgutil
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.status.logs import log, log_to_stderr
 
-# The first and the last tested release of each.
-TESTED = {
-    "vllm": ((0, 32), (0, 36)),
-    "runai-model-streamer": ((0, 18), (0, 18)),
-    "runai-model-streamer-s3": ((0, 18), (0, 18)),
-}
+STREAMER = ("runai-model-streamer", "runai-model-streamer-s3")
+TESTED = {"vllm": ((0, 32), (0, 36))} | dict.fromkeys(STREAMER, ((0, 18), (0, 18)))
+"""The first and the last tested release of each."""
 VLLM_BY_RAY = {(2, 60): (0, 32), (2, 61): (0, 34)}
 """Ray's LLM libraries fit few vLLM releases."""
-STREAMER = ("runai-model-streamer", "runai-model-streamer-s3")
 
 _LOADERS = "vllm.model_executor.model_loader"
 # A module of ours stands for all that it imports at its top. Inherited methods must be named.
@@ -108,31 +103,25 @@ def check(*features: str) -> None:
 
 
 def missing(*features: str) -> list[str]:
-    """The names that the server and these features need, and cannot import."""
+    """What the server and these features need from vLLM, Ray or the streamer, and cannot import."""
+    names = [name for key in ("server", *features) for name in NEEDS.get(key, ())]
+    lacking: set[str] = set()
     seen: set[Path] = set()
-    names = {
-        name for key in ("server", *features) for need in NEEDS.get(key, ()) for name in _expand(need, seen)
-    }
-    found = []
-    for name in sorted(names):
-        try:
-            pkgutil.resolve_name(name)
-        except (ImportError, AttributeError):
-            found.append(name)
-    return found
-
-
-def _expand(name: str, seen: set[Path]) -> Iterator[str]:
-    """The names from vLLM, Ray or the streamer that `name` stands for."""
-    if name.startswith(("vllm", "ray", "runai")):
-        yield name
-    elif name.startswith("modelstage_vllm"):
-        path = Path(__file__).parents[1].joinpath(*name.split("."))
-        for source in {path.with_suffix(".py"), path.parent.with_suffix(".py")} - seen:
-            seen.add(source)
-            for node in ast.parse(source.read_text()).body if source.exists() else ():
-                for alias in node.names if isinstance(node, ast.ImportFrom) else ():
-                    yield from _expand(f"{node.module}.{alias.name}", seen)
+    while names:
+        name = names.pop()
+        if name.startswith("modelstage_vllm"):
+            path = Path(__file__).parents[1].joinpath(*name.split("."))  # A module, or a name in one.
+            sources = {path.with_suffix(".py"), path.parent.with_suffix(".py")}
+            for source in filter(Path.exists, sources - seen):
+                seen.add(source)
+                imports = [n for n in ast.parse(source.read_text()).body if isinstance(n, ast.ImportFrom)]
+                names += [f"{each.module}.{alias.name}" for each in imports for alias in each.names]
+        elif name.startswith(("vllm", "ray", "runai")):
+            try:
+                pkgutil.resolve_name(name)
+            except (ImportError, AttributeError):
+                lacking.add(name)
+    return sorted(lacking)
 
 
 if __name__ == "__main__":
