@@ -69,6 +69,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "WhisperForConditionalGeneration": {"d_model": 128}
     | {f"{side}_{name}": value for side in ("encoder", "decoder") for name, value in _WHISPER.items()},
     "BertModel": _TEXT,
+    "ModernBertForSequenceClassification": _TEXT,
 }
 
 

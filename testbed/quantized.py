@@ -62,6 +62,29 @@ def _fp8(weight: Any) -> Tensors:
     return {"weight": (weight / scale).to(torch.float8_e4m3fn), "weight_scale_inv": scales}
 
 
+def _fp8_static(weight: Any) -> Tensors:
+    scale = weight.float().abs().max() / 448
+    values = (weight / scale).to(torch.float8_e4m3fn)
+    return {"weight": values, "weight_scale": scale, "input_scale": torch.tensor(0.1)}
+
+
+def _four_bit_floats(weight: Any, columns: int) -> tuple[Any, Any]:
+    """The signs alone, two in a byte, and one scale for each run of `columns`."""
+    codes = 2 + 8 * (weight < 0).byte()
+    return codes[:, ::2] | codes[:, 1::2] << 4, _rounded(weight, columns, 1)[1]
+
+
+def _nvfp4(weight: Any) -> Tensors:
+    values, scales = _four_bit_floats(weight, 16)
+    ones = {name: torch.tensor(1.0) for name in ("weight_scale_2", "input_scale")}
+    return {"weight": values, "weight_scale": scales.to(torch.float8_e4m3fn), **ones}
+
+
+def _mxfp4(weight: Any) -> Tensors:
+    values, scales = _four_bit_floats(weight, 32)
+    return {"weight_packed": values, "weight_scale": (scales.log2() + 127).byte()}
+
+
 def _compressed(layout: str, **schemes: dict[str, Any]) -> dict[str, Any]:
     group = {name: {"type": "int", "symmetric": True} | scheme for name, scheme in schemes.items()}
     return {
@@ -95,10 +118,27 @@ FORMATS: dict[str, tuple[Callable[[Any], Tensors], dict[str, Any]]] = {
         | {"ignored_layers": _ROUTERS},
     ),
 }
+# Only for the official wheel, where they are loaded and never run.
+_MODELOPT = {"quant_method": "modelopt", "ignore": ["lm_head"]}
+GPU_FORMATS: dict[str, tuple[Callable[[Any], Tensors], dict[str, Any]]] = {
+    "fp8-static": (
+        _fp8_static,
+        {"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": _ROUTERS},
+    ),
+    "modelopt-fp8": (_fp8_static, _MODELOPT | {"quant_algo": "FP8"}),
+    "modelopt-nvfp4": (_nvfp4, _MODELOPT | {"quant_algo": "NVFP4", "group_size": 16}),
+    "mxfp4": (
+        _mxfp4,
+        _compressed(
+            "mxfp4-pack-quantized",
+            weights={"type": "float", "num_bits": 4, "strategy": "group", "group_size": 32},
+        ),
+    ),
+}
 
 
 def quantized(source: Path, target: Path, name: str) -> Path:
-    quantize, config = FORMATS[name]
+    quantize, config = (FORMATS | GPU_FORMATS)[name]
 
     def edit(tensors: Tensors) -> Tensors:
         for weight in list(filter(_PROJECTION.search, tensors)):

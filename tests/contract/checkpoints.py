@@ -9,6 +9,15 @@ from testbed.engine import on_gpu
 DENSE = ("1.self_attn.k_proj", "1.mlp.up_proj", "0.self_attn.o_proj", "1.input_layernorm")
 EXPERTS = (r"1\.\w+\.experts\.2\.", r"1\.\w+\.experts\.3\.(up_proj|w3)", r"experts\.\d\.(down_proj|w2)")
 SCALE = r"1.self_attn.o_proj.\w*scale"
+EVERY_SCALE = r"\.(weight_scale|weight_scale_inv|scales)$"
+# Beside those, what else a format must not lack in all of its layers.
+EVERY_OTHER = {
+    "awq": (r"\.qzeros",),
+    "fp8-static": (r"\.input_scale",),
+    "modelopt-fp8": (r"\.input_scale",),
+    "modelopt-nvfp4": (r"\.weight_scale_2",),
+    "mxfp4": (),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +39,8 @@ class Checkpoint:
         return quantized(source, folder, self.format) if self.format else source
 
     def arguments(self, path):
-        return {"model": str(path)}
+        # vLLM's first choice for these imports a library that needs a real driver.
+        return {"model": str(path)} | ({"linear_backend": "marlin"} if "fp4" in (self.format or "") else {})
 
 
 class DraftInside(Checkpoint):
@@ -91,19 +101,26 @@ CHECKPOINTS = {
     ),
     "whisper": Checkpoint("WhisperForConditionalGeneration", ("1.encoder_attn.v_proj",), has_stages=False),
     "bert": Checkpoint("BertModel", ("1.attention.self.key", "word_embeddings"), has_stages=False),
+    # This class reports no names.
+    "modernbert": Checkpoint("ModernBertForSequenceClassification", ("tok_embeddings",), has_stages=False),
     "mtp": DraftInside("DeepseekV3ForCausalLM", (r"rs\.2\.mlp\.experts\.2\.", "enorm"), has_stages=False),
     "eagle3": Eagle3("LlamaForCausalLM", ("k_proj", "o_proj"), has_stages=False),
 }
 for name in ("gptq", "awq", "w8a8", "w4a16", "fp8"):
     # vLLM builds GPTQ's layers from the headers, and itself refuses a fused one that lacks a part.
     parts = (*DENSE[2:], SCALE) if name == "gptq" else (*DENSE, SCALE)
+    parts += (EVERY_SCALE, *EVERY_OTHER.get(name, ()))
     # Which of the others the CPU build can construct depends on the processor.
     if on_gpu() or name != "fp8":
         CHECKPOINTS[f"qwen3-{name}"] = Checkpoint("Qwen3ForCausalLM", parts, name)
     if on_gpu():
-        parts = (*EXPERTS, r"1.mlp.experts.0.down_proj.\w*scale")
+        parts = (*EXPERTS, r"1.mlp.experts.0.down_proj.\w*scale", rf"experts.*{EVERY_SCALE}")
         CHECKPOINTS[f"qwen3-moe-{name}"] = Checkpoint("Qwen3MoeForCausalLM", parts, name)
 if on_gpu():
+    for name in ("fp8-static", "modelopt-fp8", "modelopt-nvfp4", "mxfp4"):
+        CHECKPOINTS[f"qwen3-{name}"] = Checkpoint(
+            "Qwen3ForCausalLM", (EVERY_SCALE, *EVERY_OTHER[name]), name, has_stages=False
+        )
     # The CPU environment lacks torchvision.
     CHECKPOINTS["qwen3-vl"] = Checkpoint("Qwen3VLForConditionalGeneration", (*DENSE, "blocks.1.attn.qkv.w"))
     CHECKPOINTS["deepseek-v3-fp8"] = Checkpoint("DeepseekV3ForCausalLM", (*EXPERTS, SCALE), "fp8")
