@@ -1,17 +1,18 @@
-"""Leaves unread the tensors that this rank is known to throw away. In doubt, a tensor is read."""
+"""Leaves unread the tensors that this rank is known to throw away. In doubt, a tensor is read.
+
+On an untested vLLM none is skipped, so what only the skipping needs of vLLM is imported late.
+"""
 
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 from vllm.config import get_current_vllm_config_or_none
-from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
-from vllm.model_executor.model_loader.weight_utils import filter_mm_encoder_only_safetensors_files
-from vllm.model_executor.models.utils import PPMissingLayer
 
 from modelstage.model.layout import HF_INDEX
 from modelstage.staged import ShardRead, StagedModel
-from modelstage_vllm.loader import drafts, routes
+from modelstage_vllm import compat
+from modelstage_vllm.loader import drafts
 from modelstage_vllm.loader.weight_files import stock_loader
 
 Unused = Callable[[str], bool]
@@ -20,6 +21,8 @@ Unused = Callable[[str], bool]
 
 def in_any_load(model: Any, model_config: Any) -> Unused:
     """All that a reload skips. Experts may have moved by then, and vLLM also lists a checkpoint by one."""
+    if not compat.is_tested():
+        return _either()
     return _either(
         getattr(model, "is_unused_checkpoint_weight", None), _on_another_stage(model, model_config)
     )
@@ -28,6 +31,10 @@ def in_any_load(model: Any, model_config: Any) -> Unused:
 def in_first_load(
     staged: StagedModel, model: Any, model_config: Any, load_config: Any, *, draft: bool
 ) -> Unused:
+    if not compat.is_tested():
+        return _either()
+    from modelstage_vllm.loader import routes
+
     stock = stock_loader(load_config)
     rules = [_other_experts(stock, model, model_config), in_any_load(model, model_config)]
     if draft or model_config.runner_type == "draft":
@@ -52,6 +59,8 @@ def _either(*rules: Unused | None) -> Unused:
 
 def _other_experts(stock: Any, model: Any, model_config: Any) -> Unused | None:
     """--enable-ep-weight-filter, by the default loader's own code."""
+    from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
+
     if get_current_vllm_config_or_none() is None:
         return None
     takes_model = "model" in inspect.signature(stock._init_ep_weight_filter).parameters  # Not in vLLM 0.32.
@@ -62,6 +71,8 @@ def _other_experts(stock: Any, model: Any, model_config: Any) -> Unused | None:
 
 def _in_language_shards(stock: Any, staged: StagedModel, model: Any, model_config: Any) -> Unused | None:
     """--mm-encoder-only, by the default loader's own code. It knows only whole shards."""
+    from vllm.model_executor.model_loader.weight_utils import filter_mm_encoder_only_safetensors_files
+
     stock._init_mm_encoder_only_weight_filter(model, model_config)
     if not (prefixes := stock._encoder_only_lm_prefixes):
         return None
@@ -74,6 +85,8 @@ def _in_language_shards(stock: Any, staged: StagedModel, model: Any, model_confi
 
 
 def _on_another_stage(model: Any, model_config: Any) -> Unused:
+    from vllm.model_executor.models.utils import PPMissingLayer
+
     modules = model.named_modules(remove_duplicate=False)
     missing = {name for name, module in modules if isinstance(module, PPMissingLayer)}
     if any(
