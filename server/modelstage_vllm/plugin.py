@@ -17,7 +17,7 @@ from modelstage.status.records import read_records
 from modelstage.system.environment import variable
 from modelstage_vllm.adapters import settings
 from modelstage_vllm.boot.steps import listen_for_errors
-from modelstage_vllm.engine.draining import SUPERVISOR_VARIABLE
+from modelstage_vllm.engine import channel
 from modelstage_vllm.engine.names import LOAD_FORMAT, PLUGIN
 from modelstage_vllm.loader.load_format import ModelstageLoader
 
@@ -29,7 +29,7 @@ def register() -> None:
     if not variable(name):
         os.environ[name] = str(_private_state_dir())
     REGISTRY.register(StatusCollector(lambda: read_records(Path(variable(name) or os.devnull))))
-    if variable(SUPERVISOR_VARIABLE):  # Without the fast boot, this is the first of our code to run.
+    if variable(channel.VARIABLE):  # Without the fast boot, this is the first of our code to run.
         listen_for_errors()
     if settings.VARIABLE in os.environ:
         _register_resolver()

@@ -14,7 +14,6 @@ from modelstage.status.logs import log
 from modelstage.status.phases import PHASES
 from modelstage.status.records import (
     MAX_COUNT,
-    Cause,
     Failure,
     HeadStart,
     Load,
@@ -25,7 +24,7 @@ from modelstage.status.records import (
     read_records,
     record_path,
 )
-from modelstage.system.files import make_folder, write_whole
+from modelstage.system.files import PRIVATE_FILE, PRIVATE_FOLDER, make_folder, write_whole
 
 _WRITE_INTERVAL = 0.2
 
@@ -77,10 +76,6 @@ class Progress:
     def serves_as(self, name: str) -> None:
         self._record.served_name = name
 
-    def vllm_said(self, text: str) -> None:
-        self._record.cause = Cause(text, time.monotonic())
-        self.flush()
-
     def begin_boot_step(self, step: str) -> None:
         self._record.boot_steps.setdefault(step, time.monotonic())
         self.flush()
@@ -91,10 +86,6 @@ class Progress:
     def boot_fell_back(self) -> None:
         self._record.boot_fallbacks += 1
 
-    def blame_boot_on(self, cause: Literal["fork", "settings"]) -> None:
-        self._record.boot_blame = cause
-        self.flush()
-
     def staged(self, source: str, revision: str) -> None:
         self._record.models[source] = revision
         self._record.staged = True
@@ -102,6 +93,13 @@ class Progress:
     def unloaded(self, source: str) -> None:
         self._record.models.pop(source, None)
         self._record.verified_files.pop(source, None)
+
+    def reloaded(self, old: str, new: str) -> None:
+        """Both are sources."""
+        self._record.reloaded = (self._record.reloaded or (old,))[0], new
+        if old != new:
+            self.unloaded(old)
+        self.flush()
 
     def adapter_lookup_was(self, result: Literal["loaded", "unknown", "refused", "failed"]) -> None:
         self._record.adapter_lookups[result] = self._record.adapter_lookups.get(result, 0) + 1
@@ -208,11 +206,11 @@ class Progress:
             if data == self._written:
                 return
             try:
-                make_folder(self.state_dir)
-                write_whole(record_path(self.state_dir, self.name), data)
+                make_folder(self.state_dir, PRIVATE_FOLDER)
+                write_whole(record_path(self.state_dir, self.name), data, mode=PRIVATE_FILE)
                 self._written = data
             except OSError as error:
-                # A record that has stopped moving would look like a frozen process.
+                # A record that has stopped moving would show a start that is stuck.
                 with contextlib.suppress(OSError):
                     record_path(self.state_dir, self.name).unlink()
                 if not self._warned:
@@ -226,7 +224,7 @@ class Progress:
     def _encode(self) -> bytes:
         if (load := self._record.load) and load.active:
             load.seconds = time.monotonic() - self._load_began
-            self._record.updated = time.monotonic()  # The heartbeat that the watchdog listens for.
+            self._record.updated = time.monotonic()
         return msgspec.json.encode(self._record)
 
     def _count(self, counter: dict[str, int], error: ModelstageError, *, final: bool) -> None:

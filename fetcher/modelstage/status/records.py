@@ -127,13 +127,6 @@ class HeadStart(msgspec.Struct):
     received_bytes: Count = 0
 
 
-class Cause(msgspec.Struct):
-    """An error of vLLM's, in its own words. It need not have been fatal."""
-
-    text: Text
-    at: Seconds
-
-
 class Record(msgspec.Struct):
     """What one process has done. Only its `Progress` writes it. Its times are on the monotonic clock."""
 
@@ -147,6 +140,8 @@ class Record(msgspec.Struct):
     served_name: Text | None = None
     models: dict[Text, Text] = {}
     """Revisions by source."""
+    reloaded: tuple[Text, Text] | None = None
+    """The source that this rank began with, and the one whose weights a reload has put in its place."""
     verified_files: dict[Text, Verified] = {}
     verified_weights: dict[Text, Verified] = {}
     """Both by source."""
@@ -164,14 +159,11 @@ class Record(msgspec.Struct):
     retries: dict[Name, Count] = {}
     errors: dict[Name, Count] = {}
     failure: Failure | None = None
-    cause: Cause | None = None
     load: Load | None = None
     boot_steps: dict[Name, Seconds] = {}
     """When each step of the `booting` phase began."""
     boot_method: Name | None = None
     """For an engine or a worker: fork or spawn."""
-    boot_blame: Name | None = None
-    """What this process knows to be the cause of a failed boot: fork or settings."""
     boot_fallbacks: Count = 0
 
 

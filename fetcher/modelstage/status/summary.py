@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from modelstage.model.names import lasting_name
-from modelstage.status.control import first_final_failure, loads_of
+from modelstage.status.control import loads_of
 from modelstage.status.estimate import estimate
 from modelstage.status.phases import FAILED, PHASES, START_PHASES, lengths, phase_starts
 from modelstage.status.records import FETCHER, SERVER, STOPPED, Load, Origin, Record, Verified
@@ -88,23 +88,30 @@ class Status:
 
 
 def summarise(records: Mapping[str, Record]) -> Status:
-    # The fetcher goes first, so that a server which staged again overrules it.
-    ordered = [record for _, record in sorted(records.items(), key=lambda item: item[0] != FETCHER)]
+    # The fetcher goes first, so that a server which staged again overrules it. A reload overrules both.
+    ordered = [records[n] for n in sorted(records, key=lambda n: (n != FETCHER, bool(records[n].reloaded)))]
     loads = loads_of(records)
     ranks = {load.rank: _rank_status(load) for load in loads}
     loaded = sum(load.loaded_bytes for load in loads)
     expected = sum(load.expected_bytes for load in loads)
-    final = first_final_failure(records)
-    last = final or max((r.failure for r in ordered if r.failure), key=lambda f: f.at, default=None)
+    failures = sorted((r.failure for r in ordered if r.failure), key=lambda failure: failure.at)
+    final = next((each for each in failures if each.final), None)  # It brought the other ranks down.
+    last = final or next(reversed(failures), None)
     began = phase_starts(records)
     now = final.at if final else began.get(STOPPED, time.monotonic())
     ahead = estimate(records, began.get("loading"))
     models = {source: revision for record in ordered for source, revision in record.models.items()}
+    base_model = _base_model(records, models)
+    if base_model and (reloaded := ordered[-1].reloaded) and reloaded[1] in models:
+        base_model |= {"source": reloaded[1], "revision": models[reloaded[1]]}
+        models = {
+            source: models[source] for source in models if source != reloaded[0] or source == reloaded[1]
+        }
     return Status(
         phase=FAILED if final else next(reversed(began), PHASES[0]),
         staged=any(record.staged for record in ordered),
         models=[{"source": source, "revision": revision} for source, revision in models.items()],
-        base_model=_base_model(records, models),
+        base_model=base_model,
         integrity=[found for source in models.items() if (found := _integrity(*source, ordered))],
         phase_seconds={phase: took for phase, took in lengths(began, now).items() if phase in START_PHASES},
         fetch_bytes=sum(record.fetch_bytes for record in ordered),

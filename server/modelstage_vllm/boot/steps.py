@@ -1,29 +1,33 @@
-"""Records each step of the boot, and what a failure was due to. It starts no thread: these processes fork."""
+"""Records each step of the boot, and tells what a failure was due to.
+
+It starts no thread, because these processes fork.
+"""
 
 import functools
 import logging
 import multiprocessing
 import os
 import sys
-import time
 from types import TracebackType
 from typing import Literal
 
 from modelstage.options import Options
 from modelstage.status.progress import Progress
 from modelstage_vllm.boot.wording import describe, masked
+from modelstage_vllm.engine.channel import Event, tell
 
 # How the names of vLLM's processes begin.
 ENGINE_PROCESS = "EngineCore"
 WORKER_PROCESS = "VllmWorker"
 FAILURE_LOGGERS = ("vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor")
-CHAIN_SECONDS = 30.0
-"""Errors that are closer together than this have one cause."""
+_MAX_ERROR = 10_000
 _SURVIVED = ("Invocation of", "Unexpected error pre-processing")  # Only that call or request fails.
 
 
 def begin(step: str) -> None:
     _progress(os.getpid()).begin_boot_step(step)
+    if step == "configure":
+        tell(Event.READING_FLAGS)
 
 
 def begin_in_child(started_by: str, name: str | None = None) -> None:
@@ -33,20 +37,18 @@ def begin_in_child(started_by: str, name: str | None = None) -> None:
         if name.startswith(process):
             _progress(os.getpid()).booted_by(started_by)
             begin(step)
+            if started_by == "fork":
+                tell(Event.FORKED)
             listen_for_errors()
 
 
 def blame(cause: Literal["fork", "settings"]) -> None:
     """Tell the supervisor whether the failure that follows is the `fork`'s or the `settings`'."""
-    _progress(os.getpid()).blame_boot_on(cause)
+    tell(Event.FORK_UNSAFE if cause == "fork" else Event.SETTINGS_AT_FAULT)
 
 
 def note_error(text: str) -> None:
-    """Errors come in chains, of which the first is the cause."""
-    progress = _progress(os.getpid())
-    earlier = progress.snapshot().cause
-    if not earlier or time.monotonic() - earlier.at > CHAIN_SECONDS:
-        progress.vllm_said(masked(text, sys.argv[1:]))
+    tell(Event.VLLM_ERROR, masked(text, sys.argv[1:])[:_MAX_ERROR])
 
 
 @functools.cache

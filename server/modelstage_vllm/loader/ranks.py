@@ -16,6 +16,7 @@ from modelstage.staged import StagedModel
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.system.tasks import in_background
+from modelstage_vllm.engine.channel import Event, heartbeat, tell
 from modelstage_vllm.engine.setup import expected_local_ranks
 
 _NOTIFY_SECONDS = 5.0
@@ -52,6 +53,7 @@ class Ranks:
         """`pod_ranks` is by the user's settings: vLLM tells a dense model's replica that it is alone."""
         if not torch.distributed.is_initialized():
             return cls.of_this_process(options)
+        tell(Event.RANKS_MET)
         world = get_world_group()
         number = parallel.data_parallel_index * parallel.world_size + world.rank % parallel.world_size
         # With elastic expert parallelism, workers join a running group and load by themselves.
@@ -73,14 +75,16 @@ class Ranks:
 
     @contextlib.contextmanager
     def reporting(self) -> Iterator[None]:
-        """Record a failure, since vLLM passes on only that a worker died."""
+        """Around a load. It tells the supervisor of a failure, since vLLM says only that a worker died."""
         try:
-            yield
+            with heartbeat(self.label):
+                yield
         except ModelstageError as error:
             self.progress.failed(error)
             log.error(
                 "load_failed", rank=self.label, reason=error.reason.slug, message=error.message, **error.facts
             )
+            tell(Event.FAILED, error=error)
             raise
 
     def agree(self, open_model: Callable[[], StagedModel]) -> StagedModel:

@@ -13,8 +13,8 @@ from typing import Self
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.status.records import STOPPED
-from modelstage.status.summary import summarise
 from modelstage.system.tasks import cancel
+from modelstage_vllm.engine.channel import Event
 from modelstage_vllm.engine.draining import ENGINE_DEAD, IDLE, SUPERVISOR_VARIABLE
 from modelstage_vllm.engine.flags import Flags
 from modelstage_vllm.serve.child import STOP_SECONDS, VllmProcess
@@ -57,7 +57,7 @@ class Drain:
     async def run(self, child: VllmProcess) -> float:
         """Returns the seconds that vLLM may then take to stop."""
         self._begun.set()
-        if not self._api_servers and summarise(self._progress.all_records()).phase != "serving":
+        if not self._api_servers and Event.SERVING not in child.channel.events:
             return min(self._seconds, STOP_SECONDS)
         began = time.monotonic()
         self._progress.enter("draining")

@@ -2,38 +2,24 @@
 
 import signal
 import textwrap
-import time
-from collections.abc import Mapping
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.options import Options
 from modelstage.status.logs import report_failure
 from modelstage.status.progress import Progress
-from modelstage.status.records import Record
 from modelstage.status.summary import summarise
 from modelstage.status.terminal import is_terminal
 from modelstage_vllm.boot.handover import USAGE_ERROR
-from modelstage_vllm.boot.steps import CHAIN_SECONDS
 from modelstage_vllm.serve.supervisor import VllmExit
 
-_RECENT_SECONDS = 120.0  # vLLM has survived an older error.
 _MAX_CAUSE = 1500
 _SIGNALS = {128 + each: each for each in signal.Signals}
-
-
-def cause_of_failure(records: Mapping[str, Record]) -> str | None:
-    """The first of the last errors. Those after it are the processes that it brought down."""
-    recent = [
-        r.cause for r in records.values() if r.cause and time.monotonic() - r.cause.at < _RECENT_SECONDS
-    ]
-    chain = [cause for cause in recent if all(other.at - cause.at < CHAIN_SECONDS for other in recent)]
-    return textwrap.shorten(min(chain, key=lambda cause: cause.at).text, _MAX_CAUSE) if chain else None
 
 
 def exit_code(
     ending: VllmExit, cause: str | None, options: Options, progress: Progress, *, only_help: bool
 ) -> int:
-    if ending.error:  # Whoever found it has counted it.
+    if ending.error:  # It has been counted.
         return report_failure(ending.error, options.termination_log)
     # When an engine or a worker dies, vLLM shuts down in good order, with 0. Nobody asked it to.
     code = ending.code or int(not only_help)
@@ -46,7 +32,7 @@ def exit_code(
         elif not (ending.code or cause):
             problem += " Its engine ended without an error, as when it is killed for lack of memory."
         if cause:
-            problem += f" Its error was: {cause.rstrip('.')}."
+            problem += f" Its error was: {textwrap.shorten(cause, _MAX_CAUSE).rstrip('.')}."
         remedy = "The container's log has the rest (kubectl logs --previous)."
         if is_terminal():
             remedy = "Its own log, above, has the rest."

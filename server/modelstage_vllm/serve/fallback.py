@@ -1,11 +1,10 @@
 """Whether a start that failed is worth a second try, without the fast boot."""
 
 import signal
-from collections.abc import Mapping
 
-from modelstage.status.control import boot_is_blamed_on
-from modelstage.status.records import Record
+from modelstage_vllm import compat
 from modelstage_vllm.boot.handover import USAGE_ERROR
+from modelstage_vllm.engine.channel import Event
 from modelstage_vllm.serve.supervisor import VllmExit
 
 _KILLED = 128 + signal.SIGKILL
@@ -17,16 +16,18 @@ def may_try_again(ending: VllmExit, *, headless: bool) -> bool:
     return failed and not (ending.served or ending.error or ending.code == USAGE_ERROR)
 
 
-def fast_boot_to_blame(ending: VllmExit, records: Mapping[str, Record], *, in_group: bool) -> str | None:
+def fast_boot_to_blame(ending: VllmExit, *, in_group: bool) -> str | None:
     """Why the fast boot may be the cause. None if vLLM would have failed just so without it."""
-    if boot_is_blamed_on("fork", records):
-        return "a fork would not have been safe"
-    if boot_is_blamed_on("settings", records) or ending.code == _KILLED:
+    if not compat.is_tested():  # It had no fast boot.
         return None
-    if in_group and any("model" in record.boot_steps for record in records.values()):
+    if Event.FORK_UNSAFE in ending.events:
+        return "a fork would not have been safe"
+    if Event.SETTINGS_AT_FAULT in ending.events or ending.code == _KILLED:
+        return None
+    if in_group and Event.RANKS_MET in ending.events:
         return None  # Its ranks have met those of the other nodes, which would not wait for it again.
-    if not any("configure" in record.boot_steps for record in records.values()):
+    if Event.READING_FLAGS not in ending.events:
         return f"vLLM exited with code {ending.code} before it read its flags"
-    if any(record.boot_method == "fork" for record in records.values()):
+    if Event.FORKED in ending.events:
         return f"vLLM exited with code {ending.code} after it had forked"
     return None

@@ -4,9 +4,8 @@ import asyncio
 import os
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.status.progress import Progress
-from modelstage.status.summary import summarise
 from modelstage.system.environment import variable
+from modelstage_vllm.engine.channel import Channel, Event
 from modelstage_vllm.engine.flags import Flags
 
 _RUST = "VLLM_USE_RUST_FRONTEND"
@@ -60,14 +59,14 @@ def _address(flags: Flags) -> str | tuple[str, int]:
     return path or ({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host).strip("[]"), flags.port)
 
 
-async def watch_port(flags: Flags, progress: Progress) -> None:
-    """Enter `serving` when the port opens. Both listen only once their engines are ready."""
+async def watch_port(flags: Flags, channel: Channel) -> None:
+    """It serves once the port opens. Both listen only once their engines are ready."""
     address = _address(flags)
     while not await connection_error(address):  # vLLM has hardly begun, so that is another server.
         await asyncio.sleep(_TICK)
-    while await connection_error(address) or summarise(progress.all_records()).phase == "loading":
+    while await connection_error(address) or channel.silences:
         await asyncio.sleep(_TICK)
-    progress.enter("serving")
+    channel.events.add(Event.SERVING)
 
 
 async def connection_error(address: str | tuple[str, int]) -> OSError | None:

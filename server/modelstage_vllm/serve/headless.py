@@ -3,8 +3,7 @@
 import asyncio
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.status.progress import Progress
-from modelstage.status.summary import summarise
+from modelstage_vllm.engine.channel import Channel, Event
 from modelstage_vllm.engine.flags import Flags
 from modelstage_vllm.serve.front_end import connection_error
 
@@ -12,12 +11,12 @@ _TICK = 1.0
 _REFUSALS = 5
 
 
-async def follow_leader(flags: Flags, progress: Progress) -> None:
-    """Enter `serving` once our ranks have loaded and the leader's port is open. Fail once it has closed."""
+async def follow_leader(flags: Flags, channel: Channel) -> None:
+    """It serves once our ranks have loaded and the leader's port is open. It fails once it has closed."""
     host, port = _leader(flags)
-    while summarise(progress.all_records()).phase != "warming" or await connection_error((host, port)):
+    while Event.LOADED not in channel.events or channel.silences or await connection_error((host, port)):
         await asyncio.sleep(_TICK)
-    progress.enter("serving")
+    channel.events.add(Event.SERVING)
 
     # vLLM's own workers would wait for a dead leader for ever, and hold their GPUs. Only a refusal
     # counts, since a slow network or DNS must not end a healthy group.
@@ -27,12 +26,10 @@ async def follow_leader(flags: Flags, progress: Progress) -> None:
         refusals = (
             refusals + 1 if isinstance(await connection_error((host, port)), ConnectionRefusedError) else 0
         )
-    progress.failed(
-        ModelstageError(
-            Reason.VLLM_FAILED,
-            f"The leader at {host}:{port} has stopped serving.",
-            "Its log has the cause. Start the whole group again.",
-        )
+    channel.failure = channel.failure or ModelstageError(
+        Reason.VLLM_FAILED,
+        f"The leader at {host}:{port} has stopped serving.",
+        "Its log has the cause. Start the whole group again.",
     )
 
 

@@ -30,7 +30,7 @@ from modelstage_vllm.engine.setup import check_keeps_demands, loader_options, us
 from modelstage_vllm.serve.adapters import adapters_on_demand, check_adapter_flags, check_named_adapters
 from modelstage_vllm.serve.child import VllmProcess
 from modelstage_vllm.serve.drain import Drain
-from modelstage_vllm.serve.ending import cause_of_failure, exit_code
+from modelstage_vllm.serve.ending import exit_code
 from modelstage_vllm.serve.fallback import fast_boot_to_blame, may_try_again
 from modelstage_vllm.serve.front_end import takes_middleware, url_of, watch_port
 from modelstage_vllm.serve.headless import follow_leader
@@ -63,6 +63,10 @@ async def start_server(
         async def run(child: VllmProcess) -> VllmExit:
             arguments = _arguments(proof, flags, options, adapters.arguments) + drain.arguments
             child.hand_over(Handover(arguments, warm.environment | drain.environment | adapters.environment))
+            if flags.headless:
+                start(follow_leader(flags, child.channel))
+            elif not takes_middleware(flags):
+                start(watch_port(flags, child.channel))
             return await supervise(child, options, progress, on_serving, drain.run)
 
         async def download() -> None:
@@ -83,15 +87,11 @@ async def start_server(
         adapters = await background.enter_async_context(adapters_on_demand(flags, proof, options))
         warm = WarmCache(staged, flags, options, progress)
         await gather_or_cancel([_check_memory(staged, flags, options), download()])
-        if flags.headless:
-            start(follow_leader(flags, progress))
-        elif not takes_middleware(flags):
-            start(watch_port(flags, progress))
 
         ending = await run(child)
-        cause = cause_of_failure(progress.all_records())
+        cause = ending.cause
         if may_try_again(ending, headless=flags.headless):
-            why = fast_boot_to_blame(ending, progress.all_records(), in_group=flags.one_of_several_nodes)
+            why = fast_boot_to_blame(ending, in_group=flags.one_of_several_nodes)
             if why:
                 progress.boot_fell_back()
                 log.warning("boot_fallback", why=why, message="vLLM starts once more, without the fast boot.")
@@ -101,7 +101,7 @@ async def start_server(
                 with VllmProcess(PLAIN, options) as plain:
                     ending = await run(plain)
                 # It may have failed before our plugin could listen, most likely as the first did.
-                cause = cause_of_failure(progress.all_records()) or (None if ending.served else cause)
+                cause = ending.cause or (None if ending.served else cause)
         return exit_code(ending, cause, options, progress, only_help=flags.has("help"))
 
 

@@ -8,7 +8,14 @@ from pathlib import Path
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.status.records import FETCHER, lock_path, read_records, record_path
-from modelstage.system.files import is_writable, make_folder, remove_abandoned, temporary_folder, try_lock
+from modelstage.system.files import (
+    PRIVATE_FOLDER,
+    is_writable,
+    make_folder,
+    remove_abandoned,
+    temporary_folder,
+    try_lock,
+)
 
 _PREFIX = "modelstage-serve-"
 _MEMORY = Path("/dev/shm")
@@ -20,7 +27,7 @@ def state_directory(wanted: Path | None) -> Iterator[Path | None]:
     remove_abandoned(_MEMORY, _PREFIX)  # A supervisor that was killed leaves its head start there.
     if wanted:
         with contextlib.suppress(OSError):
-            make_folder(wanted)
+            make_folder(wanted, PRIVATE_FOLDER)
         if wanted.is_dir() and is_writable(wanted):
             yield wanted
             return
@@ -44,7 +51,7 @@ def showing_life(progress: Progress) -> Iterator[None]:
         for pause in _LOCK_PAUSES if progress.state_dir else ():
             assert progress.state_dir
             with contextlib.suppress(OSError):
-                make_folder(lock := lock_path(progress.state_dir, progress.name))
+                make_folder(lock := lock_path(progress.state_dir, progress.name), PRIVATE_FOLDER)
                 if held.enter_context(try_lock(lock)):
                     progress.holds_its_lock()
                     break

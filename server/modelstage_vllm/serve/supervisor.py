@@ -2,31 +2,38 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Set
 from dataclasses import dataclass
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.options import Options
-from modelstage.status.control import first_final_failure
+from modelstage.status.phases import FAILED
 from modelstage.status.progress import Progress
-from modelstage.status.records import FETCHER, SERVER, Record
 from modelstage.status.summary import summarise
+from modelstage_vllm.engine.channel import Channel, Event
 from modelstage_vllm.serve.child import STOP_SECONDS, VllmProcess
 
 _TICK = 0.1
 _SERVING_TICK = 1.0
+_RECENT_SECONDS = 120.0  # vLLM has survived an older error.
 _MIN_SILENCE = 10.0
 _LONGEST_TICK = 1.0  # After a longer one, we were paused ourselves, and the ranks most likely with us.
 
 
 @dataclass(frozen=True)
 class VllmExit:
-    """How one run of vLLM ended, and whether it had come to serve."""
+    """How one run of vLLM ended, and what its processes had told by then."""
 
     code: int
-    served: bool
+    events: Set[Event] = frozenset()
     error: ModelstageError | None = None
-    """What a loader recorded or the watchdog found."""
+    """What a rank reported, or the supervisor found."""
+    cause: str | None = None
+    """The first of vLLM's own last errors. Those after it are the processes that it brought down."""
+
+    @property
+    def served(self) -> bool:
+        return Event.SERVING in self.events
 
 
 async def supervise(
@@ -40,19 +47,17 @@ async def supervise(
 
     `drain` returns the seconds that vLLM may then take to stop.
     """
-    served, error, grace = False, None, min(options.grace_period, STOP_SECONDS)
-    watchdog = _Watchdog(options.timeout, progress)
+    channel, served, grace = child.channel, False, min(options.grace_period, STOP_SECONDS)
+    watchdog = _Watchdog(options.timeout, channel)
+    asyncio.get_running_loop().add_reader(channel.socket, channel.receive)
     try:
-        while error is None and child.code is None:
+        while channel.failure is None and child.code is None:
             await asyncio.sleep(_SERVING_TICK if served else _TICK)
+            watchdog.look()
             if served:
                 child.reap_orphans()
-                error = _recorded_failure({SERVER: progress.snapshot()}) or _spoilt_reload(progress)
-                continue
-            records = _of_this_run(progress)
-            error = _recorded_failure(records) or watchdog.frozen_rank(records)
-            if summarise(progress.all_records()).phase == "serving":
-                served = True
+            elif served := Event.SERVING in channel.events:
+                progress.enter("serving")
                 on_serving()
     except asyncio.CancelledError:
         if drain:
@@ -61,48 +66,32 @@ async def supervise(
         raise
     finally:
         await child.stop(grace)
-    return VllmExit(child.code or 0, served, error or _recorded_failure(_of_this_run(progress)))
-
-
-def _of_this_run(progress: Progress) -> dict[str, Record]:
-    return {name: record for name, record in progress.all_records().items() if name != FETCHER}
-
-
-def _recorded_failure(records: Mapping[str, Record]) -> ModelstageError | None:
-    failure = first_final_failure(records)
-    return failure.error if failure else None
-
-
-def _spoilt_reload(progress: Progress) -> ModelstageError | None:
-    """vLLM goes on serving after a reload has failed, and may by then hold the damaged tensors."""
-    errors = (_recorded_failure({name: record}) for name, record in _of_this_run(progress).items())
-    return next((error for error in errors if error and error.reason is Reason.CONTENT_MISMATCH), None)
+        asyncio.get_running_loop().remove_reader(channel.socket)
+    while channel.receive():
+        pass
+    # A rank has counted its own failure, unless it could not write its record.
+    if channel.failure and summarise(progress.all_records()).phase != FAILED:
+        progress.failed(channel.failure)
+    recent = (text for at, text in channel.errors if time.monotonic() - at < _RECENT_SECONDS)
+    return VllmExit(child.code or 0, channel.events, channel.failure, next(recent, None))
 
 
 class _Watchdog:
-    """A loader ends its own stalls. This is for one that cannot even say that it is waiting.
+    """A loader ends its own stalls. This is for one that cannot even say that it is waiting."""
 
-    It times how long a heartbeat has stayed the same, so no other process's clock matters.
-    """
-
-    def __init__(self, timeout: float, progress: Progress) -> None:
+    def __init__(self, timeout: float, channel: Channel) -> None:
         self._limit = max(timeout, _MIN_SILENCE)
-        self._progress = progress
+        self._channel = channel
         self._looked_at = time.monotonic()
-        self._silences: dict[tuple[str, float], float] = {}
 
-    def frozen_rank(self, records: Mapping[str, Record]) -> ModelstageError | None:
+    def look(self) -> None:
         before, self._looked_at = self._looked_at, time.monotonic()
-        tick = min(self._looked_at - before, _LONGEST_TICK)
-        beats = [(r.load.rank, r.updated) for r in records.values() if r.load and r.load.active]
-        self._silences = {beat: self._silences.get(beat, 0.0) + tick for beat in beats}
-        for (rank, _), silence in self._silences.items():
-            if silence > self._limit:
-                error = ModelstageError(
+        silences = self._channel.silences
+        for rank in silences:
+            silences[rank] += min(self._looked_at - before, _LONGEST_TICK)
+            if silences[rank] > self._limit:
+                self._channel.failure = self._channel.failure or ModelstageError(
                     Reason.STORE_STALLED,
-                    f"Rank {rank} has been frozen in its load for {silence:.0f} s.",
+                    f"Rank {rank} has been frozen in its load for {silences[rank]:.0f} s.",
                     "Check the node's memory pressure and the GPU driver's log, or raise --timeout.",
                 )
-                self._progress.failed(error)
-                return error
-        return None

@@ -1,23 +1,11 @@
-"""Which of vLLM's errors becomes the cause, and what is left out of it."""
+"""What is left out of the error of vLLM's that becomes the cause."""
 
 import argparse
-import time
 
 import pydantic
 import pytest
 
-from modelstage.status.records import Cause, Record
 from modelstage_vllm.boot.wording import complaint_of, describe, masked
-from modelstage_vllm.serve.ending import cause_of_failure
-
-
-def said(**ages):
-    return {text: Record(cause=Cause(text, time.monotonic() - age)) for text, age in ages.items()}
-
-
-def test_the_cause_is_the_first_error_that_vllm_did_not_survive():
-    assert cause_of_failure(said(shutdown=1, memory=9, survived=100)) == "memory"
-    assert cause_of_failure(said(survived=3600)) is None
 
 
 def test_secrets_from_flags_and_variables_are_masked(monkeypatch):

@@ -1,18 +1,11 @@
-"""The supervisor's state directory, its watchdog and its port."""
+"""The supervisor's state directory and its port."""
 
-import asyncio
 import signal
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
-from modelstage.options import Options
-from modelstage.status.progress import Progress
-from modelstage.status.records import read_records
-from modelstage_vllm.serve import supervisor
-from modelstage_vllm.serve.child import VllmProcess
 from modelstage_vllm.serve.state_dir import state_directory
 from testbed.engine import engine_environment
 from testbed.process import MODELSTAGE, Process, free_port, http, run, wait_for_http, wait_until
@@ -59,27 +52,6 @@ def test_a_killed_supervisors_buffer_is_freed_at_once_and_a_living_ones_never(gi
         holder.stop(signal.SIGKILL)
     with state_directory(tmp_path if given else None):
         assert not folder.exists()
-
-
-def test_the_watchdog_ends_a_silent_rank_and_no_other_whatever_the_clock_does(tmp_path, monkeypatch):
-    monkeypatch.setattr(supervisor, "_MIN_SILENCE", 0)
-    options, wall = Options.read({"timeout": 3, "state_dir": tmp_path}), time.time
-    server, rank = (Progress(tmp_path, name, background=False) for name in ("server", "rank-0"))
-
-    async def main(child):
-        watching = asyncio.create_task(supervisor.supervise(child, options, server, lambda: None))
-        monkeypatch.setattr(time, "time", lambda: wall() + 300)
-        for pause in (0, 3.5, 0):
-            await asyncio.sleep(0.15)
-            time.sleep(pause)  # Both processes stand still, as in a paused container.
-            await asyncio.sleep(0.15)
-            assert not read_records(tmp_path).get("server")  # It would have recorded its verdict.
-            rank.flush()
-        monkeypatch.setattr(time, "time", lambda: wall() - 300)
-        return await asyncio.wait_for(watching, 60)
-
-    with VllmProcess("spawn", options) as child, rank.loading("0", 1, 100):
-        assert "Rank 0 has been frozen" in asyncio.run(main(child)).error.problem
 
 
 def test_no_client_can_silence_the_routes_or_write_to_the_log(tmp_path):
