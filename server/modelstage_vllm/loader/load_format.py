@@ -4,12 +4,14 @@ import contextlib
 import dataclasses
 import logging
 import os
-from collections.abc import Generator, Iterator, Mapping
+import sys
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from vllm.distributed import get_tp_group
+from vllm.distributed import get_pcp_group, get_pp_group, get_tp_group
 from vllm.model_executor.model_loader.runai_streamer_loader import RunaiModelStreamerLoader
 from vllm.platforms import current_platform
 
@@ -19,6 +21,7 @@ from modelstage.proof import Proof, prove
 from modelstage.staged import ShardRead, StagedModel, is_staged
 from modelstage.status.logs import log, logging_like
 from modelstage.system.environment import tidy_environment
+from modelstage_vllm.adapters.cpu import shield_base_requests
 from modelstage_vllm.engine.header_cache import open_cached
 from modelstage_vllm.engine.model_checks import check_kind, unverifiable
 from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY
@@ -26,11 +29,16 @@ from modelstage_vllm.engine.setup import read_loader_options
 from modelstage_vllm.loader import completeness, filling, filters, presharded, weight_files
 from modelstage_vllm.loader.ranks import Ranks
 from modelstage_vllm.loader.redelivery import Redelivery
+from modelstage_vllm.loader.reloading import Checkpoint, check_reloadable, stopping_on_failure
 from modelstage_vllm.streaming.settings import StreamSettings
 
 Weights = Generator[tuple[str, Any], None, None]
+Load = Callable[[Iterator[tuple[str, Any]]], Any]
+_ON_THEIR_OWN = "external_launcher"  # Each of its ranks has a caller of its own.
 _TRACK = "enable_weights_track"  # The default loader's name for the same switch.
 _VLLM_LOG = logging.getLogger("vllm")
+# The loader that filled each model. For a reload, vLLM makes a new one, and tells it of no draft.
+_LOADERS: "weakref.WeakKeyDictionary[Any, ModelstageLoader]" = weakref.WeakKeyDictionary()
 
 
 class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
@@ -40,7 +48,10 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
         tidy_environment()
         extra = dict(load_config.model_loader_extra_config or {})
         ours = extra.pop(EXTRA_CONFIG_KEY, None) or {}
-        self._options, self._policy, self._pod_ranks = read_loader_options(ours)
+        self._options, self._users_policy, self._pod_ranks = read_loader_options(ours)
+        # vLLM has read the config by now, so this pin keeps it from the weights of a later staging.
+        self._policy = self._users_policy.pinned_to(self._options.expect_revision)
+        self._checkpoint: Checkpoint | None = None
         self._proof: Proof | None = None
         self._tracks: bool | None = extra.pop(_TRACK, None)
         # The parent checks its own options, and exports them to the streamer.
@@ -64,7 +75,7 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
         if self._is_draft and model_config.model != speculative.target_model_config.model:
             target = speculative.target_model_config.model
             fetchers = read_manifest(Path(target)).demands if is_staged(target) else ()
-            self._policy = self._policy.joined(fetchers).for_companion()
+            self._policy = self._users_policy = self._policy.joined(fetchers).for_companion()
         if self._is_draft and not is_staged(model_config.model):
             if self._policy.demands:
                 with self._ranks.reporting():
@@ -84,7 +95,10 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
         if self._is_draft and target:
             self._ranks.label, self._ranks.local = target.label, target.local
         self._ranks.progress.begin_boot_step("model")
-        return super().load_model(vllm_config, model_config, *args, **kwargs)
+        model = super().load_model(vllm_config, model_config, *args, **kwargs)
+        if vllm_config.lora_config:
+            shield_base_requests(model)
+        return model
 
     @logging_like(_VLLM_LOG)
     def load_weights(self, model: Any, model_config: Any) -> None:
@@ -95,12 +109,103 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
                     presharded.load(staged, model, model_config, self.load_config, self._stream)
                 else:
                     self._fill(staged, model, model_config)
+        assert self._proof
+        self._policy = self._proof.policy.pinned_to(staged.revision)
+        self._checkpoint = self._checkpoint_of(staged)
+        self._ranks = Ranks.of_this_process(self._options)  # Not every rank need join a later read.
+        _LOADERS[model] = self
 
-    def get_all_weights(self, model_config: Any, model: Any) -> Weights:
-        """vLLM reloads weights through this."""
+    def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Any]]:
+        """vLLM reads a checkpoint again through this. Before 0.36, a reload has no other way in."""
+        first, asked = _LOADERS.get(model, self), sys._getframe(1).f_locals
+        if first._checkpoint is None or "is_checkpoint_format" not in asked:
+            return first._read_again(model_config, model)
+        from vllm.model_executor.model_loader.reload import finalize_layerwise_reload
+
+        reload = None
+        try:
+            reload = first._admit(model_config, model, asked["is_checkpoint_format"])
+        except ModelstageError:
+            # vLLM stops reading its workers' replies at the first error, and would take those that are left
+            # for the replies to its next calls. So only the last rank raises, and the others load nothing.
+            is_last = all(group.is_last_rank for group in first._checkpoint.groups)
+            if is_last or asked["vllm_config"].parallel_config.distributed_executor_backend == _ON_THEIR_OWN:
+                raise
+
+        def load(weights: Iterator[tuple[str, Any]]) -> Any:
+            loaded = model.load_weights(weights)
+            finalize_layerwise_reload(
+                model, model_config
+            )  # vLLM's next step, where we would not see it fail.
+            return loaded
+
+        def load_once(_: object) -> Any:
+            del model.load_weights
+            return reload(load) if reload else None
+
+        if asked["is_checkpoint_format"]:
+            model.load_weights = load_once
+        return iter(())
+
+    def reload_model(
+        self, vllm_config: Any, model_config: Any, model: Any, *, is_checkpoint_format: bool = True
+    ) -> None:
+        """From vLLM 0.36."""
+        from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_iterator
+
+        _LOADERS[model]._admit(model_config, model, is_checkpoint_format)(
+            lambda weights: reload_weights_from_iterator(
+                vllm_config, model, weights, True, model_config=model_config
+            )
+        )
+
+    def _checkpoint_of(self, staged: StagedModel) -> Checkpoint:
+        if self._is_draft:
+            others = (loader._checkpoint for loader in _LOADERS.values())
+            return next((c for c in others if c and c.staged.path == staged.path), Checkpoint(staged))
+        groups = (get_tp_group, get_pcp_group, get_pp_group) if self._ranks.together else ()
+        return Checkpoint(staged, [group() for group in groups])
+
+    @logging_like(_VLLM_LOG)
+    def _admit(self, model_config: Any, model: Any, is_checkpoint_format: bool) -> Callable[[Load], Any]:
+        """Refuses a reload, or returns the function that carries it out."""
+        checkpoint = self._checkpoint
+        assert checkpoint
+        old, policy = checkpoint.staged, self._policy
+
+        def open_model() -> StagedModel:
+            staged = open_cached(model_config.model, self._options.state_dir)
+            check_kind(staged, "model")
+            check_reloadable(old, staged, model, is_checkpoint_format)
+            return prove(staged, policy.pinned_to(self._users_policy.revision)).staged
+
+        checkpoint.admit(model_config, open_model, draft=self._is_draft)
+        self._policy = policy.pinned_to(checkpoint.staged.revision)
+
+        def reload(load: Load) -> Any:
+            with logging_like(_VLLM_LOG), self._ranks.reporting(), stopping_on_failure(model):
+                loaded = self._hand_over(self._weights_again(model_config, model), load)
+            self._ranks.progress.reloaded(old.manifest.source, checkpoint.staged.manifest.source)
+            return loaded
+
+        return reload
+
+    def _read_again(self, model_config: Any, model: Any) -> Weights:
         with logging_like(_VLLM_LOG), self._ranks.reporting():
-            staged, unused = self._open(model_config), filters.in_any_load(model, model_config)
-            yield from self._weights(staged, model_config, model, Redelivery(), unused)
+            yield from self._weights_again(model_config, model)
+
+    def _weights_again(self, model_config: Any, model: Any) -> Weights:
+        unused = filters.in_any_load(model, model_config)
+        return self._weights(self._open(model_config), model_config, model, Redelivery(), unused)
+
+    def _hand_over(self, weights: Weights, load: Load) -> Any:
+        with contextlib.closing(weights):
+            with _without_extra_config(self._shared_config):
+                # Wrapped, so that a model which drops its iterator early does not close ours.
+                loaded = load(item for item in weights)
+            for _ in weights:  # Only the stream's end shows that all is verified and unchanged.
+                pass
+        return loaded
 
     def _open(self, model_config: Any) -> StagedModel:
         if model_config.model_weights:
@@ -111,22 +216,16 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
             )
         staged = open_cached(model_config.model, self._options.state_dir)
         check_kind(staged, "model")
-        # vLLM has read the config by now, so the pin keeps it from the weights of a later staging.
         self._proof = prove(staged, self._policy)
         return self._proof.staged
 
     def _fill(self, staged: StagedModel, model: Any, model_config: Any) -> None:
         again = Redelivery(model)
         unused = filters.in_first_load(staged, model, model_config, self.load_config, draft=self._is_draft)
-        with (
-            again.naming_failures(),
-            contextlib.closing(self._weights(staged, model_config, model, again, unused)) as weights,
-        ):
-            with _without_extra_config(self._shared_config), filling.watching(model) as slots:
-                # Wrapped, so that a model which drops its iterator early does not close ours.
-                loaded = model.load_weights(item for item in weights)
-            for _ in weights:  # Only the stream's end shows that all is verified and unchanged.
-                pass
+        with again.naming_failures(), filling.watching(model) as slots:
+            loaded = self._hand_over(
+                self._weights(staged, model_config, model, again, unused), model.load_weights
+            )
         if self._tracks is not None and not self._tracks:
             return
         reported, quantized = None if loaded is None else set(loaded), model_config.quantization is not None
