@@ -194,7 +194,7 @@ async def _prepare(
     extra = dict(arguments.get("model_loader_extra_config") or {})
     if uses_our_loader(arguments.get("load_format")):
         extra[EXTRA_CONFIG_KEY] = loader_options(
-            ours, proof.policy.pinned_to(staged.revision), expected_local_ranks(arguments.get)
+            ours, proof.policy, staged.revision, expected_local_ranks(arguments.get)
         )
     name = arguments.get("served_model_name") or default_name(staged)
     defaults = {"load_format": LOAD_FORMAT, "served_model_name": name}

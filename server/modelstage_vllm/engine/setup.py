@@ -24,6 +24,7 @@ _LOADER_OPTIONS = (
     "verify",
 )
 _POLICY_KEY = "policy"
+_PIN_KEY = "pin"
 _RUNTIME_LORA = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
 
@@ -38,24 +39,30 @@ def server_policy(options: Options) -> Policy:
     return dataclasses.replace(policy, store=connection_for(Location("s3", "", ""), options))
 
 
-def loader_options(given: Mapping[str, Any], policy: Policy, local_ranks: int) -> dict[str, str]:
-    """What goes under our key in `model_loader_extra_config`: the one route to vLLM's workers."""
+def loader_options(
+    given: Mapping[str, Any], policy: Policy, revision: str, local_ranks: int
+) -> dict[str, str]:
+    """What goes under our key in `model_loader_extra_config`: the one route to vLLM's workers.
+
+    The first load must have `revision`, which is staged. Only the policy's own pin binds a reload.
+    """
     values = {name: str(given[name]) for name in _LOADER_OPTIONS if given.get(name) is not None}
     if policy.demands:  # With the keys themselves, since another node may lack their files.
         values[_POLICY_KEY] = msgspec.json.encode(policy).decode()
-    return values | {"expect_revision": str(policy.revision), "local_ranks": str(local_ranks)}
+    return values | {
+        "expect_revision": revision,
+        _PIN_KEY: policy.revision or "",
+        "local_ranks": str(local_ranks),
+    }
 
 
 def read_loader_options(values: Mapping[str, Any]) -> tuple[Options, Policy, int]:
     """The reverse. Under plain `vllm serve`, all come from the variables."""
     given = dict(values)
     local_ranks, passed = int(given.pop("local_ranks", 1)), given.pop(_POLICY_KEY, None)
-    options = Options.read(given)
-    return (
-        options,
-        msgspec.json.decode(passed, type=Policy) if passed else server_policy(options),
-        local_ranks,
-    )
+    pin, options = given.pop(_PIN_KEY, None), Options.read(given)
+    policy = msgspec.json.decode(passed, type=Policy) if passed else server_policy(options)
+    return options, policy if pin is None else policy.pinned_to(pin or None), local_ranks
 
 
 def uses_our_loader(load_format: object) -> bool:

@@ -139,7 +139,7 @@ async def _check_memory(staged: StagedModel, flags: Flags, options: Options) -> 
 def _arguments(proof: Proof, flags: Flags, options: Options, for_adapters: list[str]) -> list[str]:
     staged = proof.staged
     if uses_our_loader(flags.value("load-format")):
-        for_loader = loader_options(vars(options), proof.policy.pinned_to(staged.revision), flags.local_ranks)
+        for_loader = loader_options(vars(options), proof.policy, staged.revision, flags.local_ranks)
         flags.replace_member(EXTRA_CONFIG_FLAG, EXTRA_CONFIG_KEY, for_loader)
     ours = {"load-format": LOAD_FORMAT, "served-model-name": staged.manifest.name}
     defaults = [f"--{name}={value}" for name, value in ours.items() if flags.values(name) is None]
