@@ -96,9 +96,9 @@ server:
       memory: auto
   # /dev/shm, through which vLLM's processes talk. Only what is used counts as memory.
   shmSize: 8Gi
-  # Require this bearer token on /v1.
+  # Require the bearer token in this Secret on /v1. Like a demand, the name may be left out but not empty.
   apiKey:
-    secret: ""
+    # secret: NAME
     key: api-key
 
 headStart:

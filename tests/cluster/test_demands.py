@@ -7,8 +7,8 @@ import pytest
 
 from modelstage import StagedModel
 from modelstage.options import OPTION_NAMES, Options, flag_of, variable_of
+from modelstage.policy import Policy
 from modelstage.proof import prove
-from modelstage.staging.request import demands_of
 from testbed.checkpoints import checkpoint, write_files
 from testbed.evidence import sealed
 from testbed.process import modelstage
@@ -134,6 +134,11 @@ def test_no_flag_or_variable_overrules_a_demand(route):
         every_container(given_by(route, "verify", "off") | {"model": {"verify": "require"}})
 
 
+def test_so_is_an_empty_name_for_the_api_keys_secret():
+    with pytest.raises(CommandError, match=r"server\.apiKey\.secret is empty"):
+        render(LEAST, "--set=server.apiKey.secret=")
+
+
 def test_a_demand_may_come_from_a_config_map():
     variable = {
         "name": "MODELSTAGE_EXPECT_DIGEST",
@@ -232,7 +237,7 @@ def test_under_a_demand_the_server_gets_the_fetchers_choice_of_files_and_no_othe
     flags = ["--exclude", "a", "--timeout", "7", "--exclude=b,c", "--include", "d", "--weights", "hf"]
     (pod,) = pods(demand, fetcher={"extraArgs": [*flags, "--ignore-index"]})
     fetcher, server = map(options_of, containers(pod))
-    assert demands_of(server) == demands_of(fetcher)
+    assert Policy.of(server) == Policy.of(fetcher)
     assert (server.exclude, server.ignore_index, server.timeout) == (("a", "b,c"), True, Options.timeout)
 
 
@@ -253,6 +258,6 @@ def test_the_server_accepts_what_the_fetcher_stages_of_a_signed_model(tmp_path):
 
     assert result.code == 0, result
     server["args"] = [each.replace(KEYS, str(keys)) for each in server["args"]]
-    (demand,) = demands_of(options_of(server))
-    assert demand.trusted == public.read_text()
-    assert prove(StagedModel.open(staged), (demand,)).evidence.signer
+    policy = Policy.of(options_of(server))
+    assert [demand.trusted for demand in policy.demands] == [public.read_text()]
+    assert prove(StagedModel.open(staged), policy).evidence.signer

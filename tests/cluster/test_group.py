@@ -5,6 +5,7 @@ import re
 import subprocess
 
 import pytest
+import yaml
 
 from testbed.engine import PIPELINE_ON_CPU
 from testbed.models import smollm2, weight_bytes
@@ -43,6 +44,13 @@ def test_the_restart_policy_is_one_that_the_cluster_knows(namespace, groups, pol
     assert group["spec"]["leaderWorkerTemplate"]["restartPolicy"] == policy
     assert ("annotations" in group["metadata"]) == annotated
     namespace.dry_run(group)
+
+
+@pytest.mark.parametrize("mode", ["sidecar", "init"])
+def test_no_field_is_null(mode):
+    """kubectl drops such a field, but Helm 4 sends it, and a custom resource's schema then refuses it."""
+    manifests = render(merged(GROUP, OPT_INS | {"fetcher": {"mode": mode}}))
+    assert re.findall(r"\S+: null$", yaml.safe_dump_all(manifests), re.MULTILINE) == []
 
 
 def test_only_the_leader_is_asked_and_the_alerts_watch_all():

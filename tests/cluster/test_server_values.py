@@ -121,6 +121,7 @@ def test_the_chart_divides_only_what_is_left(nodes, gpus, flags, tensor, pipelin
         (2, 1, "--por=80", "set service.port"),
         (1, 1, "--host 127.0.0.1", "cannot reach"),
         (1, 1, "--uds=/tmp/socket", "cannot reach"),
+        (1, 1, "--ssl-certfile /tls/tls.crt", "plain HTTP"),
         (1, 1, "--listen :9400", "which the sidecar has"),
     ],
 )

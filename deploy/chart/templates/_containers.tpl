@@ -229,6 +229,7 @@ volumeMounts:
   - {name: sign-key, mountPath: /etc/modelstage/sign-key, readOnly: true}
   {{- end }}
   {{- include "modelstage.mounts" . | nindent 2 }}
+{{- if not (and $headless $sidecar) }}
 ports:
   {{- if not $headless }}
   - {name: http, containerPort: 8000}
@@ -236,6 +237,7 @@ ports:
   {{- if not $sidecar }}
   - {name: status, containerPort: 9400}
   {{- end }}
+{{- end }}
 {{- /* A worker has no port to ask. It exits when it fails, and the leader's probes cover the group. */}}
 {{- if not $headless }}
 startupProbe:

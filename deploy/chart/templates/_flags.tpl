@@ -33,6 +33,8 @@ the shortest spelling and the longest. The last flag wins.
   (list "port" "--por" "--port")
   (list "host" "--ho" "--host")
   (list "uds" "--ud" "--uds")
+  (list "grpc" "--grpc" "--grpc")
+  (list "tls" "--ssl-cer" "--ssl-certfile")
   (list "config" "--config" "--config")
 }}
 {{- $found := dict }}
@@ -124,6 +126,8 @@ as flags or variables, as a JSON object from each flag to its value.
 {{- fail (printf "server.extraArgs sets --port to %s, but the probes and the Service use 8000. Remove it, and set service.port." $vllm.port) }}
 {{- else if or $vllm.uds (regexMatch "^(localhost|127\\..*|::1)$" (dig "host" "" $vllm)) }}
 {{- fail "server.extraArgs sets --uds or a loopback --host, which the probes and the Service cannot reach. Remove it, and set networkPolicy.clients." }}
+{{- else if pick $vllm "grpc" "tls" }}
+{{- fail "server.extraArgs sets --grpc or --ssl-certfile, but the probes speak plain HTTP to port 8000. Remove it. For TLS, use ingress.tls or a Gateway." }}
 {{- end }}
 {{- $sidecar := eq .Values.fetcher.mode "sidecar" }}
 {{- range $name, $reports := dict "fetcher" $sidecar "server" (not $sidecar) }}

@@ -31,7 +31,9 @@
 {{- end }}
 {{- end }}
 {{- end }}
-{{- if and $model.signers (not $model.signedBy) }}
+{{- if and (hasKey .Values.server.apiKey "secret") (not .Values.server.apiKey.secret) }}
+{{- fail "server.apiKey.secret is empty, so the API would be open. Name a Secret, or leave the key out." }}
+{{- else if and $model.signers (not $model.signedBy) }}
 {{- fail "model.signers are names in certificates, so model.signedBy must have their CA." }}
 {{- else if and (eq (include "modelstage.verify" .) "off") (or $model.expectDigest $model.signedBy) }}
 {{- fail "model.verify is off, so model.expectDigest and model.signedBy cannot be checked. Leave out one or the other." }}
