@@ -1,6 +1,5 @@
 """Our judgement of an adapter, against vLLM's own and against real architectures."""
 
-import collections
 import json
 import typing
 
@@ -12,7 +11,6 @@ from modelstage.model.adapter_config import DEFAULT_MAX_RANK, MAX_RANKS, scale_o
 from modelstage.model.adapter_fit import check_fit
 from modelstage.model.headers import Tensor
 from modelstage_vllm.engine.adapter_checks import check_adapters
-from modelstage_vllm.engine.adapter_weights import read_weights
 from testbed import architectures, models, quantized
 from testbed.checkpoints import write_files
 
@@ -97,34 +95,30 @@ def test_we_scale_each_module_as_vllm_does(module, rslora):
     assert scale_of(module, config) == PEFTHelper.from_dict(config).get_rank_and_scaling(module)[1]
 
 
-@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
-@pytest.mark.parametrize("file", ["adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt"])
-def test_we_read_the_weights_that_torch_saved(file, dtype, tmp_path):
+@pytest.mark.parametrize(
+    ("dtype", "file"),
+    [
+        *((dtype, "adapter_model.safetensors") for dtype in ("float64", "float16", "bfloat16")),
+        ("float32", "adapter_model.bin"),
+    ],
+)
+def test_weights_are_judged_by_their_values_however_torch_saved_them(dtype, file, tmp_path):
     import safetensors.torch
     import torch
 
-    flat = torch.randn(100).to(getattr(torch, dtype))
-    saved = {"view": flat[10:34].view(4, 6).T, "parameter": torch.nn.Parameter(flat.view(5, 20))}
-    if file.endswith("safetensors"):
-        safetensors.torch.save_file(
-            {name: each.contiguous() for name, each in saved.items()}, tmp_path / file
-        )
-    else:
-        torch.save(collections.OrderedDict(saved), tmp_path / file)
-    read = {tensor.name: read().tolist() for tensor, read in read_weights(tmp_path).items()}
-    assert read == {name: each.tolist() for name, each in saved.items()}
-
-
-def test_pickled_weights_get_the_same_judgement(tmp_path):
-    import safetensors.torch
-    import torch
-
-    for name, files in (("sound", models.lora()), ("diverged", models.lora(scale=float("nan")))):
+    def judge(scale):
+        files = models.lora(scale=scale)
         weights = safetensors.torch.load(files.pop("adapter_model.safetensors"))
-        torch.save(weights, write_files(files, tmp_path / name) / "adapter_model.bin")
-    check_adapters([("sound", str(tmp_path / "sound"))], None, 16)
-    with pytest.raises(ModelstageError, match="NaN"):
-        check_adapters([("diverged", str(tmp_path / "diverged"))], None, 16)
+        save = torch.save if file.endswith(".bin") else safetensors.torch.save_file
+        save(
+            {key: weights[key].to(getattr(torch, dtype)) for key in weights},
+            write_files(files, tmp_path) / file,
+        )
+        check_adapters([("a", str(tmp_path))], None, 16, {"dtype": "float16"})
+
+    judge(scale=0.5)
+    with pytest.raises(ModelstageError, match="overflows float16"):
+        judge(scale=2)
 
 
 def test_an_adapter_of_the_head_is_refused_exactly_where_vllm_would_leave_that_out(tmp_path):

@@ -80,3 +80,29 @@ def test_a_staged_adapter_meets_the_options_too(upload, tmp_path, caplog):
         assert [event["options"] for event in logged(caplog, "options_ignored")] == [["warm_cache"]]
     with pytest.raises(ModelstageError, match=r"^revision_mismatch"):
         lora_request("sql", staged.path, expect_revision="0" * 8)
+
+
+def test_on_the_cpu_a_token_without_an_adapter_gets_nothing_of_one():
+    import torch
+    from vllm.lora.layers import BaseLayerWithLoRA, LoRAMapping
+    from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
+    from vllm.platforms import current_platform
+
+    from modelstage_vllm.adapters.cpu import shield_base_requests
+
+    model, layer, wrapper = torch.nn.Identity(), BaseLayerWithLoRA(), PunicaWrapperCPU(8, 2, "cpu")
+    if current_platform.is_cpu():
+        shield_base_requests(model)
+    layer.set_mapping(wrapper)
+    model.lora_manager = types.SimpleNamespace(modules={"layer": layer})
+    model(None)
+    wrapper.update_metadata(LoRAMapping((0, 7), (0, 7), is_prefill=True), [7], 2, 100)
+    weights, x, ours = torch.ones(1, 1, 4, 4), torch.ones(2, 4), layer.punica_wrapper
+    for add, expected in (
+        (lambda y: ours.add_lora_linear(y, x, (weights,), (weights,), 1.0, (4,)), 16),
+        (lambda y: ours.add_lora_logits(y, x, weights, weights, 1.0), 16),
+        (lambda y: ours.add_lora_embedding(y, x, weights), 4),
+        (lambda y: ours.add_shrink((y,), x, (weights,), 1.0), 4),
+    ):
+        add(y := torch.zeros(2, 4))
+        assert y.tolist() == [[0] * 4, [expected] * 4]

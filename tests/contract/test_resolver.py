@@ -5,11 +5,13 @@ import asyncio
 import importlib
 import inspect
 import os
+import re
 import types
 
 import pytest
 
 from modelstage import stage
+from modelstage.policy import Policy
 from modelstage.status.progress import Progress
 from modelstage.stores.sources import parse_source
 from modelstage_vllm.adapters.finder import RESERVED_NAMES
@@ -24,13 +26,15 @@ RUNTIME_LORA = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
 @pytest.fixture
 def settings(tmp_path):
-    source = write_files(inside("dora", models.lora(use_dora=True)), tmp_path / "adapters")
+    source = write_files(inside("dora", models.lora(use_dora=True)), tmp_path / "private adapters")
+    write_files(models.lora() | {"adapter_model.safetensors": b"cut"}, source / "cut")
+    write_files({"adapter_config.json": b"{}"}, source / "partial")
+    write_files({"notes.json": b"{}"}, source / "notes")
     return AdapterSettings(
         source=parse_source(source),
         connection=None,
         timeout=60,
-        verify=True,
-        demands=(),
+        policy=Policy(),
         size=10**6,
         folder=str(tmp_path),
         model=str(stage(models.llama(), tmp_path / "base").path),
@@ -39,13 +43,16 @@ def settings(tmp_path):
     )
 
 
-def routes():
+def application(*flags):
     from vllm.entrypoints.cli.serve import make_arg_parser
     from vllm.entrypoints.launchers.app import build_app
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    app = build_app(make_arg_parser(FlexibleArgumentParser()).parse_args(["model"]), ("generate",))
-    return {route.path for route in app.routes}
+    return build_app(make_arg_parser(FlexibleArgumentParser()).parse_args(["model", *flags]), ("generate",))
+
+
+def routes():
+    return {route.path for route in application().routes}
 
 
 def test_the_routes_that_load_any_path_exist_only_if_the_variable_is_set_before_the_server_is_built():
@@ -95,6 +102,10 @@ def test_vllm_asks_our_resolver_passes_its_refusal_on_and_keeps_nothing_of_an_un
         server.drop_unused_locks()
         assert server.is_resolving("dora")
         assert ((refusal := await asking).code, "DoRA" in refusal.message) == (400, True)
+        for name in ("cut", "partial", "notes"):
+            refusal = await answer(name)
+            assert (refusal.code, f"'{name}'" in refusal.message) == (400, True)
+            assert not re.search("private|adapters|/", refusal.message)
 
         assert {(await answer(f"name-{number}")).code for number in range(1000)} == {404}
         assert listed.lora_id_counter.value < 100
@@ -132,6 +143,22 @@ def test_our_extension_fits_vllms_worker_beside_the_users(settings, setenv):
     assert not hasattr(Worker, "modelstage_try_adapter")
 
 
+def test_a_trial_that_cannot_look_at_the_adapter_fails(settings, setenv):
+    setenv(settings.hand_over())
+    trial = importlib.import_module("modelstage_vllm.adapters.worker").AdapterTrial.modelstage_try_adapter
+    unknown_worker = types.SimpleNamespace(add_lora=bool, remove_lora=bool)
+    assert trial(unknown_worker, "sql", "/sql")[0].startswith("AttributeError")
+
+
+@pytest.mark.parametrize(("header", "allowed"), [(b"Bearer b", True), (b"Bearer c", False), (b"", False)])
+def test_we_know_whether_a_client_has_the_key_on_any_route(header, allowed):
+    from modelstage_vllm.adapters.middleware import _has_key
+
+    scope = {"type": "http", "path": "/tokenize", "headers": [(b"authorization", header)]}
+    assert _has_key(scope | {"app": application("--api-key", "a", "b")}) == allowed
+    assert _has_key(scope | {"app": application()})
+
+
 def test_a_worker_can_tell_which_layers_an_adapter_changes():
     from vllm.lora.lora_model import LoRAModel
     from vllm.lora.model_manager import LoRAModelManager
@@ -142,6 +169,7 @@ def test_a_worker_can_tell_which_layers_an_adapter_changes():
     assert "_adapter_manager" in WorkerLoRAManager.add_adapter.__code__.co_names
     assert {"modules", "_get_lora_layer_weights"} <= set(LoRAModelManager.activate_adapter.__code__.co_names)
     assert callable(LoRAModelManager.get_adapter)
+    assert "packed_modules" in LoRAModelManager.__init__.__code__.co_names
     assert not LoRAModel(1, 8, {}).modules_to_save
 
 

@@ -1,14 +1,17 @@
 """`serve --adapters` with a real engine. tests/server/adapters has all that needs none."""
 
 import contextlib
+import itertools
 import json
 import random
 import re
+import threading
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import urllib3
 
 from testbed import faults, models
 from testbed.engine import START_TIMEOUT, ask, engine_environment, engine_flags
@@ -16,11 +19,11 @@ from testbed.process import free_port, http, modelstage, start_modelstage, wait_
 
 pytestmark = pytest.mark.engine
 
-# Only a worker can tell that this is no adapter.
-NOT_A_PICKLE = {
-    "adapter_config.json": models.lora()["adapter_config.json"],
-    "adapter_model.bin": b"\x80\x02}.",
-}
+SQUARE = (models.TINY.hidden, models.TINY.hidden)
+FIRST = "model.layers.0.self_attn.o_proj"
+# Only a worker can tell that vLLM has no such module, and that it has no place for one half of the other.
+UNLOADABLE = models.lora({"model.layers.0.self_attn.qkv_proj": (3 * SQUARE[0], SQUARE[1])})
+HALF = models.lora({FIRST: SQUARE, "model.language_model.layers.1.self_attn.o_proj": SQUARE})
 ROOM_FOR_TWO = int(2.5 * sum(map(len, models.lora().values())))
 
 
@@ -75,7 +78,7 @@ def serve(bucket, relay, engine_env, tmp_path):
 
     for seed, name in enumerate(("sql", "chat", "code")):
         bucket.upload(models.lora(seed=seed), f"adapters/{name}")
-    bucket.upload(NOT_A_PICKLE, "adapters/broken")
+    bucket.upload(UNLOADABLE, "adapters/broken")
     return serve
 
 
@@ -83,6 +86,9 @@ def test_a_request_loads_the_adapter_that_it_names_and_no_bad_one_does_harm(serv
     bucket.upload(models.lora({"model.layers.0.self_attn.o_proj": (64, 64)}), "adapters/other")
     bucket.upload(models.lora({"decoder.layers.0.self_attn.o_proj": (128, 128)}), "adapters/misnamed")
     bucket.upload(models.lora(scale=float("nan")), "adapters/diverged")
+    bucket.upload(models.lora(scale=1e20), "adapters/huge")
+    bucket.upload(HALF, "adapters/half")
+    bucket.upload({"adapter_config.json": HALF["adapter_config.json"]}, "adapters/partial")
     with serve(env={"VLLM_PLUGINS": "other"}) as server:
         assert server.listed() == server.in_metrics() == set()
         with ThreadPoolExecutor() as pool:
@@ -95,12 +101,17 @@ def test_a_request_loads_the_adapter_that_it_names_and_no_bad_one_does_harm(serv
         for name in ("nobody", "../model", "sql/", "a\0b", "x" * 100_000):
             assert server.post(name)[0] == 404
         bad = {"other": "takes 64 inputs", "broken": "vLLM says", "misnamed": "no layer", "diverged": "NaN"}
+        bad |= {"huge": "overflows", "half": "no layer of the model for its model.language_model.layers.1"}
         for name, said in bad.items():
             status, why = server.post(name)
             assert status == 400
             assert re.match(f"adapter_incompatible: The adapter '{name}' .*{said}", why)
 
-        path = ask(server.port, "/v1/models")["data"][1]["root"]
+        status, why = server.post("partial")
+        assert (status, why.partition(":")[0], "/" in why) == (400, "file_missing", False)
+
+        assert ask(server.port, "/v1/models")["data"][1]["root"] == "sql"
+        path = str(next(server.cache.rglob("adapter_config.json")).parent)
         body = {"lora_name": "sql", "lora_path": path, "name": "x", "src": path}
         for route in ("/v1/load_lora_adapter", "/v1/unload_lora_adapter/", "/adapters", "/adapters/sql"):
             assert http(server.url + route, body)[0] == 404
@@ -126,8 +137,55 @@ def test_a_request_loads_the_adapter_that_it_names_and_no_bad_one_does_harm(serv
         counts = dict(
             re.findall(r'^modelstage_adapter_lookups_total{result="(\w+)"} (\d+)', metrics, re.MULTILINE)
         )
-        assert (counts["loaded"], counts["unknown"], counts["refused"]) == ("5", "5", "4")
+        assert (counts["loaded"], counts["unknown"], counts["refused"]) == ("5", "5", "7")
         assert counts["failed"] != "0"
+
+
+def test_under_traffic_a_name_follows_the_bucket_and_the_base_model_keeps_its_answer(serve, bucket):
+    def call(model, route="/v1/completions", key="secret"):
+        # Long enough for the prefix cache.
+        body = {"model": model, "prompt": "The capital of France is " * 30}
+        body |= {} if route == "/tokenize" else {"max_tokens": 16, "temperature": 0}
+        headers = {"Authorization": f"Bearer {key}", "X-Amzn-SageMaker-Adapter-Identifier": model}
+        answer = urllib3.request("POST", server.url + route, json=body, headers=headers, timeout=300)
+        return answer.json()["choices"][0]["text"] if "choices" in answer.json() else answer.status
+
+    def on_disk_after(*request):
+        return call(*request), server.on_disk()
+
+    def client(model):
+        seen = []
+        while not done.is_set():
+            seen.append(call(model))
+        return [answer for answer, _ in itertools.groupby(seen)]
+
+    # Every kind of layer, and each of vLLM's slots in use.
+    vocabulary, width = models.SMOLLM2_VOCABULARY, models.TINY.hidden
+    modules = {FIRST: SQUARE, "model.embed_tokens": (width, vocabulary), "lm_head": (vocabulary, width)}
+    for seed, name in enumerate(("sql", "chat")):
+        bucket.upload(models.lora(modules, seed=seed), f"adapters/{name}")
+    flags = ["--api-key", "secret", "--dtype", "float32", "--adapters-size", "1Gi", "--max-cpu-loras", 3]
+    flags += ["--lora-target-modules", "o_proj", "embed_tokens", "lm_head"]
+    done = threading.Event()
+    with serve(*flags) as server, ThreadPoolExecutor(4) as pool:
+        for route in ("/tokenize", "/invocations"):
+            assert on_disk_after("sql", route, "wrong") == (404, set())
+        assert on_disk_after("code", "/tokenize") == (200, {"code"})
+        base, old, new = map(call, ("model", "sql", "chat"))
+        assert len({base, old, new}) == 3
+
+        clients = [pool.submit(client, model) for model in ("model", "sql", "sql", "sql")]
+        try:
+            bucket.upload(models.lora(modules, seed=1), "adapters/sql")
+            bucket.clear("adapters/code")
+            # Nobody asks for the deleted one.
+            wait_until(lambda: call("sql") == new and server.in_metrics() == {"sql", "chat"}, 120)
+        finally:
+            done.set()
+        for each in clients[1:]:
+            assert each.result() in ([old], [old, new])
+        assert on_disk_after("code") == (404, {"sql", "chat"})
+        assert clients[0].result() == [base]
 
 
 @pytest.mark.slow
@@ -147,7 +205,6 @@ def test_an_adapter_in_use_is_not_evicted_and_the_users_routes_are_followed(serv
         assert server.says("sql") == sql
 
         bucket.upload(models.lora(seed=1), "adapters/sql")
-        assert server.says("sql") == sql
         assert http(f"{server.url}/v1/unload_lora_adapter", {"lora_name": "sql"})[0] == 200
         assert server.in_metrics() == {"code"}
         assert server.says("sql") == chat
@@ -191,9 +248,10 @@ def test_several_workers_go_on_after_one_that_they_cannot_load(serve, flag):
 
 
 @pytest.mark.slow
-def test_a_restarted_server_loads_it_again_and_the_models_digest_asks_nothing_of_it(serve, bucket):
+def test_a_restarted_server_loads_it_again_and_the_models_digest_asks_only_for_its_evidence(serve, bucket):
     with serve() as server:
         first = server.says("sql")
     digest = modelstage("seal", bucket.uri("model"), env=bucket.store.env).stdout.split()[0]
+    assert modelstage("seal", bucket.uri("adapters/sql"), env=bucket.store.env).code == 0
     with serve("--expect-digest", digest) as server:
         assert server.says("sql") == first != server.says("model")

@@ -6,6 +6,8 @@ from typing import Any
 
 from vllm.entrypoints.serve.lora.protocol import UnloadLoRAAdapterRequest
 
+from modelstage.model.contents import shorten
+
 
 class ApiServer:
     """`state` is that of vLLM's application, once it has started."""
@@ -35,13 +37,14 @@ class ApiServer:
             return True
         return any(each.lora_name == name for each in self._engine.output_processor.request_states.values())
 
-    async def try_adapter(self, name: str, path: Path) -> str | None:
-        """A sentence on why the workers cannot use it, if they cannot."""
+    async def try_adapter(self, name: str, path: Path, *, whole: bool) -> str | None:
+        """A sentence on why the workers cannot use it, if they cannot. Each may hold only some layers."""
         answers = await self._engine.collective_rpc("modelstage_try_adapter", args=(name, str(path)))
-        if problem := next((problem for problem, _ in answers if problem), None):
+        problems, lost, used = zip(*answers, strict=True)
+        if problem := next(filter(None, problems), None):
             return f"vLLM says: {problem.replace(str(path), name).rstrip('.')}."
-        if not any(applies for _, applies in answers):
-            return "vLLM finds no layer of the model that it would change."
+        if (nowhere := sorted(set(lost[0]).intersection(*lost))) and (whole or not any(used)):
+            return f"vLLM finds no layer of the model for its {shorten(nowhere[0])}."
         return None
 
     async def unload(self, name: str, path: Path) -> None:

@@ -34,7 +34,7 @@ async def _list_names(store: Store, source: Location) -> tuple[frozenset[str], i
 
 
 class Catalog:
-    """The last listing. It is repeated only for a name that it lacks, and only once it is stale."""
+    """The last listing. A lookup repeats it only for a name that it lacks, and only once it is stale."""
 
     def __init__(self, source: Location) -> None:
         self._source = source
@@ -53,12 +53,19 @@ class Catalog:
         if not is_name(name):
             return False
         if name not in self._names:
-            async with self._listing:
-                if time.monotonic() >= self._fresh_until:
-                    await self._refresh(store)
+            await self.update(store)
         if name not in self._names and self._failure:
             raise self._failure.replace()  # A copy, or its traceback would grow with each request.
         return name in self._names
+
+    async def update(self, store: Store) -> None:
+        async with self._listing:
+            if time.monotonic() >= self._fresh_until:
+                await self._refresh(store)
+
+    @property
+    def in_outage(self) -> bool:
+        return bool(self._failure and self._failure.reason.transient)
 
     def forget(self, name: str) -> None:
         self._names -= {name}

@@ -2,13 +2,16 @@
 
 import os
 
+from starlette.datastructures import Headers
 from vllm import envs
+from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 from vllm.lora.resolver import LoRAResolverRegistry
 
 from modelstage.options import Options
 from modelstage.status.progress import Progress
 from modelstage_vllm.adapters.api_server import ApiServer
 from modelstage_vllm.adapters.on_demand import OnDemand
+from modelstage_vllm.adapters.resolver import has_key
 from modelstage_vllm.adapters.settings import AdapterSettings
 from modelstage_vllm.engine.asgi import App, Message, Receive, Send
 from modelstage_vllm.engine.names import PLUGIN
@@ -27,7 +30,9 @@ class AdapterMiddleware:
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self._app(scope, receive, self._following_lifespan(scope, send))
-        elif scope["type"] == "http" and self._adapters:
+            return
+        has_key.set(_has_key(scope))
+        if scope["type"] == "http" and self._adapters:
             with self._adapters.usage.watching(scope, receive) as watched:
                 await self._app(scope, watched, self._following_vllm(self._adapters, send))
         else:
@@ -55,6 +60,12 @@ class AdapterMiddleware:
             await send(message)
 
         return wrapped
+
+
+def _has_key(scope: Message) -> bool:
+    """Whether the client could use every route. vLLM itself asks for --api-key only on some."""
+    guards = (each for each in scope["app"].user_middleware if each.cls is AuthenticationMiddleware)
+    return all(each.cls(None, **each.kwargs).verify_token(Headers(scope=scope)) for each in guards)
 
 
 def allow_resolvers() -> None:

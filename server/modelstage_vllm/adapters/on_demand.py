@@ -4,11 +4,13 @@ import asyncio
 import time
 from collections.abc import Coroutine
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
+
+from fastapi import HTTPException
 
 from modelstage.errors import ModelstageError, as_failure
-from modelstage.manifest import Manifest
 from modelstage.model.adapter_fit import incompatible
 from modelstage.proof import Proof, report_small_files
 from modelstage.status.logs import log
@@ -25,14 +27,22 @@ T = TypeVar("T")
 
 _TIDY_SECONDS = 1.0
 _IDLE_SECONDS = 1.0  # The abort of a request that has just ended may not have been sent to the engine yet.
+_CHECK_SECONDS = 20.0
+"""How often an adapter that is in use is compared with the store. Requests go on meanwhile."""
+_TRUSTED_SECONDS = 45.0
+"""When the last comparison is older, a request waits for the next."""
+_REPLACE_SECONDS = 300.0  # How long a request waits for those that use the version before.
 
 
 @dataclass
 class _Ready:
     """An adapter that the workers have tried. vLLM has yet to list it, lists it, or has dropped it."""
 
-    manifest: Manifest
-    proof: Proof | None
+    proof: Proof
+    found: Found
+    checked_at: float
+    checking: asyncio.Task[None] | None = None
+    state: Literal["current", "replaced", "deleted"] = "current"
     listed: bool = False
     dropped_at: float | None = None
 
@@ -47,17 +57,20 @@ class OnDemand:
         self._space = Space(Path(settings.folder), settings.size, self._is_busy, self._release)
         self._ready: dict[Slot, _Ready] = {}
         self._preparing: dict[str, asyncio.Task[Slot | ModelstageError | None]] = {}
-        self._tidying = asyncio.create_task(self._keep_tidy())
-        self.usage = Usage(self._note_use)
+        self._chores = [asyncio.create_task(work) for work in (self._keep_tidy(), self._notice_deletions())]
+        self.usage = Usage(self._admit, self._note_use)
 
     async def close(self) -> None:
-        for task in (self._tidying, *self._preparing.values()):
+        for task in (*self._chores, *self._preparing.values()):
             await cancel(task)
         self._loop.close()
         self._progress.close()
 
-    async def path_of(self, name: str) -> Path | None:
+    async def path_of(self, name: str, *, may_load: bool) -> Path | None:
         """None if there is no such adapter. Raises ModelstageError."""
+        if not may_load:
+            self._server.give_back_id()
+            return None
         if (slot := self._space.slots.get(name)) and slot in self._ready:
             self._follow(slot)
             if not self._ready[slot].dropped_at:  # Its first client left before vLLM had listed it.
@@ -93,6 +106,49 @@ class OnDemand:
         else:
             self._announce(slot, ready)
 
+    async def _admit(self, name: str) -> None:
+        """Holds a request back from a copy that the store no longer has.
+
+        vLLM 0.32 fails on a batch with two adapters of one name, so the requests for the old one end first.
+        """
+        deadline = time.monotonic() + _REPLACE_SECONDS
+        while ready := self._in_service(name):
+            age = time.monotonic() - ready.checked_at
+            if age > _TRUSTED_SECONDS:
+                await asyncio.shield(self._check(ready))
+            elif age > _CHECK_SECONDS:
+                self._check(ready)
+            if ready.state == "current":
+                return
+            if ready.state == "deleted":
+                raise HTTPException(HTTPStatus.NOT_FOUND, f"The model `{name}` does not exist.")
+            if time.monotonic() > deadline:
+                text = f"The adapter {name!r} is being replaced. Try again."
+                raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, text)
+            await asyncio.sleep(_TIDY_SECONDS / 10)
+
+    def _check(self, ready: _Ready) -> asyncio.Task[None]:
+        async def check() -> None:
+            try:
+                if change := await self._in_background(self._finder.change_of(ready.found)):
+                    ready.state = change
+                    log.info("adapter_outdated", adapter=ready.found.name, change=change)
+            finally:
+                ready.checked_at, ready.checking = time.monotonic(), None
+
+        ready.checking = ready.checking or asyncio.create_task(check())
+        return ready.checking
+
+    async def _notice_deletions(self) -> None:
+        """Also of adapters that nobody asks for. One listing answers for all."""
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)
+            if self._ready:
+                await self._in_background(self._finder.update_catalog())
+            for slot, ready in self._ready.items():
+                if self._finder.catalog.rules_out(slot.name):
+                    self._check(ready)
+
     async def _prepare(self, name: str) -> Slot | ModelstageError | None:
         try:
             found = await self._in_background(self._finder.find(name))
@@ -111,14 +167,15 @@ class OnDemand:
         except ModelstageError as error:
             raise await self._remember(found, error) from None
         try:
-            staged, proof = await self._in_background(self._finder.stage(found, slot.path))
-            if problem := await self._server.try_adapter(found.name, slot.path):
+            proof = await self._in_background(self._finder.stage(found, slot.path))
+            whole = not self._finder.base.takes_parts
+            if problem := await self._server.try_adapter(found.name, slot.path, whole=whole):
                 remedy = "Check that it is a LoRA of this base model, as PEFT saves one."
                 raise await self._remember(found, incompatible(found.name, problem, remedy))
         except Exception:
             await self._space.free(slot)
             raise
-        self._ready[slot], slot.used_at = _Ready(staged.manifest, proof), time.monotonic()
+        self._ready[slot], slot.used_at = _Ready(proof, found, slot.used_at), time.monotonic()
         return slot
 
     async def _remember(self, found: Found, error: ModelstageError) -> ModelstageError:
@@ -150,7 +207,7 @@ class OnDemand:
             del self._ready[slot]
 
     def _announce(self, slot: Slot, ready: _Ready) -> None:
-        ready.listed, manifest = True, ready.manifest
+        ready.listed, manifest = True, ready.proof.staged.manifest
         report_small_files(manifest, ready.proof, self._progress)
         self._progress.adapter_lookup_was("loaded")
         self._progress.flush()
@@ -158,15 +215,22 @@ class OnDemand:
 
     def _drop(self, ready: _Ready) -> None:
         ready.dropped_at = ready.dropped_at or time.monotonic()
-        self._progress.unloaded(ready.manifest.source)
+        self._progress.unloaded(ready.proof.staged.manifest.source)
         self._progress.flush()
 
     def _note_use(self, name: str) -> None:
-        if (slot := self._space.slots.get(name)) and slot in self._ready and not self._ready[slot].dropped_at:
-            slot.used_at = time.monotonic()
+        if self._in_service(name):
+            self._space.slots[name].used_at = time.monotonic()
+
+    def _in_service(self, name: str) -> _Ready | None:
+        ready = self._ready.get(self._space.slots[name]) if name in self._space.slots else None
+        return ready if ready and not ready.dropped_at else None
 
     async def _keep_tidy(self) -> None:
         while True:
             await asyncio.sleep(_TIDY_SECONDS)
             self._server.drop_unused_locks()
             self.follow_vllm()
+            for slot, ready in list(self._ready.items()):
+                if ready.state != "current" and not self._is_busy(slot):
+                    await self._space.free(slot)

@@ -10,12 +10,12 @@ from modelstage_vllm.adapters.catalog import FRESH_SECONDS
 
 KEPT_SECONDS = 60.0
 """How long a refusal holds while the folder stays the same. Bytes may have been damaged only on their way."""
-_UNSETTLED = (Reason.SOURCE_CHANGED, Reason.REVISION_MISMATCH)  # It is being uploaded.
+_UNSETTLED = (Reason.SOURCE_CHANGED, Reason.REVISION_MISMATCH, Reason.UPLOAD_UNFINISHED)
 
 
 def is_refusal(error: ModelstageError) -> bool:
     """Whether the adapter itself is at fault, rather than the store, the disk or the moment."""
-    return error.reason.exit_code == Reason.ADAPTER_INCOMPATIBLE.exit_code and error.reason not in _UNSETTLED
+    return error.reason.about_the_model and error.reason not in _UNSETTLED
 
 
 @dataclass

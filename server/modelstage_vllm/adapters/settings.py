@@ -1,7 +1,7 @@
 """What the supervisor tells vLLM's processes. It goes in a file, as keys and CAs may outgrow a variable."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -31,6 +31,8 @@ class AdapterSettings:
     model: str
     """The staged base model."""
     max_rank: int
+    arguments: dict[str, str | bool] = field(default_factory=dict)
+    """Those of the engine that bear on an adapter."""
     worker_extension: str | None = None
     """The user's own, since vLLM takes only one."""
 

@@ -8,7 +8,7 @@ import contextlib
 import json
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 
 import msgspec
@@ -35,11 +35,11 @@ class _Request:
 
 
 class Usage:
-    """`on_end` is called with each name of a request that has ended."""
+    """`admit` is awaited with each name before vLLM sees it, and `on_end` is called after the request."""
 
-    def __init__(self, on_end: Callable[[str], None]) -> None:
+    def __init__(self, admit: Callable[[str], Awaitable[None]], on_end: Callable[[str], None]) -> None:
         self._requests: set[_Request] = set()
-        self._on_end = on_end
+        self._admit, self._on_end = admit, on_end
 
     def has(self, name: str, before: float | None = None) -> bool:
         """With `before`, only requests that began earlier count."""
@@ -56,14 +56,17 @@ class Usage:
             if message["type"] != "http.request":
                 return message
             chunks.append(message.get("body", b""))
+            named: list[str | None] = []
             if is_form:  # An upload may be large, so only its end is kept.
                 data = b"".join(chunks)
-                request.names.update(name.decode(errors="replace") for name in _FORM_FIELD.findall(data)[-1:])
+                named = [name.decode(errors="replace") for name in _FORM_FIELD.findall(data)[-1:]]
                 chunks[:] = [data[-_FORM_FIELD_BYTES:]]
             elif not message.get("more_body"):
-                named = _model_in(b"".join(chunks)), headers.get(_SAGEMAKER_HEADER, b"").decode("latin-1")
-                request.names.update(filter(None, named))
+                named = [_model_in(b"".join(chunks)), headers.get(_SAGEMAKER_HEADER, b"").decode("latin-1")]
                 chunks.clear()
+            for name in set(filter(None, named)) - request.names:
+                await self._admit(name)
+                request.names.add(name)
             return message
 
         self._requests.add(request)

@@ -1,5 +1,6 @@
 """Added to each of vLLM's workers, through its --worker-extension-cls."""
 
+import itertools
 from typing import Any
 
 from vllm.lora.request import LoRARequest
@@ -17,38 +18,24 @@ class AdapterTrial:
     answers to its next calls.
     """
 
-    def modelstage_try_adapter(self: Any, name: str, path: str) -> tuple[str | None, bool]:
-        """Why this worker cannot load it, if it cannot, and whether it may change any of its layers."""
+    def modelstage_try_adapter(self: Any, name: str, path: str) -> tuple[str | None, list[str], bool]:
+        """Why this worker cannot load it, which modules it has no layer for, and whether it uses any."""
         try:
             self.add_lora(LoRARequest(name, _TRIAL_ID, path))
-            return None, _may_apply(self)
+            manager = self.model_runner.lora_manager._adapter_manager
+            adapter = manager.get_adapter(_TRIAL_ID)
+            layers = itertools.chain(manager.modules, *manager.packed_modules.values())
+            used = {id(manager._get_lora_layer_weights(adapter, layer)) for layer in layers}
+            unused = {module: each for module, each in adapter.loras.items() if id(each) not in used}
+            # vLLM joins `base_layer`, half of the stacked experts, to the rest. Zeros are no loss.
+            lost = [
+                module for module, each in unused.items() if "base_layer" not in module and each.lora_b.any()
+            ]
+            return None, lost, len(unused) < len(adapter.loras) or bool(adapter.modules_to_save)
         except Exception as error:
-            return f"{type(error).__name__}: {error}", False
+            return f"{type(error).__name__}: {error}", [], False
         finally:
             self.remove_lora(_TRIAL_ID)
-
-
-def _may_apply(worker: Any) -> bool:
-    """vLLM loads an adapter whose names match none of its layers, and then answers as the base model does."""
-    try:
-        manager = worker.model_runner.lora_manager._adapter_manager
-        adapter = manager.get_adapter(_TRIAL_ID)
-        _refuse_not_finite(adapter)
-        changed = (manager._get_lora_layer_weights(adapter, module) for module in manager.modules)
-        return bool(adapter.modules_to_save) or any(changed)
-    except AttributeError:  # Another platform's worker may keep them elsewhere.
-        return True
-
-
-def _refuse_not_finite(adapter: Any) -> None:
-    """As from a training run that diverged. One request would spoil every later answer of the engine."""
-    for module, weights in adapter.loras.items():
-        for matrices in (weights.lora_a, weights.lora_b):
-            for matrix in (
-                matrices if isinstance(matrices, list) else [matrices]
-            ):  # Fused layers have several.
-                if matrix is not None and not matrix.isfinite().all():
-                    raise ValueError(f"{module} has weights that are NaN or infinite")
 
 
 _theirs = AdapterSettings.received().worker_extension

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from modelstage.errors import ModelstageError, Reason, volume_errors
+from modelstage.model.adapter_base import ARGUMENTS
 from modelstage.model.adapter_config import ADAPTER_CONFIG, DEFAULT_MAX_RANK
 from modelstage.options import Options
 from modelstage.proof import Proof
@@ -21,7 +22,7 @@ from modelstage.stores.location import Location
 from modelstage.stores.retry import call_with_deadline
 from modelstage.stores.sources import parse_source
 from modelstage.system.environment import variable
-from modelstage.system.files import make_folder, remove_abandoned, temporary_folder
+from modelstage.system.files import make_private_folder, remove_abandoned, temporary_folder
 from modelstage_vllm.adapters.settings import MIDDLEWARE, STORE_SECONDS, WORKER_EXTENSION, AdapterSettings
 from modelstage_vllm.engine.adapter_checks import check_adapters
 from modelstage_vllm.engine.companions import adapters_in_flags
@@ -58,7 +59,7 @@ def check_adapter_flags(flags: Flags, options: Options) -> None:
 
 def check_named_adapters(flags: Flags, staged: StagedModel) -> None:
     """Those of --lora-modules and --default-mm-loras, once they are staged."""
-    check_adapters(adapters_in_flags(flags), staged, _max_rank(flags))
+    check_adapters(adapters_in_flags(flags), staged, _max_rank(flags), _arguments(flags))
 
 
 @contextlib.asynccontextmanager
@@ -77,6 +78,7 @@ async def adapters_on_demand(flags: Flags, main: Proof, options: Options) -> Asy
         folder=str(parent),
         model=str(main.staged.path),
         max_rank=_max_rank(flags),
+        arguments=_arguments(flags),
         worker_extension=flags.value("worker-extension-cls"),
     )
     await _check_source(settings)
@@ -87,7 +89,7 @@ async def adapters_on_demand(flags: Flags, main: Proof, options: Options) -> Asy
         flags.replace("api-server-count", ["1"])
     with contextlib.ExitStack() as cleanup:
         with volume_errors(parent):
-            make_folder(parent)
+            make_private_folder(parent)
             remove_abandoned(parent, _PREFIX)
             # A folder of its own, since another server with this cache directory must not evict from it.
             folder = cleanup.enter_context(temporary_folder(parent, _PREFIX))
@@ -152,6 +154,11 @@ def _check_folder(folder: Path, settings: AdapterSettings) -> None:
 
 def _bad_source(source: Location, fault: str, remedy: str) -> ModelstageError:
     return ModelstageError(Reason.BAD_SOURCE, f"{source} {fault}.", remedy, uri=str(source))
+
+
+def _arguments(flags: Flags) -> dict[str, str | bool]:
+    names = {name: name.replace("_", "-") for name in ARGUMENTS}
+    return {name: flags.value(flag) or flags.has(flag) for name, flag in names.items()}
 
 
 def _max_rank(flags: Flags) -> int:

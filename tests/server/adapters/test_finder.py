@@ -6,18 +6,18 @@ import re
 import time
 
 import pytest
+import safetensors.numpy
 
 from modelstage import ModelstageError, stage
 from modelstage.options import Options
-from modelstage.staging.request import demands_of
+from modelstage.policy import Policy
 from modelstage.stores.factory import connection_for
 from modelstage.stores.sources import parse_source
 from modelstage.system.tasks import BackgroundLoop
 from modelstage_vllm.adapters.catalog import FRESH_SECONDS
-from modelstage_vllm.adapters.finder import Finder
+from modelstage_vllm.adapters.finder import Finder, SharedStore
 from modelstage_vllm.adapters.refusals import is_refusal
 from modelstage_vllm.adapters.settings import STORE_SECONDS, AdapterSettings
-from modelstage_vllm.adapters.shared_store import SharedStore
 from testbed import faults, models
 from testbed.checkpoints import checkpoint, inside, write_files, write_hub_cache
 from testbed.evidence import flipped, sealed
@@ -39,7 +39,7 @@ def base(tmp_path_factory):
 
 def settings_for(source, model, **changes):
     location = parse_source(source)
-    settings = {"timeout": STORE_SECONDS, "verify": True, "demands": (), "size": 10**6, "max_rank": 16}
+    settings = {"timeout": STORE_SECONDS, "policy": Policy(), "size": 10**6, "max_rank": 16}
     settings |= {"source": location, "connection": connection_for(location, Options.read()), **changes}
     return AdapterSettings(folder="", model=str(model), **settings)
 
@@ -57,7 +57,7 @@ def lookup(base, bucket, relay, setenv, tmp_path):
         async def one(name):
             try:
                 if found := await finder.find(name):
-                    return (await finder.stage(found, tmp_path / "staged" / str(next(numbers))))[0].path
+                    return (await finder.stage(found, tmp_path / "staged" / str(next(numbers)))).staged.path
             except ModelstageError as error:
                 return error
             return None
@@ -170,6 +170,47 @@ def test_what_the_headers_refuse_is_never_downloaded(lookup, bucket, relay, tmp_
     assert not (tmp_path / "staged").exists()
 
 
+def test_an_empty_adapter_is_called_that_and_one_that_diverged_is_refused(lookup, bucket, tmp_path):
+    hollow = {name: values.ravel()[:0] for name, values in safetensors.numpy.load(GOOD[WEIGHTS]).items()}
+    for name, tensors in (("none", {}), ("zero-3", hollow)):
+        uri = bucket.upload(GOOD | {WEIGHTS: safetensors.numpy.save(tensors)}, f"adapters/{name}")
+        assert "It is empty" in lookup()(name).problem
+        with pytest.raises(ModelstageError, match="It is empty"):
+            stage(uri, tmp_path / name)
+    bucket.upload(models.lora(scale=float("nan")), "adapters/diverged")
+    assert refused(lookup()("diverged")) == "adapter_incompatible"
+
+
+def test_no_adapter_passes_unchecked_when_the_models_directory_is_gone(bucket, setenv, tmp_path):
+    setenv(bucket.store.env)
+    bucket.upload(GOOD, "adapters/sql")
+    finder = Finder(settings_for(bucket.uri("adapters"), tmp_path / "gone"))
+    with contextlib.closing(BackgroundLoop(finder)) as loop:
+        error = loop.submit(finder.find("sql")).exception()
+    assert ("No adapter can be checked" in error.problem, is_refusal(error)) == (True, False)
+
+
+@pytest.mark.parametrize("fault", [faults.error(503), faults.error(403, "AccessDenied")])
+def test_a_replacement_and_a_deletion_are_changes_and_an_outage_is_none(base, bucket, relay, setenv, fault):
+    def change():
+        return loop.submit(finder.change_of(found)).result()
+
+    setenv(relay.env)
+    bucket.upload(GOOD, "adapters/sql")
+    finder = Finder(settings_for(bucket.uri("adapters"), base.path, timeout=2))
+    with contextlib.closing(BackgroundLoop(finder)) as loop:
+        found = loop.submit(finder.find("sql")).result()
+        relay.requests.clear()
+        assert (change(), len(relay.requests)) == (None, 1)
+        bucket.upload(models.lora(seed=1), "adapters/sql")
+        outage = relay.inject(fault)
+        assert change() is None
+        outage.times = outage.hits
+        assert change() == "replaced"
+        bucket.clear("adapters/sql")
+        assert change() == "deleted"
+
+
 def test_a_refusal_holds_without_another_download_until_the_files_change(lookup, bucket, relay):
     bucket.upload(sealed(GOOD) | {WEIGHTS: flipped(GOOD[WEIGHTS], 5000)}, "adapters/sql")
     find = lookup()
@@ -196,7 +237,7 @@ def test_a_demanded_signature_is_demanded_of_each_adapter(lookup, bucket, tmp_pa
     (ours, public), (theirs, _) = key_pair(tmp_path), key_pair(tmp_path, "other")
     for name, key in (("signed", ours), ("foreign", theirs), ("unsigned", None)):
         bucket.upload(sealed(GOOD, key), f"adapters/{name}")
-    find = lookup(demands=demands_of(Options.read({"signed_by": public})))
+    find = lookup(policy=Policy.of(Options.read({"signed_by": public})))
     signed, *others = find(["signed", "foreign", "unsigned"])
     assert (signed.is_dir(), *map(refused, others)) == (True, "signer_untrusted", "signature_missing")
 

@@ -6,7 +6,6 @@ import os
 import pytest
 
 from modelstage import ModelstageError, Reason, stage
-from modelstage.integrity.demand import Demand
 from modelstage.options import Options
 from modelstage_vllm import engine_args
 from modelstage_vllm.adapters.settings import MIDDLEWARE, WORKER_EXTENSION, AdapterSettings
@@ -75,6 +74,7 @@ def test_vllm_is_set_up_with_the_models_signers_but_not_its_pins(bucket, env, se
     files = read_files(models.llama_weights(models.TINY))
     ours = ["--signed-by", public, "--expect-digest", digest(files), "--exclude", "*.md"]
     theirs = ["-dp", "2", "--max-lora-r", "64", "--middleware", "their.Own", "--worker-ext", "their.Worker"]
+    theirs += ["--dtype", "half", "--enable-tower-connector-lora"]
     env |= {"MODELSTAGE_ADAPTERS": bucket.uri("adapters/"), "MODELSTAGE_ADAPTERS_SIZE": "1Gi"}
     command = [MODELSTAGE, "serve", bucket.upload(sealed(files, key)), *ours, *theirs]
     with launched(command, env) as (process, arguments, variables):
@@ -83,8 +83,8 @@ def test_vllm_is_set_up_with_the_models_signers_but_not_its_pins(bucket, env, se
         assert process.result().named("adapters_empty")
         assert process.stop().code == 0
     assert (str(settings.source), settings.size, settings.max_rank) == (bucket.uri("adapters"), 1 << 30, 64)
-    assert settings.demands == (Demand(trusted=settings.demands[0].trusted),)
-    assert public.read_text().strip() in settings.demands[0].trusted
+    assert [demand.digest for demand in settings.policy.demands] == [None]
+    assert public.read_text().strip() in settings.policy.demands[0].trusted
     assert (flags.has("enable-lora"), flags.count("api-server-count", 0)) == (True, 1)
     assert (flags.value("worker-extension-cls"), settings.worker_extension) == (
         WORKER_EXTENSION,
@@ -92,6 +92,8 @@ def test_vllm_is_set_up_with_the_models_signers_but_not_its_pins(bucket, env, se
     )
     assert next(argument for argument in arguments if "--middleware" in argument).endswith(MIDDLEWARE)
     assert "their.Own" in arguments
+    given = {name: value for name, value in settings.arguments.items() if value}
+    assert given == {"dtype": "half", "enable_tower_connector_lora": True}
     assert "VLLM_ALLOW_RUNTIME_LORA_UPDATING" not in variables
     assert settings.folder.startswith(str(tmp_path / "cache"))
     assert not os.path.exists(settings.folder)

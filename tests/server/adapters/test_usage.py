@@ -17,13 +17,16 @@ def names_of(headers, body, chunk):
         {"type": "http.request", "body": body[at : at + chunk], "more_body": at + chunk < len(body)}
         for at in range(0, len(body), chunk)
     ]
-    left, ended = iter(messages), []
+    left, admitted, ended = iter(messages), [], []
 
     async def receive():
         return next(left)
 
+    async def admit(name):
+        admitted.append(name)
+
     async def main():
-        usage, earlier = Usage(ended.append), time.monotonic()
+        usage, earlier = Usage(admit, ended.append), time.monotonic()
         with usage.watching({"headers": headers}, receive) as watched:
             assert [await watched() for _ in messages] == messages
             held = usage.has("sql")
@@ -31,6 +34,7 @@ def names_of(headers, body, chunk):
         assert (held, usage.has("sql")) == ("sql" in ended, False)
 
     asyncio.run(main())
+    assert sorted(admitted) == sorted(ended)
     return set(ended)
 
 
