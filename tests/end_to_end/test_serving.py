@@ -11,6 +11,7 @@ import pytest
 from testbed import faults, models
 from testbed.checkpoints import read_files, shard_names
 from testbed.engine import START_TIMEOUT, ask, chat, complete, engine_flags
+from testbed.evidence import sealed
 from testbed.link import Link
 from testbed.process import (
     BIN,
@@ -24,6 +25,7 @@ from testbed.process import (
     wait_for_http,
     wait_until,
 )
+from testbed.signatures import key_pair
 from tests.end_to_end import variants
 from tests.support.pod import memory_volume, scrape, with_own_folders, with_read_only
 
@@ -145,16 +147,17 @@ def test_a_shard_replaced_in_the_load_stops_the_server_and_a_restart_serves_the_
 
 
 @pytest.mark.slow
-def test_a_warm_cache_is_published_restored_and_dropped_if_vllm_fails_with_it(bucket, env, tmp_path):
-    uri, port = bucket.upload(models.llama()), free_port()
+def test_a_warm_cache_is_signed_restored_and_dropped_if_vllm_fails_with_it(bucket, env, tmp_path):
+    key, public = key_pair(tmp_path)
+    uri, port = bucket.upload(sealed(read_files(models.llama()), key)), free_port()
     flags = ["--warm-cache", bucket.uri("warm"), "--cache-dir", tmp_path / "disk", *engine_flags(port)]
-    flags += ["--no-warm-cache-read-only"]
+    flags += ["--signed-by", public]
 
-    def fresh_pod():
+    def fresh_pod(*more):
         shutil.rmtree(tmp_path / "disk", ignore_errors=True)
-        return start_modelstage("serve", uri, *flags, env=bucket.store.env | env)
+        return start_modelstage("serve", uri, *flags, *more, env=bucket.store.env | env)
 
-    with fresh_pod() as first:
+    with fresh_pod("--no-warm-cache-read-only", "--sign-key", key) as first:
         first.wait_for_event("warm_cache_published", START_TIMEOUT)
         serving(first, port)
         answer = complete(port, "Once")
