@@ -43,6 +43,8 @@ class Check:
     value: bytes
     part_size: int = 0
     """Set if the value may be a composite: the CRC of the CRCs of an upload's parts, of this size each."""
+    found: bytes = b""
+    """In a check that has failed, what the bytes hashed to. So two failures are equal if their bytes were."""
 
     @property
     def size(self) -> int:

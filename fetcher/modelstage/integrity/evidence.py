@@ -26,6 +26,11 @@ from modelstage.model.vllm_files import may_be_read
 RESTART = "Start again. With digests from `modelstage seal`, damage is mended before vLLM gets it."
 _LEFT_OVER = f" If {SIGNATURE} is left over from another model, --exclude it."
 _SAME_FILES = "If it is left out on purpose, give the fetcher and the server the same --exclude."
+_CHECKSUM_IN_DOUBT = (
+    "Two reads gave the same bytes, so compare a download with the original. If they are equal, the store's "
+    "checksum is wrong: `modelstage push` the original, whose digests take its place, or pass --verify off. "
+    "If not, the store or a cache holds a damaged copy."
+)
 # Never `seal`, which would vouch for whatever is there now, such as half of another model.
 _RESTORE = "Restore it from a sound copy. Publish a changed model in a folder of its own."
 
@@ -85,9 +90,12 @@ class Evidence:
                 raise _other_digest(demand.digest, digest)
         return digest
 
-    def mismatch(self, what: str, check: Check, *, uri: str = "", path: str = "") -> ModelstageError:
+    def mismatch(
+        self, what: str, check: Check, *, uri: str = "", path: str = "", twice: bool = False
+    ) -> ModelstageError:
+        """`twice` says that two reads gave the same bytes."""
         against = {"digest_list": DIGEST_LIST, "signature": SIGNATURE}.get(self.method or "")
-        remedy = "Upload it again, or bypass the cache or gateway that damages it."
+        remedy = _CHECKSUM_IN_DOUBT if twice else "Bypass the cache or gateway that damages it on the way."
         if against:
             remedy = f"{_RESTORE} If it is sound, bypass the cache or gateway that damages it."
         if self.method == "signature" and not self.signer:

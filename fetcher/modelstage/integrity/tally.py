@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from modelstage.integrity.checks import CRCS, HASHES, Check
 
@@ -25,15 +26,18 @@ class CrcTally:
         return lambda other: self._cut(offset, memoryview(other)) == pieces
 
     def passed(self) -> bool:
+        return self._check.value in self.values()
+
+    def values(self) -> list[bytes]:
         crc, whole = self._crc, 0
         parts: dict[int, int] = {}
         for offset, size, value in sorted(self._pieces):
             whole = crc.combine(whole, value, size)
             parts[offset // self._part] = crc.combine(parts.get(offset // self._part, 0), value, size)
         composite = crc.of(b"".join(value.to_bytes(crc.size) for value in parts.values()))
-        return int.from_bytes(self._check.value) in (
-            (whole, composite) if self._check.part_size else (whole,)
-        )
+        return [
+            value.to_bytes(crc.size) for value in ([whole, composite] if self._check.part_size else [whole])
+        ]
 
     def _cut(self, offset: int, data: memoryview) -> list[tuple[int, int, int]]:
         pieces = []
@@ -75,6 +79,9 @@ class HashTally:
     def passed(self) -> bool:
         return self._at == self._check.end and self._hash.digest() == self._check.value
 
+    def values(self) -> list[bytes]:
+        return [self._hash.digest()]
+
     def _update(self, data: Bytes) -> None:
         self._hash.update(data)
         self._at += len(data)
@@ -104,7 +111,7 @@ class FileTally:
             self._next += self._at == check.end
 
     def failed(self) -> Check | None:
-        return next((check for check, tally in self._tallies if not tally.passed()), None)
+        return next((replace(c, found=t.values()[0]) for c, t in self._tallies if not t.passed()), None)
 
 
 def first_failed(checks: Iterable[Check], chunks: Iterable[Bytes]) -> Check | None:

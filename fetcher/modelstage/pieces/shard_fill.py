@@ -66,9 +66,11 @@ async def fill_shard(store: Store, cache: NodeCache, shard: ShardFill) -> str | 
         for piece in shard.pieces:
             if piece.end > failed.start:  # Only the first failure is known, and more may follow it.
                 cache.discard(piece)
-        key = shard.stored.key
-        error = shard.evidence.mismatch(store.describe(key), failed, uri=store.uri(key), path=shard.path)
-        if failed in failures or len(failures) + 1 == _ATTEMPTS:
+        key, twice = shard.stored.key, failed in failures
+        error = shard.evidence.mismatch(
+            store.describe(key), failed, uri=store.uri(key), path=shard.path, twice=twice
+        )
+        if twice or len(failures) + 1 == _ATTEMPTS:
             raise error
         failures.append(failed)
         note_retry(error, store.progress)

@@ -78,9 +78,12 @@ class FileVerifier:
             elif seen or found.etag_may_be_md5:
                 return await self._copy_by_etag(path, stored, start, seen)
 
+        failures: list[Check] = []
+
         async def attempt(_: bool) -> None:
             if failed := await self._copy(stored, start(), checks):
-                raise self._mismatch(path, stored, failed)
+                failures.append(failed)
+                raise self._mismatch(path, stored, failed, twice=failures.count(failed) > 1)
 
         try:
             await _twice(self._store.progress, attempt)
@@ -193,9 +196,11 @@ class FileVerifier:
         await self._store.copy(stored, tee, 0, end)
         return tally.failed()
 
-    def _mismatch(self, path: str, stored: StoredObject, check: Check) -> ModelstageError:
+    def _mismatch(
+        self, path: str, stored: StoredObject, check: Check, twice: bool = False
+    ) -> ModelstageError:
         where = self._store.describe(stored.key)
-        return self.evidence.mismatch(where, check, uri=self._store.uri(stored.key), path=path)
+        return self.evidence.mismatch(where, check, uri=self._store.uri(stored.key), path=path, twice=twice)
 
 
 async def _twice(progress: Progress, attempt: Callable[[bool], Awaitable[T]]) -> T:

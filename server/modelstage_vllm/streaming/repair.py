@@ -98,7 +98,7 @@ class Repair:
         if self._on_damage:
             self._on_damage(stored, check)
         note_retry(damage, self._store.progress)
-        tally = tally_for(check)
+        tally, twice = tally_for(check), True
         if header := expectation.header[check.start : check.end]:
             if next(self._read(stored, [(check.start, check.start + len(header))])) != header:
                 problem = f"{damage.problem} Its staged header is not the one in the store."
@@ -112,8 +112,10 @@ class Repair:
             for segment, data in zip(segments, fresh, strict=True):
                 tally.add(segment.start, data)
             if not all(segment.is_same(data) for segment, data in zip(segments, fresh, strict=True)):
+                twice = False
                 yield from _replace(item, segments, fresh, damage)
         if not tally.passed():
+            damage = self._mismatch(stored, check, expectation, twice)
             raise damage.replace(f"{damage.problem} A second read did not match either.")
         return True
 
@@ -129,9 +131,11 @@ class Repair:
         while ahead:
             yield ahead.popleft().result()
 
-    def _mismatch(self, stored: StoredObject, check: Check, expectation: Expectation) -> ModelstageError:
+    def _mismatch(
+        self, stored: StoredObject, check: Check, expectation: Expectation, twice: bool = False
+    ) -> ModelstageError:
         where, uri = self._store.describe(stored.key), self._store.uri(stored.key)
-        return self._evidence.mismatch(where, check, uri=uri, path=expectation.path)
+        return self._evidence.mismatch(where, check, uri=uri, path=expectation.path, twice=twice)
 
 
 def _replace(

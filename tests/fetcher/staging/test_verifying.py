@@ -116,11 +116,10 @@ def test_the_etag_of_an_object_under_a_kms_key_is_not_held_against_it(bucket, re
 
 
 @pytest.mark.parametrize("fault", [faults.answer(403), faults.answer(500), faults.reset()])
-def test_a_store_that_fails_every_head_still_serves(fault, bucket, relay, files, dest, refused):
+def test_a_store_that_fails_every_head_still_gives_its_checksums(fault, minio, bucket, relay, files, dest):
     uri = upload_with_crc(bucket, files, "crc32")
     relay.inject(fault, when=lambda request: request.method == "HEAD")
-    assert "no checksum of model-00001" in refused("evidence_missing", uri, verify="require")
-    assert stage(uri, dest).manifest.shards
+    assert stage(uri, dest, verify="require").manifest.shards.keys() == {shard_name(n, 3) for n in (1, 2, 3)}
 
 
 @pytest.mark.parametrize(
