@@ -17,7 +17,6 @@ from modelstage.pieces.cache import NodeCache
 from modelstage.pieces.folder import Claim, State, Writer
 from modelstage.pieces.layout import Piece
 from modelstage.pieces.outage import keep_checksum, kept_checksum
-from modelstage.status.logs import log
 from modelstage.stores.interface import Store
 from modelstage.stores.retry import note_retry
 from modelstage.system.sizes import MIB
@@ -60,8 +59,7 @@ async def fill_shard(store: Store, cache: NodeCache, shard: ShardFill) -> str | 
     checks = [check for check in checks if check.end <= end]
     failures: list[Check] = []
     while failed := await _fill_once(store, cache, shard, checks):
-        if failed.part_size and not await store.has_equal_parts(shard.stored, failed.part_size):
-            log.warning("checksum_unusable", key=shard.stored.key, why="its parts are not of one size")
+        if not await store.stands_by(shard.stored, failed):
             return None
         for piece in shard.pieces:
             if piece.end > failed.start:  # Only the first failure is known, and more may follow it.

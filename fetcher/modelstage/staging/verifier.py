@@ -88,9 +88,7 @@ class FileVerifier:
         try:
             await _twice(self._store.progress, attempt)
         except ModelstageError as error:
-            if error.reason is not Reason.CONTENT_MISMATCH or method:
-                raise
-            if not checks[0].part_size or await self._store.has_equal_parts(stored, checks[0].part_size):
+            if error.reason is not Reason.CONTENT_MISMATCH or await self._store.stands_by(stored, checks[0]):
                 raise
         else:
             if checks:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Protocol, Self
+from typing import ClassVar, NamedTuple, Self
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.integrity.checks import Check
@@ -58,20 +58,6 @@ class StreamerAccess:
 
 class KeyTaken(Exception):
     """A write that must not replace anything has met an object. It may be its own, from an earlier try."""
-
-
-class UploadSpoiled(Exception):
-    """Another write or a delete came between an upload's start and its end. It can never be completed."""
-
-
-class Upload(Protocol):
-    """An object that is being written in parts. Nobody sees it until it is complete."""
-
-    async def send(self, number: int, data: memoryview) -> None:
-        """Parts count from 0 and may come in any order. One that is sent again replaces the earlier."""
-
-    async def complete(self) -> None:
-        """Raises KeyTaken instead of replacing an object, where the store can tell."""
 
 
 class Store(abc.ABC):
@@ -159,9 +145,12 @@ class Store(abc.ABC):
         """That of a composite assumes that all parts but the last are as large as the first."""
         return Checksum()
 
-    async def has_equal_parts(self, stored: StoredObject, size: int) -> bool:
-        """False if that is shown to be wrong. It costs a request for each part, so ask after a mismatch."""
+    async def stands_by(self, stored: StoredObject, failed: Check) -> bool:
+        """Whether a check that has failed was the right one. A composite is not, if the parts were uneven."""
         return True
+
+    async def has_equal_parts(self, stored: StoredObject, size: int) -> bool:
+        return await self.stands_by(stored, Check(0, stored.size, "", b"", size))
 
     def published_digest(self, stored: StoredObject) -> Check | None:
         """A cryptographic digest that the listing gave, as the Hub's does."""
@@ -169,10 +158,6 @@ class Store(abc.ABC):
 
     async def put(self, key: str, data: memoryview, *, replace: bool = False) -> None:
         """Store a small object. Without `replace` it raises KeyTaken, where the store can tell."""
-        raise NotImplementedError
-
-    def upload(self, key: str) -> contextlib.AbstractAsyncContextManager[Upload]:
-        """Only a bucket has these. One that is left before it is complete is aborted."""
         raise NotImplementedError
 
     async def put_in_parts(self, key: str, fill: Callable[[Send], Awaitable[object]]) -> None:

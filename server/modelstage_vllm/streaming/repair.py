@@ -14,7 +14,6 @@ from modelstage.integrity.checks import Check
 from modelstage.integrity.evidence import RESTART, Evidence, no_evidence
 from modelstage.integrity.tally import IsSame, Tally, tally_for
 from modelstage.model.listing import StoredObject
-from modelstage.status.logs import log
 from modelstage.stores.interface import Store
 from modelstage.stores.retry import note_retry
 from modelstage.system.tasks import BackgroundLoop
@@ -89,10 +88,9 @@ class Repair:
     def mend(self, state: OpenCheck, expectation: Expectation) -> Generator[Delivery, None, bool]:
         """Raises if the second read fails the check too. False if the check itself turns out to be wrong."""
         stored, check = state.stored, state.check
-        if check.part_size and not self._has_equal_parts(stored, check.part_size):
+        if not self._loop.submit(self._store.stands_by(stored, check)).result():
             if self._evidence.demands:
                 raise no_evidence([stored.key])
-            log.warning("checksum_unusable", key=stored.key, why="its upload had parts of several sizes")
             return False
         damage = self._mismatch(stored, check, expectation)
         if self._on_damage:
@@ -118,9 +116,6 @@ class Repair:
             damage = self._mismatch(stored, check, expectation, twice)
             raise damage.replace(f"{damage.problem} A second read did not match either.")
         return True
-
-    def _has_equal_parts(self, stored: StoredObject, size: int) -> bool:
-        return self._loop.submit(self._store.has_equal_parts(stored, size)).result()
 
     def _read(self, stored: StoredObject, ranges: list[tuple[int, int]]) -> Iterator[bytes]:
         ahead: deque[Future[bytes]] = deque()

@@ -8,7 +8,6 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
-from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from modelstage.errors import ModelstageError, Reason
@@ -53,17 +52,17 @@ class Repository:
             if not _COMMIT.fullmatch(info.sha or ""):
                 raise self._not_the_hub(f"names no commit of {self.name}")
             self.commit, self.name = str(info.sha), info.id or self.name  # It may have been renamed.
-        files: list[RepoFile] = []
+        files: list[dict[str, Any]] = []
         url = f"{self.endpoint}/api/models/{self.name}/tree/{self.commit}?recursive=true"
         # The library's own listing has no timeout, and sleeps through a rate limit by itself.
         for _ in range(_MAX_PAGES):
             with self._stream(url, {}) as answer:
                 huggingface_hub.hf_raise_for_status(answer)
-                files += [RepoFile(**item) for item in json.loads(answer.read()) if item["type"] == "file"]
+                files += [item for item in json.loads(answer.read()) if item["type"] == "file"]
                 url = answer.links.get("next", {}).get("url")
             limits.check(len(files), limits.MAX_KEYS, f"files in {self.name}")
             if not url:
-                return [StoredObject(f.path, f.size, f.lfs.sha256 if f.lfs else f.blob_id) for f in files]
+                return [StoredObject(f["path"], f["size"], (f.get("lfs") or f)["oid"]) for f in files]
         raise self._not_the_hub("gives a listing without end")
 
     def chunks(self, stored: StoredObject, start: int, end: int) -> Iterator[bytes]:

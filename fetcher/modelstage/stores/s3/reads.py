@@ -1,15 +1,19 @@
-"""Ties each read to the listed version, and tells a replaced object from a store that contradicts itself."""
+"""Listings and reads, not taken on trust. Each read is tied to the listed version."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
+import aiohttp
+
 from modelstage.errors import ModelstageError, Reason
-from modelstage.model.listing import StoredObject
+from modelstage.model.listing import Page, StoredObject
 from modelstage.stores.interface import source_changed
-from modelstage.stores.s3 import responses
 from modelstage.stores.s3.diagnosis import ErrorResponse
+from modelstage.system.sizes import MIB
 
 _CONDITION_REFUSED = (412, 501)
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
 
 
 class Reads:
@@ -56,16 +60,16 @@ class Reads:
                 raise _OtherVersion(response.status) from None
             raise
         try:
-            responses.check_not_decoded(answer, where)
-            etag, size = responses.version_of(answer)
+            check_not_decoded(answer, where)
+            etag, size = version_of(answer)
             is_page = answer.get("ContentType", "").startswith("text/html") and ".htm" not in stored.key
             if is_page and etag != stored.etag and size != stored.size:
-                raise responses.not_s3(f"Reading {where} gives a web page instead.")
+                raise not_s3(f"Reading {where} gives a web page instead.")
             # Some stores ignore If-Match. A proxy may drop the ETag, and then only If-Match ties the read.
             if (etag != stored.etag and (etag or not conditional)) or size not in (None, stored.size):
                 found = f"{f'ETag {etag}' if etag else 'no ETag'} and {size} bytes"
                 raise _OtherVersion(answer["ResponseMetadata"]["HTTPStatusCode"], found)
-            responses.check_range(answer, stored, start, end, where)
+            check_range(answer, stored, start, end, where)
         except (_OtherVersion, ModelstageError):
             answer["Body"].close()  # Unread: it may be a whole shard.
             raise
@@ -89,7 +93,7 @@ class Reads:
         answer = await client.list_objects_v2(Bucket=self._bucket, Prefix=key, Delimiter="/", MaxKeys=1)
         for item in answer.get("Contents", ()):
             if item["Key"] == key:
-                return responses.listed_object(item)
+                return listed_object(item)
         return None
 
 
@@ -104,3 +108,83 @@ class _OtherVersion(Exception):
 def _replaced(stored: StoredObject, where: str, other: _OtherVersion) -> ModelstageError:
     problem = f"{where} was replaced or deleted: it had ETag {stored.etag} and {stored.size} bytes."
     return source_changed(problem).replace(http_status=other.status)
+
+
+def page_of(answer: dict[str, Any], where: str) -> Page:
+    if not answer.keys() & {"Name", "KeyCount", "IsTruncated", "Contents", "CommonPrefixes"}:
+        raise not_s3(f"The answer to listing {where} is not an S3 listing.")
+    token = answer.get("NextContinuationToken") if answer.get("IsTruncated") else None
+    if answer.get("IsTruncated") and not token:
+        problem = f"The listing of {where} is cut short: the store does not support ListObjectsV2."
+        raise _unusable(problem, "Upgrade the store, or let its proxy pass the whole query on.")
+    objects = [listed_object(item) for item in answer.get("Contents", ())]
+    if unpinned := next((item for item in objects if item.size and not item.etag), None):
+        raise _unusable(
+            f"The listing of {where} has no ETag for {unpinned.key}, so no read can be tied to it.",
+            "Turn on the store's ETags, or upload the file through its S3 API: a gateway may have none "
+            "for a file that was put on its disk. Or mount that disk, and name the folder.",
+        )
+    return Page(objects, [item["Prefix"] for item in answer.get("CommonPrefixes", ())], token)
+
+
+def listed_object(item: dict[str, Any]) -> StoredObject:
+    modified = item["LastModified"].timestamp() if "LastModified" in item else 0
+    return StoredObject(item["Key"], item.get("Size", 0), _bare(item.get("ETag")), modified)
+
+
+def version_of(answer: dict[str, Any]) -> tuple[str, int | None]:
+    """The ETag and the size of the whole object that was read, as far as the answer tells them."""
+    sent = _CONTENT_RANGE.fullmatch(answer.get("ContentRange") or "")
+    size = (int(sent[3]) if sent[3] != "*" else None) if sent else answer.get("ContentLength")
+    return _bare(answer.get("ETag")), size
+
+
+def check_not_decoded(answer: dict[str, Any], where: str) -> None:
+    """Google Cloud Storage decompresses on the way, and then neither size nor range holds."""
+    encoding = answer["ResponseMetadata"]["HTTPHeaders"].get("x-goog-stored-content-encoding", "identity")
+    if encoding != "identity" and not answer.get("ContentEncoding"):
+        raise _unusable(
+            f"{where} is stored with Content-Encoding: {encoding}, and the store sends it decompressed.",
+            "Upload it uncompressed and without that header.",
+        )
+
+
+def check_range(answer: dict[str, Any], stored: StoredObject, start: int, end: int, where: str) -> None:
+    """Some stores ignore Range."""
+    sent = _CONTENT_RANGE.fullmatch(answer.get("ContentRange") or "")
+    if ((int(sent[1]), int(sent[2]) + 1) if sent else (0, stored.size)) != (start, end):
+        instead = sent[0] if sent else "the whole object"
+        raise _range_ignored(
+            f"Asked for bytes {start}-{end - 1} of {where}, the store sent {instead}.", answer
+        )
+
+
+async def next_chunk(answer: dict[str, Any], owed: int, where: str) -> bytes:
+    """At least one of the bytes that the body still owes, and no others."""
+    chunk: bytes = await answer["Body"].read(MIB)
+    if not chunk:
+        raise aiohttp.ClientPayloadError("the body ended early")
+    if len(chunk) > owed:
+        raise _range_ignored(f"The store sent more than was asked for of {where}.", answer)
+    return chunk
+
+
+def _range_ignored(problem: str, answer: dict[str, Any]) -> ModelstageError:
+    return ModelstageError(
+        Reason.RANGE_IGNORED,
+        problem,
+        "Streaming needs ranged reads: enable them on the store, or bypass the proxy that drops Range.",
+        http_status=answer["ResponseMetadata"]["HTTPStatusCode"],
+    )
+
+
+def not_s3(problem: str) -> ModelstageError:
+    return _unusable(problem, "Check that the endpoint is the S3 API, not a web console or a login page.")
+
+
+def _unusable(problem: str, remedy: str) -> ModelstageError:
+    return ModelstageError(Reason.STORE_REFUSED, problem, remedy, http_status=200)
+
+
+def _bare(etag: str | None) -> str:
+    return (etag or "").removeprefix("W/").strip('"')

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import functools
 import ssl
 import time
 from collections.abc import Awaitable, Callable
@@ -14,25 +13,23 @@ from botocore.exceptions import BotoCoreError
 from botocore.parsers import ResponseParserError
 
 from modelstage.errors import ModelstageError, Reason, file_limit_failure
+from modelstage.integrity.checks import Check
 from modelstage.model.listing import Page, StoredObject
 from modelstage.options import Options
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.stores.connection import Connection
-from modelstage.stores.interface import Checksum, Probe, Send, Store, StreamerAccess, Upload
+from modelstage.stores.interface import Checksum, Probe, Send, Store, StreamerAccess
 from modelstage.stores.location import Location
 from modelstage.stores.retry import RequestDeadline, RetryBudget, note_retry
-from modelstage.stores.s3 import responses
-from modelstage.stores.s3.checksums import ask_checksum, has_equal_parts
+from modelstage.stores.s3.checksums import Checksums
 from modelstage.stores.s3.client import Client, Clients
-from modelstage.stores.s3.diagnosis import ErrorResponse, explain_response
+from modelstage.stores.s3.diagnosis import ErrorResponse, explain_response, explain_transport
 from modelstage.stores.s3.discovery import first_page
-from modelstage.stores.s3.reads import Reads
+from modelstage.stores.s3.reads import Reads, next_chunk, not_s3, page_of
 from modelstage.stores.s3.settings import refuse_unless_fips, resolve_connection
 from modelstage.stores.s3.slots import Slots
 from modelstage.stores.s3.streamer import streamer_access
-from modelstage.stores.s3.transport import explain_transport
-from modelstage.stores.s3.uploads import abort_uploads, multipart_upload, put_in_parts
 from modelstage.stores.s3.writes import Writes
 from modelstage.stores.statuses import clock_ahead
 from modelstage.system.sizes import KIB
@@ -60,6 +57,7 @@ class S3Store(Store):
         self._regions_tried = {connection.region}
         self._slots = Slots()
         self._reads = Reads(self._bucket)
+        self._checksums = Checksums(self._bucket, self._request)
         self._writes = Writes(self._bucket, self._request)
 
     async def __aexit__(self, *_: object) -> None:
@@ -110,7 +108,7 @@ class S3Store(Store):
             alive_at = at
             async with answer["Body"]:
                 while at < stop:
-                    chunk = await responses.next_chunk(answer, stop - at, self.describe(stored.key))
+                    chunk = await next_chunk(answer, stop - at, self.describe(stored.key))
                     sink(chunk)
                     at += len(chunk)
                     self._progress.fetched(len(chunk))
@@ -129,60 +127,36 @@ class S3Store(Store):
             answer = await self._get(client, stored, 0, min(1, stored.size))
             async with answer["Body"]:
                 if stored.size:
-                    await responses.next_chunk(answer, 1, self.describe(stored.key))
+                    await next_chunk(answer, 1, self.describe(stored.key))
             seconds = time.monotonic() - began
             return Probe(str(answer.get("LastModified")), seconds, answer.get("ContentEncoding") or "")
 
         return await self._request("read", stored.key, attempt, once=once)
 
     async def checksum(self, stored: StoredObject) -> Checksum:
-        return await ask_checksum(functools.partial(self._describe_object, stored), stored)
+        return await self._checksums.of(stored)
 
-    async def has_equal_parts(self, stored: StoredObject, size: int) -> bool:
-        return await has_equal_parts(functools.partial(self._describe_object, stored), stored, size)
+    async def stands_by(self, stored: StoredObject, failed: Check) -> bool:
+        return not failed.part_size or await self._checksums.has_equal_parts(stored, failed.part_size)
 
     async def put(self, key: str, data: memoryview, *, replace: bool = False) -> None:
         await self._writes.put(key, data, replace=replace)
 
-    def upload(self, key: str) -> contextlib.AbstractAsyncContextManager[Upload]:
-        return multipart_upload(self._writes, key)
-
     async def put_in_parts(self, key: str, fill: Callable[[Send], Awaitable[object]]) -> None:
-        await put_in_parts(self._writes, key, fill)
+        await self._writes.put_in_parts(key, fill)
 
     async def abort_uploads(self, key: str) -> None:
-        await abort_uploads(self._writes, key)
+        await self._writes.abort_uploads(key)
 
     async def check_writable(self, key: str) -> None:
-        async with multipart_upload(self._writes, key):  # It takes the permission that a PUT takes.
-            pass
-
-    async def _describe_object(self, stored: StoredObject, **more: int) -> dict[str, Any]:
-        """Empty if the store refuses, or speaks of another version. The reads will name either."""
-        asked = {"Bucket": self._bucket, "Key": stored.key, "ChecksumMode": "ENABLED", **more}
-
-        async def begin_read(client: Any, _: RequestDeadline) -> Any:
-            answer = await client.get_object(**asked)
-            answer["Body"].close()
-            return answer
-
-        try:
-            answer = await self._request("read", stored.key, lambda s3, _: s3.head_object(**asked), once=True)
-        except ModelstageError:  # A gateway may fail every HEAD, and the answer to one never says why.
-            try:
-                answer = await self._request("read", stored.key, begin_read)
-            except ModelstageError as error:
-                if error.reason.transient:
-                    raise
-                return {}
-        return dict(answer) if responses.version_of(answer)[0] == stored.etag else {}
+        await self._writes.abort(key, await self._writes.begin(key))  # It takes the permission of a PUT.
 
     async def _list(self, prefix: str, token: str | None, once: bool) -> Page:
         async def attempt(client: Any, _: RequestDeadline) -> Page:
             more = {"ContinuationToken": token} if token else {}
             answer = await client.list_objects_v2(Bucket=self._bucket, Prefix=prefix, Delimiter="/", **more)
             self._clock_ahead = clock_ahead(answer["ResponseMetadata"]["HTTPHeaders"])
-            return responses.page_of(answer, self.describe(prefix))
+            return page_of(answer, self.describe(prefix))
 
         return await self._request("list", prefix, attempt, once=once)
 
@@ -239,9 +213,7 @@ class S3Store(Store):
                 raise _ConnectionCorrected from None
             raise explain_response(response, verb, uri, connection, client.credentials) from None
         except ResponseParserError:
-            raise responses.not_s3(
-                f"Could not {action} at {connection.url}: the answer is not S3's."
-            ) from None
+            raise not_s3(f"Could not {action} at {connection.url}: the answer is not S3's.") from None
         except (BotoCoreError, aiohttp.ClientError, TimeoutError, ConnectionError, ssl.SSLError) as error:
             cause, self.answering = error, False
         raise file_limit_failure(cause) or await in_thread(

@@ -1,7 +1,10 @@
 """Writes that carry a checksum and replace nothing, as far as the store lets them."""
 
+import asyncio
 import base64
 import contextlib
+import functools
+import hashlib
 import itertools
 import re
 import time
@@ -9,19 +12,28 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.integrity.checks import CRCS, HASHES
+from modelstage.integrity.checks import CRCS
 from modelstage.status.logs import log
-from modelstage.stores.interface import KeyTaken, UploadSpoiled
+from modelstage.stores.interface import KeyTaken, Send
 from modelstage.stores.retry import RequestDeadline
 from modelstage.stores.s3.body import Body
 from modelstage.stores.s3.diagnosis import CONFLICT, KMS_REMEDY, ErrorResponse
+from modelstage.system.sizes import MIB
 from modelstage.system.tasks import in_thread
 
-CRC = CRCS["crc64nvme"]
-CHECKSUM = "ChecksumCRC64NVME"
 Parameters = dict[str, Any]
-NEW_KEY: Parameters = {"IfNoneMatch": "*"}
+_CRC, _CHECKSUM = CRCS["crc64nvme"], "ChecksumCRC64NVME"
+_ALGORITHM = {"ChecksumAlgorithm": "CRC64NVME"}  # Object Lock demands this header, or an MD5.
+_WHOLE = {"ChecksumType": "FULL_OBJECT"}
+_NEW_KEY = {"IfNoneMatch": "*"}
 _NO_MATTER_OF_HEADERS = re.compile("InvalidPart|EntityToo|Quota")
+_UPLOAD_ATTEMPTS = 3
+_JOIN_RATE = 100 * MIB  # Some stores copy the parts together before they answer.
+_ABORT_SECONDS = 5.0  # Whoever sent SIGTERM will not wait long.
+
+
+class _UploadSpoiled(Exception):
+    """Another write or a delete came between an upload's start and its end. It can never be completed."""
 
 
 class Sent(NamedTuple):
@@ -44,10 +56,79 @@ class Writes:
         self._encryption: Parameters = {}
 
     async def put(self, key: str, data: memoryview, *, replace: bool) -> None:
-        condition = {} if replace else NEW_KEY
-        await self.encrypting(key, lambda how: self.send("put_object", key, data, how, condition=condition))
+        condition = {} if replace else _NEW_KEY
+        await self._encrypting(key, lambda how: self._send("put_object", key, data, how, condition))
 
-    async def encrypting(self, key: str, create: Callable[[Parameters], Awaitable[Any]]) -> Any:
+    async def put_in_parts(self, key: str, fill: Callable[[Send], Awaitable[object]]) -> None:
+        for _ in range(_UPLOAD_ATTEMPTS):
+            upload = await self.begin(key)
+            try:
+                return await self._upload(key, upload, fill)
+            except BaseException as error:
+                await self.abort(key, upload)
+                # An upload vanishes once it is complete, or when another push has written the key.
+                if _is_gone(error):
+                    raise KeyTaken from error
+                if not isinstance(error, _UploadSpoiled):
+                    raise
+            log.warning("upload_spoiled", key=key, message="Another write came between, so it is sent again.")
+        problem = f"Could not complete any of {_UPLOAD_ATTEMPTS} uploads of {key}: the store answered 409."
+        remedy = "Something else keeps writing or deleting that key: stop it, and run this again."
+        raise ModelstageError(Reason.STORE_UNAVAILABLE, problem, remedy, http_status=409)
+
+    async def begin(self, key: str) -> Parameters:
+        """Returns what names the new upload."""
+
+        async def create(encryption: Parameters) -> Any:
+            call = functools.partial(self._call, "create_multipart_upload", key)
+            return await self._offering(
+                "create", lambda it: call(it | encryption), checksum=_WHOLE | _ALGORITHM
+            )
+
+        return {"UploadId": (await self._encrypting(key, create))["UploadId"]}
+
+    async def abort(self, key: str, upload: Parameters) -> None:
+        try:
+            async with asyncio.timeout(_ABORT_SECONDS):
+                await self._call("abort_multipart_upload", key, upload)
+        except (ModelstageError, TimeoutError) as error:
+            if not _is_gone(error):
+                advice = "Grant s3:AbortMultipartUpload, or have a lifecycle rule remove unfinished uploads."
+                cause = error.problem if isinstance(error, ModelstageError) else "The store did not answer."
+                log.warning("upload_not_aborted", key=key, message=f"{cause} {advice}")
+
+    async def abort_uploads(self, key: str) -> None:
+        with contextlib.suppress(ModelstageError):
+            # MinIO lists the uploads of one whole key, and none for a folder.
+            found = await self._call("list_multipart_uploads", key, {"Prefix": key}, once=True)
+            for upload in found.get("Uploads", ()):
+                if upload["Key"] == key:
+                    await self.abort(key, {"UploadId": upload["UploadId"]})
+
+    async def _upload(self, key: str, upload: Parameters, fill: Callable[[Send], Awaitable[object]]) -> None:
+        """Send the parts, and join them under a CRC of the whole object."""
+        sent: dict[int, Sent] = {}
+
+        async def send(number: int, data: memoryview) -> None:
+            sent[number] = await self._send("upload_part", key, data, upload | {"PartNumber": number + 1}, {})
+
+        await fill(send)
+        parts = [sent[number] for number in range(len(sent))]
+        crc = functools.reduce(lambda crc, part: _CRC.combine(crc, part.crc, part.size), parts, 0)
+
+        async def complete(offered: Parameters) -> None:
+            entries = [
+                {"PartNumber": number, "ETag": part.etag}
+                | (_crc_header(part.crc) if _CHECKSUM in offered else {})
+                for number, part in enumerate(parts, 1)
+            ]
+            parameters = upload | offered | {"MultipartUpload": {"Parts": entries}}
+            extra = sum(part.size for part in parts) / _JOIN_RATE
+            await self._call("complete_multipart_upload", key, parameters, extra=extra)
+
+        await self._offering("complete", complete, checksum=_WHOLE | _crc_header(crc), condition=_NEW_KEY)
+
+    async def _encrypting(self, key: str, create: Callable[[Parameters], Awaitable[Any]]) -> Any:
         """Create an object, with encryption headers if the bucket's policy denies that without them."""
         try:
             return await create(self._encryption)
@@ -79,28 +160,28 @@ class Writes:
                 return [{"ServerSideEncryption": own["SSEAlgorithm"]} | kms_key]
         return [{"ServerSideEncryption": name} for name in ("AES256", "aws:kms")]
 
-    async def send(
-        self, operation: str, key: str, data: memoryview, fixed: Parameters, *, condition: Parameters
+    async def _send(
+        self, operation: str, key: str, data: memoryview, fixed: Parameters, condition: Parameters
     ) -> Sent:
         """MD5 is thirty times slower. It goes beside the CRC until the store shows that it checks that.
 
         R2 takes only one of the two and a directory bucket no MD5, so the MD5 is the first to be dropped.
         """
-        crc = await in_thread(lambda: CRC.of(data, 0))
+        crc = await in_thread(lambda: _CRC.of(data, 0))
 
         async def call(offered: Parameters) -> Any:
-            if "ContentMD5" in offered or CHECKSUM not in offered:
+            if "ContentMD5" in offered or _CHECKSUM not in offered:
                 offered["ContentMD5"] = await in_thread(lambda: _md5(data))
-            return await self.call(operation, key, fixed | offered, data)
+            return await self._call(operation, key, fixed | offered, data)
 
         md5 = {} if self._checks_crc else {"ContentMD5": ""}
-        checksum = {"ChecksumAlgorithm": "CRC64NVME", CHECKSUM: crc_text(crc)}
-        answer = await self.offering(operation, call, md5=md5, checksum=checksum, condition=condition)
+        checksum = _ALGORITHM | _crc_header(crc)
+        answer = await self._offering(operation, call, md5=md5, checksum=checksum, condition=condition)
         # Some stores take the header and do nothing with it.
-        self._checks_crc |= answer.get(CHECKSUM) == crc_text(crc)
+        self._checks_crc |= answer.get(_CHECKSUM) == checksum[_CHECKSUM]
         return Sent(answer.get("ETag", ""), len(data), crc)
 
-    async def offering(
+    async def _offering(
         self, operation: str, call: Callable[[Parameters], Awaitable[Any]], **features: Parameters
     ) -> Any:
         """Call with the parameters of as many features as the store takes. Its refusals seldom say which."""
@@ -125,7 +206,7 @@ class Writes:
                 return answer
         raise refusals[-1]
 
-    async def call(
+    async def _call(
         self, operation: str, key: str, parameters: Parameters, data: memoryview | None = None, **how: Any
     ) -> Any:
         furthest = 0
@@ -148,20 +229,22 @@ class Writes:
                 if response.status == 412 or response.field("Code") == "PreconditionFailed":
                     raise KeyTaken from None
                 if "MultipartUpload" in parameters and re.fullmatch(CONFLICT, response.field("Code")):
-                    raise UploadSpoiled from None
+                    raise _UploadSpoiled from None
                 raise
 
         return await self._request("write", key, attempt, **how)
 
 
-def crc_text(crc: int) -> str:
-    return base64.b64encode(crc.to_bytes(CRC.size, "big")).decode()
+def _crc_header(crc: int) -> Parameters:
+    return {_CHECKSUM: base64.b64encode(crc.to_bytes(_CRC.size, "big")).decode()}
+
+
+def _is_gone(error: BaseException) -> bool:
+    return isinstance(error, ModelstageError) and error.facts.get("store_code") == "NoSuchUpload"
 
 
 def _md5(data: memoryview) -> str:
-    md5 = HASHES["md5"]()
-    md5.update(data)
-    return base64.b64encode(md5.digest()).decode()
+    return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
 
 
 def _may_be_about_a_header(error: ModelstageError) -> bool:
