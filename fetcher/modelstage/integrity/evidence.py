@@ -17,7 +17,7 @@ from modelstage.integrity.demand import Demands
 from modelstage.integrity.digest_list import PART_HASH, ListedFile, digest_of, parse_list
 from modelstage.integrity.statement import WHOLE, parse_statement, payload_of
 from modelstage.integrity.tally import first_failed
-from modelstage.model.layout import HF_INDEX, MISTRAL_INDEX, Kind, holds_weights
+from modelstage.model.layout import HF_INDEX, MISTRAL_INDEX, Kind, holds_weights, not_part_of
 from modelstage.model.paths import DIGEST_LIST, EVIDENCE_FILES, SIGNATURE
 from modelstage.model.skip_rules import Selection
 from modelstage.model.text_files import is_standard_vocabulary, is_template
@@ -155,13 +155,14 @@ class Evidence:
         read = [path for path in top if may_be_read(path) or is_template(path)]
         read += [] if "tokenizer.json" in top else filter(is_standard_vocabulary, top)
         due = (self.listed or ()) if self.by_list else (p for p in read if p != "params.json")
+        other = not_part_of(kind, {*(self.listed or ()), *(self.signed or ())})
         missing = [
             path
             for path in due
             if path not in present
             and not selection.skips_file(path, 0, beside_safetensors=False)
             and not (selection.ignore_index and path in (HF_INDEX, MISTRAL_INDEX))
-            and not (kind == "tokenizer" and holds_weights(path))
+            and path not in other
         ]
         if missing and self.by_list:
             error = _stale(f"it lists {abbreviate(missing)}, which is missing", missing[0])

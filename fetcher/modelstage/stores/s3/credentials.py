@@ -147,8 +147,9 @@ def _explain(error: Exception) -> ModelstageError:
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         code = error.response.get("Error", {}).get("Code")
         if status >= 500 or status == 429 or code in ("Throttling", "IDPCommunicationError"):
-            return ModelstageError(Reason.STORE_UNAVAILABLE, problem, "Check the state of STS.")
-        return ModelstageError(
-            Reason.CREDENTIALS_REJECTED, problem, "Check the role, its trust policy and the identity token."
-        )
+            return ModelstageError(
+                Reason.STORE_UNAVAILABLE, problem, "Check the state of STS.", http_status=status
+            )
+        remedy = "Check the role, its trust policy and the identity token."
+        return ModelstageError(Reason.CREDENTIALS_REJECTED, problem, remedy, http_status=status)
     return ModelstageError(Reason.CREDENTIALS_MISSING, problem, _REMEDY)
