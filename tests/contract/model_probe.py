@@ -56,6 +56,25 @@ def fill(config, device):
         return {"parameters": filled, "received": sorted(received)}
 
 
+def reload(config):
+    """The draft's parameters after its load, and after a reload through vLLM's own function."""
+    from vllm.model_executor.model_loader.reload.inplace import reload_weights
+
+    config.device_config.device, draft = torch.device("cpu"), config.speculative_config.draft_model_config
+    with set_current_vllm_config(config):
+        model = get_model_loader(config.load_config).load_model(vllm_config=config, model_config=draft)
+        loaded = {name: digest(parameter) for name, parameter in model.named_parameters()}
+        for parameter in model.parameters():
+            parameter.data.zero_()
+        reload_weights(config, model, None, None, True, model_config=draft)
+        names = [name for name, _ in get_model_loader(config.load_config).get_all_weights(draft, model)]
+    return {
+        "loaded": loaded,
+        "reloaded": {n: digest(p) for n, p in model.named_parameters()},
+        "listed": names,
+    }
+
+
 def placement(parallel):
     """The ranks of its replica that this node starts."""
     first = parallel.local_world_size * parallel.node_rank_within_dp
@@ -71,6 +90,8 @@ def digest(tensor):
 def outcome(case):
     try:
         config = configure(**case["layout"], **case["arguments"])
+        if case.get("reload"):
+            return reload(config)
         return fill(config, case["device"]) if case["device"] else placement(config.parallel_config)
     except ModelstageError as error:
         return {"reason": error.reason.slug, "message": error.message}

@@ -120,6 +120,28 @@ def test_a_stage_reads_no_layer_that_it_lacks_under_its_mapped_name(staged):
     assert names == {name for name in local_tensors() if not name.startswith(("model.layers.0.", "lm_head"))}
 
 
+def test_an_untested_vllm_gets_every_tensor(staged, monkeypatch):
+    import torch
+
+    from modelstage_vllm import compat
+
+    class Model(torch.nn.Module):
+        def is_unused_checkpoint_weight(self, name):
+            return True
+
+        def load_weights(self, weights):
+            self.received = dict(weights)
+
+    monkeypatch.setattr(compat, "is_tested", lambda: False)
+    config, model = model_config(staged(models.llama()).path), Model()
+    loader().load_weights(model, config)
+    assert (
+        model.received.keys()
+        == dict(loader().get_all_weights(config, model)).keys()
+        == local_tensors().keys()
+    )
+
+
 def test_secondary_weights_come_as_the_default_loader_gives_them(staged):
     import io
 

@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 import weakref
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,20 +21,19 @@ from modelstage.proof import Proof, prove
 from modelstage.staged import ShardRead, StagedModel, is_staged
 from modelstage.status.logs import log, logging_like
 from modelstage.system.environment import tidy_environment
+from modelstage.system.tasks import run_blocking
 from modelstage_vllm.adapters.cpu import shield_base_requests
 from modelstage_vllm.engine.header_cache import open_cached
 from modelstage_vllm.engine.model_checks import check_kind, unverifiable
 from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY
 from modelstage_vllm.engine.setup import read_loader_options
-from modelstage_vllm.loader import completeness, filling, filters, presharded, weight_files
+from modelstage_vllm.loader import completeness, filling, filters, presharded, reloading, weight_files
 from modelstage_vllm.loader.ranks import Ranks
 from modelstage_vllm.loader.redelivery import Redelivery
-from modelstage_vllm.loader.reloading import Checkpoint, check_reloadable, stopping_on_failure
+from modelstage_vllm.loader.reloading import Checkpoint, Load, Reload
 from modelstage_vllm.streaming.settings import StreamSettings
 
 Weights = Generator[tuple[str, Any], None, None]
-Load = Callable[[Iterator[tuple[str, Any]]], Any]
-_ON_THEIR_OWN = "external_launcher"  # Each of its ranks has a caller of its own.
 _TRACK = "enable_weights_track"  # The default loader's name for the same switch.
 _VLLM_LOG = logging.getLogger("vllm")
 # The loader that filled each model. For a reload, vLLM makes a new one, and tells it of no draft.
@@ -120,32 +119,7 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
         first, asked = _LOADERS.get(model, self), sys._getframe(1).f_locals
         if first._checkpoint is None or "is_checkpoint_format" not in asked:
             return first._read_again(model_config, model)
-        from vllm.model_executor.model_loader.reload import finalize_layerwise_reload
-
-        reload = None
-        try:
-            reload = first._admit(model_config, model, asked["is_checkpoint_format"])
-        except ModelstageError:
-            # vLLM stops reading its workers' replies at the first error, and would take those that are left
-            # for the replies to its next calls. So only the last rank raises, and the others load nothing.
-            is_last = all(group.is_last_rank for group in first._checkpoint.groups)
-            if is_last or asked["vllm_config"].parallel_config.distributed_executor_backend == _ON_THEIR_OWN:
-                raise
-
-        def load(weights: Iterator[tuple[str, Any]]) -> Any:
-            loaded = model.load_weights(weights)
-            finalize_layerwise_reload(
-                model, model_config
-            )  # vLLM's next step, where we would not see it fail.
-            return loaded
-
-        def load_once(_: object) -> Any:
-            del model.load_weights
-            return reload(load) if reload else None
-
-        if asked["is_checkpoint_format"]:
-            model.load_weights = load_once
-        return iter(())
+        return reloading.through_the_model(first._admit, asked, first._checkpoint.groups)
 
     def reload_model(
         self, vllm_config: Any, model_config: Any, model: Any, *, is_checkpoint_format: bool = True
@@ -167,7 +141,7 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
         return Checkpoint(staged, [group() for group in groups])
 
     @logging_like(_VLLM_LOG)
-    def _admit(self, model_config: Any, model: Any, is_checkpoint_format: bool) -> Callable[[Load], Any]:
+    def _admit(self, model_config: Any, model: Any, is_checkpoint_format: bool) -> Reload:
         """Refuses a reload, or returns the function that carries it out."""
         checkpoint = self._checkpoint
         assert checkpoint
@@ -176,14 +150,17 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
         def open_model() -> StagedModel:
             staged = open_cached(model_config.model, self._options.state_dir)
             check_kind(staged, "model")
-            check_reloadable(old, staged, model, is_checkpoint_format)
-            return prove(staged, policy.pinned_to(self._users_policy.revision)).staged
+            reloading.check_fit(old, staged, model, is_checkpoint_format)
+            proof = prove(staged, policy.pinned_to(self._users_policy.revision))
+            if not self._options.node_cache or staged.path != old.path:  # The cache may outlast the store.
+                run_blocking(reloading.check_store(proof, self._options.timeout))
+            return proof.staged
 
         checkpoint.admit(model_config, open_model, draft=self._is_draft)
         self._policy = policy.pinned_to(checkpoint.staged.revision)
 
         def reload(load: Load) -> Any:
-            with logging_like(_VLLM_LOG), self._ranks.reporting(), stopping_on_failure(model):
+            with logging_like(_VLLM_LOG), self._ranks.reporting(), reloading.stopping_on_failure(model):
                 loaded = self._hand_over(self._weights_again(model_config, model), load)
             self._ranks.progress.reloaded(old.manifest.source, checkpoint.staged.manifest.source)
             return loaded

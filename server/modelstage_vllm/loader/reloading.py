@@ -4,7 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -12,11 +12,18 @@ import torch
 
 from modelstage.errors import ModelstageError, Reason, abbreviate, as_failure
 from modelstage.model.paths import EVIDENCE_FILES
+from modelstage.proof import Proof
 from modelstage.staged import StagedModel
 from modelstage.status.logs import log
+from modelstage.status.progress import Progress
+from modelstage.stores.factory import open_store
+from modelstage.system.tasks import gather_or_cancel
 from modelstage_vllm.boot.steps import ENGINE_PROCESS, WORKER_PROCESS
 from modelstage_vllm.boot.wording import describe
+from modelstage_vllm.streaming.expectations import store_checks
 
+Load = Callable[[Iterator[tuple[str, Any]]], Any]
+Reload = Callable[[Load], Any]
 _REPLY_SECONDS = 2.0  # For the caller to get the error, before the process ends.
 
 
@@ -55,7 +62,7 @@ class Checkpoint:
         self.staged, self.agreed = staged, draft and bool(self.groups)
 
 
-def check_reloadable(old: StagedModel, new: StagedModel, model: Any, is_checkpoint_format: bool) -> None:
+def check_fit(old: StagedModel, new: StagedModel, model: Any, is_checkpoint_format: bool) -> None:
     """vLLM keeps the config, the tokenizer and the layers that it has made of the first model."""
     reason, remedy = Reason.WRONG_KIND, "Start a new server with it."
     if not is_checkpoint_format or "presharded" in (old.manifest.kind, new.manifest.kind):
@@ -73,6 +80,50 @@ def check_reloadable(old: StagedModel, new: StagedModel, model: Any, is_checkpoi
     else:
         return
     raise ModelstageError(reason, problem, remedy)
+
+
+async def check_store(proof: Proof, timeout: float) -> None:
+    """What the stream would find out first, when it is too late to refuse."""
+    manifest = proof.staged.manifest
+    async with open_store(manifest.location, manifest.connection, timeout, Progress()) as store:
+        await gather_or_cancel(store.probe(shard.stored) for shard in manifest.shards.values())
+        if proof.policy.demands:
+            await store_checks(store, proof, proof.staged.reads())
+
+
+def through_the_model(
+    admit: Callable[..., Reload], asked: Mapping[str, Any], groups: list[Any]
+) -> Iterator[Any]:
+    """For a vLLM that only asks a loader for the weights, and tells it of no failure. `asked` are its locals.
+
+    It gets none. Instead, the model does the whole reload when vLLM next calls its `load_weights`.
+    """
+    from vllm.model_executor.model_loader.reload import finalize_layerwise_reload
+
+    model, model_config, reload = asked["model"], asked["model_config"], None
+    try:
+        reload = admit(model_config, model, asked["is_checkpoint_format"])
+    except ModelstageError:
+        # It stops reading its workers' replies at the first error, and would take those that are left for
+        # the replies to its next calls. So only the last rank raises, unless each has a caller of its own.
+        if (
+            all(group.is_last_rank for group in groups)
+            or asked["vllm_config"].parallel_config.distributed_executor_backend == "external_launcher"
+        ):
+            raise
+
+    def load(weights: Iterator[tuple[str, Any]]) -> Any:
+        loaded = model.load_weights(weights)
+        finalize_layerwise_reload(model, model_config)
+        return loaded
+
+    def load_once(_: object) -> Any:
+        del model.load_weights
+        return reload(load) if reload else None
+
+    if asked["is_checkpoint_format"]:
+        model.load_weights = load_once
+    return iter(())
 
 
 def _small_files(staged: StagedModel) -> set[tuple[str, Any]]:
