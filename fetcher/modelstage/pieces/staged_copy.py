@@ -22,7 +22,7 @@ from modelstage.pieces.folder import State, Writer
 from modelstage.pieces.layout import LARGEST_PIECE, SUFFIX, Piece, identity_of, shard_entries, size_in
 from modelstage.staged import StagedModel
 from modelstage.stores.connection import Connection
-from modelstage.system.files import add_permissions, make_folder, write_whole
+from modelstage.system.files import PRIVATE_FILE, add_permissions, make_folder, write_whole
 from modelstage.system.sizes import MIB
 
 _MANIFEST = "manifest"
@@ -65,7 +65,7 @@ def keep_copy(cache: NodeCache, staged: StagedModel) -> bool:
     ):
         return False
     if has_room:
-        write_whole(cache.path / entry / _CONFIRMED, b"")
+        write_whole(cache.path / entry / _CONFIRMED, b"", mode=PRIVATE_FILE)
     return True
 
 
