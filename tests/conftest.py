@@ -6,6 +6,7 @@ import logging
 import multiprocessing.util
 import os
 import shutil
+import sys
 import tempfile
 
 import pytest
@@ -83,6 +84,13 @@ def home(tmp_path_factory):
 def _library_log(caplog):
     """Ask for the library's events, as a host program would. A failed test shows them too."""
     caplog.set_level(logging.INFO, "modelstage")
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_engines():
+    """`lora_request` holds an adapter to every engine of its process."""
+    if api := sys.modules.get("modelstage_vllm.api"):
+        api._engines.clear()
 
 
 @pytest.fixture

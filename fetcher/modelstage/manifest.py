@@ -17,7 +17,7 @@ from modelstage.stores.location import FILE, Location
 from modelstage.stores.sources import parse_location
 
 FORMAT = 3
-"""It is that of the earlier releases, 1 and 2, with `release`. Their servers refuse it by name."""
+"""It is that of the earlier releases, 1 and 2, with `release` and `modified`."""
 _ONLY_IF_SET = ("revision_alias", "more_aliases", "digest", "signer", "demands")
 RESTAGE = "Run `modelstage fetch` again; it repairs the directory."
 
@@ -31,6 +31,8 @@ class StagedFile:
     """Of the file in the directory, and so of a shard's header alone."""
     etag: str
     """Of the object that it came from."""
+    modified: float | UnsetType = UNSET
+    """That object's time, where its ETag is not known to follow its content."""
     header_only: bool | UnsetType = UNSET
     verified_by: str | UnsetType = UNSET
 
@@ -42,6 +44,7 @@ class Shard:
     key: str
     size: int
     etag: str
+    modified: float | UnsetType = UNSET
     skip: tuple[str, ...] = ()
     """Tensors in it that the index takes from another shard."""
     side: bool = False
@@ -51,7 +54,7 @@ class Shard:
 
     @property
     def stored(self) -> StoredObject:
-        return StoredObject(self.key, self.size, self.etag)
+        return StoredObject(self.key, self.size, self.etag, self.modified or 0)
 
 
 @dataclass(frozen=True, kw_only=True)

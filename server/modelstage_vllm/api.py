@@ -176,7 +176,7 @@ async def _prepare(
     from modelstage.status.progress import Progress
     from modelstage_vllm.engine.adapter_checks import check_adapters
     from modelstage_vllm.engine.companions import stage_companions
-    from modelstage_vllm.engine.prepare import prepare_companion, prepare_model
+    from modelstage_vllm.engine.prepare import check_tokenizer, prepare_companion, prepare_model
 
     progress = Progress()
     proof = await prepare_model(model, options, progress)
@@ -188,6 +188,7 @@ async def _prepare(
     arguments = await stage_companions(
         arguments, lambda name, kind: prepare_companion(name, kind, proof, options, progress)
     )
+    check_tokenizer(proof, arguments.get)
     adapters = arguments.pop("lora_modules", None)
     named = [*(adapters or {}).items(), *(arguments.get("default_mm_loras") or {}).items()]
     check_adapters(named, staged, arguments.get("max_lora_rank"), arguments)

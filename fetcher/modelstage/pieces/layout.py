@@ -72,14 +72,16 @@ def pieces_with(pieces: list[Piece], tensors: Iterable[Tensor]) -> list[Piece]:
 
 
 def size_in(name: str) -> int | None:
-    """None if that is not a piece's name. Those that 0.1.0 wrote have only an identity and an offset."""
+    """None if that is not a piece's name."""
     *before, size = name.removesuffix(SUFFIX).split("-")
     return int(size) if name.endswith(SUFFIX) and len(before) == 2 and size.isdecimal() else None
 
 
 def _identity(manifest: Manifest, stored: StoredObject) -> str:
     store = manifest.connection and (manifest.connection.endpoint or manifest.connection.region)
-    return identity_of(store, manifest.bucket, stored.key, stored.size, stored.etag)
+    return identity_of(
+        store, manifest.bucket, stored.key, stored.size, stored.etag, *filter(None, [stored.modified])
+    )
 
 
 def _ranges(read: ShardRead, header_size: int) -> Iterator[tuple[int, int]]:

@@ -3,9 +3,9 @@
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from modelstage.manifest import Manifest
+from modelstage.model.layout import Role
 from modelstage.model.skip_rules import Selection
 from modelstage.options import Options
 from modelstage.policy import Policy, selection_of
@@ -15,9 +15,6 @@ from modelstage.stores.connection import Connection
 from modelstage.stores.factory import connection_for, open_store
 from modelstage.stores.interface import Store
 from modelstage.stores.location import Location
-
-Role = Literal["model", "adapter", "tokenizer"]
-"""Which of a folder's files are wanted. `model` takes whatever the folder holds."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,9 +4,9 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from msgspec import UNSET
+from msgspec import UNSET, UnsetType
 
 import modelstage
 from modelstage.errors import ModelstageError, Reason, abbreviate
@@ -23,6 +23,7 @@ from modelstage.model.small_files import Read, bytes_to_check, check_small_files
 from modelstage.model.unfinished import check_finished, unfinished_files
 from modelstage.staged import ShardRead, StagedModel, shard_read
 from modelstage.staging.causes import encoding_warnings, explained
+from modelstage.staging.etags import are_made_up, are_shown_to_follow
 from modelstage.staging.headers import read_plan
 from modelstage.staging.listing import list_model, list_tree
 from modelstage.staging.request import StageRequest
@@ -35,7 +36,7 @@ from modelstage.stores.interface import Store, source_changed
 from modelstage.stores.location import Location
 from modelstage.stores.retry import note_retry
 from modelstage.system.sizes import format_size
-from modelstage.system.tasks import in_thread
+from modelstage.system.tasks import cancel, in_thread
 
 _LONGEST_PAUSE = 10.0
 
@@ -55,6 +56,10 @@ class ResolvedModel:
     digest: str | None
     verifier: FileVerifier
     """Read the small files through it."""
+    dated: bool
+    """Whether an object's version includes its time, because its ETag may not follow its content."""
+    earlier: StagedModel | None
+    """What may be reused."""
 
     def manifest(self, files: dict[str, StagedFile]) -> Manifest:
         evidence = self.verifier.evidence
@@ -72,12 +77,13 @@ class ResolvedModel:
             bucket=self.folder.bucket,
             connection=self.connection,
             selection=self.request.selection,
-            files=dict(sorted(files.items())),
+            files={p: replace(files[p], modified=self._time_of(p)) for p in sorted(files)},
             shards={
                 path: Shard(
                     key=s.stored.key,
                     size=s.stored.size,
                     etag=s.stored.etag,
+                    modified=self._time_of(path),
                     skip=s.skip,
                     side=s.side,
                     sha256=evidence.sha256(path, s.stored.size) or UNSET,
@@ -85,6 +91,9 @@ class ResolvedModel:
                 for path, s in self.plan.shards.items()
             },
         )
+
+    def _time_of(self, path: str) -> float | UnsetType:
+        return (self.plan.files.get(path) or self.plan.shards[path].stored).modified if self.dated else UNSET
 
     def reads(self) -> Iterator[ShardRead]:
         for path, shard in self.manifest({}).shards.items():
@@ -164,7 +173,15 @@ async def resolve_layout(
             layout = layout.without(
                 dict.fromkeys(_other_models_files(layout, listed), "not part of the tokenizer")
             )
-        plan, index = await read_plan(store, layout, on_disk, verifier)
+        trial = asyncio.create_task(are_shown_to_follow(store, layout.files, verifier, on_disk))
+        try:
+            plan, index = await read_plan(store, layout, on_disk, verifier)
+            made_up = bool(request.connection) and are_made_up(plan.objects.values())
+            dated = not await trial or made_up
+        finally:
+            await cancel(trial)
+        if dated and earlier and not all(file.modified for file in earlier.manifest.files.values()):
+            return await resolve_layout(store, request, folder, listing, layout, None)
         unfinished = unfinished_files(listing, request.selection)
         plan.warnings.extend(check_finished(plan, unfinished, indexed=bool(layout.index)))
         _check_size(plan, request.max_staged_size)
@@ -172,14 +189,27 @@ async def resolve_layout(
         # Hidden folders are not listed, so a file that the digest list has in one is not missed.
         found = {*listing.objects, *filter(tool_folder, verifier.evidence.listed or ())}
         digest = await in_thread(lambda: verifier.evidence.judge(sizes, plan.kind, request.selection, found))
+    # A pin of the ETags alone still holds, unless it is known to mean nothing.
+    versions = [{p: replace(s, etag=f"{s.etag}@{s.modified}") for p, s in plan.objects.items()}] * dated
     revisions = dict.fromkeys(
-        revision_of({path: stored for path, stored in plan.objects.items() if path not in added})
+        revision_of({path: stored for path, stored in objects.items() if path not in added})
+        for objects in versions + [plan.objects] * (not made_up)
         for added in ((), (DIGEST_LIST,), (SIGNATURE,), EVIDENCE_FILES)
     )
     ordered = sorted(revisions, key=lambda revision: not revision.startswith(request.policy.revision or ""))
     check_revision(ordered[0], request.policy.revision, folder)
     return ResolvedModel(
-        request, store.connection, folder, listing, plan, index, tuple(ordered), digest, verifier
+        request,
+        store.connection,
+        folder,
+        listing,
+        plan,
+        index,
+        tuple(ordered),
+        digest,
+        verifier,
+        dated,
+        earlier,
     )
 
 

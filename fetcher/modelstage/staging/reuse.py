@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from msgspec import UNSET
+
 from modelstage.errors import ModelstageError
 from modelstage.manifest import StagedFile
 from modelstage.model.listing import StoredObject
@@ -44,4 +46,5 @@ def find_staged_file(
     manifest = earlier.manifest
     staged = manifest.files.get(path)
     origin = manifest.shards.get(path) or staged
-    return staged if origin and (origin.etag, origin.size) == (stored.etag, stored.size) else None
+    same = origin and (origin.etag, origin.size) == (stored.etag, stored.size)
+    return staged if origin and same and origin.modified in (UNSET, stored.modified) else None

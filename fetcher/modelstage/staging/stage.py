@@ -149,7 +149,7 @@ def _reusable(
     found, verifier = {}, model.verifier
     for path, stored in model.plan.objects.items():
         staged, place = (
-            find_staged_file(model.request, destination.previous, path, stored),
+            find_staged_file(model.request, model.earlier, path, stored),
             destination.path / path,
         )
         if not (staged and is_intact(place, staged)):

@@ -6,7 +6,7 @@ import os
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from modelstage.staging.request import Role
+from modelstage.model.layout import Role
 from modelstage.system.tasks import gather_or_cancel
 from modelstage_vllm.engine.flags import Flags
 

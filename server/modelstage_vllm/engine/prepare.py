@@ -2,20 +2,23 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
+from typing import Any
 
 from modelstage import __version__
+from modelstage.model.layout import Role
 from modelstage.options import Options, StrPath
 from modelstage.policy import Policy
 from modelstage.proof import Proof
 from modelstage.staged import StagedModel, is_staged
 from modelstage.staging.cache_dir import default_destination
 from modelstage.staging.obtain import accept, obtain
-from modelstage.staging.request import Role, StageRequest
+from modelstage.staging.request import StageRequest
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.stores.connection import Connection
 from modelstage.stores.sources import is_uri, parse_location, parse_source
-from modelstage_vllm.engine.model_checks import check_kind, unverifiable
+from modelstage_vllm.engine.model_checks import check_kind, check_prompts, unverifiable
 from modelstage_vllm.engine.setup import server_policy
 from modelstage_vllm.engine.wait_for_fetcher import wait_for_staged_model
 
@@ -40,6 +43,14 @@ async def prepare_model(model: StrPath, options: Options, progress: Progress, *,
         proof = await obtain(request, default_destination(request, options), progress)
     check_kind(proof.staged, "model")
     return proof
+
+
+def check_tokenizer(main: Proof, setting: Callable[[str], Any]) -> None:
+    """Once the companions are staged. `setting` gives an engine argument by its name."""
+    if not (given := setting("tokenizer")):
+        check_prompts(main.staged, setting)
+    else:
+        check_prompts(StagedModel.open(given) if is_staged(given) else None, setting)
 
 
 def was_fetched(given: StrPath, staged: StagedModel) -> bool:

@@ -1,10 +1,11 @@
 """Checks that the shards are the manifest's, which the streamer cannot."""
 
 from concurrent.futures import Future
+from datetime import datetime
 
 from modelstage.errors import ModelstageError
 from modelstage.model.listing import StoredObject
-from modelstage.stores.interface import Store, source_changed
+from modelstage.stores.interface import Probe, Store, source_changed
 from modelstage.system.tasks import BackgroundLoop, gather_or_cancel
 
 
@@ -44,9 +45,18 @@ class VersionCheck:
         probes = await gather_or_cancel(self._store.probe(stored, once=once) for stored in shards)
         for stored, probe in zip(shards, probes, strict=True):
             # The ETag would not show a shard that was replaced and then put back.
-            if self._modified.setdefault(stored, probe.modified) != probe.modified:
+            if self._modified.setdefault(stored, probe.modified) != probe.modified or _is_later(
+                probe, stored
+            ):
                 problem = f"{self._store.describe(stored.key)} was written during the load"
                 raise source_changed(
                     f"{problem}, or its attributes were changed.", self._store.uri(stored.key)
                 )
         return min(probe.seconds for probe in probes)
+
+
+def _is_later(probe: Probe, stored: StoredObject) -> bool:
+    """A manifest has a shard's time only where its ETag may stay the same. A read gives whole seconds."""
+    if not stored.modified or probe.modified == "None":
+        return False
+    return datetime.fromisoformat(probe.modified).timestamp() > stored.modified + 1

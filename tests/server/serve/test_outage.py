@@ -9,10 +9,12 @@ import pytest
 
 from modelstage import ModelstageError, StagedModel, stage
 from modelstage.options import Options
+from modelstage.policy import Policy
+from modelstage.proof import prove
 from modelstage.status.progress import Progress
 from modelstage_vllm import engine_args, stream_weights
 from modelstage_vllm.ray.plan import make_plan
-from modelstage_vllm.serve.restage import restage_if_changed
+from modelstage_vllm.serve.restage import confirm_source
 from testbed import faults, models
 from testbed.checkpoints import checkpoint, hash_tensors, shard, small_files, tensor_hashes
 from testbed.engine import START_TIMEOUT, complete, engine_environment, engine_flags
@@ -41,7 +43,8 @@ def staged(bucket, cache, tmp_path):
 def restart(staged, **options):
     """Whether it reports an outage."""
     progress = Progress()
-    assert asyncio.run(restage_if_changed(staged, Options.read(options), progress, nodes=1)) is staged
+    proof = prove(staged, Policy())
+    assert asyncio.run(confirm_source(proof, Options.read(options), progress)) is proof
     return progress.snapshot().outage
 
 
