@@ -22,7 +22,7 @@ class Destination:
         self.store = store
         self.folder = request.source
         self.selection = Selection(include=request.selection.include)
-        self._request = dataclasses.replace(request, selection=self.selection)
+        self._request = dataclasses.replace(request, selection=self.selection, timeout=0)  # Never wait.
         self._contents = contents
 
     def key(self, path: str) -> str:
@@ -67,8 +67,9 @@ class Destination:
         except ModelstageError as error:
             if not error.reason.about_the_model:
                 raise
-        else:
-            raise self.conflict(f"it is whole without {abbreviate(sorted(missing))}", min(missing))
+            if error.reason is not Reason.UPLOAD_UNFINISHED:  # Which is said only of a whole one.
+                return
+        raise self.conflict(f"it is whole without {abbreviate(sorted(missing))}", min(missing))
 
     async def winner(self, path: str, taken: KeyTaken) -> StoredObject:
         """The object that a write has met."""

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.integrity.checks import Check
 from modelstage.integrity.digest_list import ListedFile, parse_list
-from modelstage.integrity.evidence import Evidence
 from modelstage.integrity.statement import parse_statement, payload_of
+from modelstage.model.layout import holds_weights
 from modelstage.model.listing import StoredObject
 from modelstage.model.paths import DIGEST_LIST, SIGNATURE
 from modelstage.model.skip_rules import Selection
 from modelstage.publishing.contents import Contents, read_evidence
-from modelstage.publishing.signatures import why_outdated
+from modelstage.publishing.signatures import as_evidence, why_outdated
 from modelstage.stores.interface import Store
 
 RESTORE = (
-    "Restore the model from a sound copy. If you changed it on purpose, run `modelstage seal --replace`."
+    "Restore it from a sound copy. If you changed the model on purpose, run `modelstage seal --replace`."
 )
 RESTORE_SIGNED = f"{RESTORE} To push it without this signature, pass --exclude {SIGNATURE}."
 
@@ -30,7 +30,7 @@ class Earlier:
     signature: bytes | None = None
     listed: Mapping[str, ListedFile] | None = None
     signed: Mapping[str, list[Check]] | None = None
-    """None also for a signature in a format that we cannot read."""
+    """None also for one that we cannot read, or that a quantizer has copied and that names no weights here."""
 
     @classmethod
     async def read(
@@ -43,7 +43,10 @@ class Earlier:
         with contextlib.suppress(*([] if strict else [ModelstageError])):
             listed = None if digest_list is None else parse_list(digest_list)
         with contextlib.suppress(ModelstageError):
-            signed = parse_statement(payload_of(signature)) if signature else None
+            claims = parse_statement(payload_of(signature or b""))
+            signed = (
+                claims if DIGEST_LIST in claims or any(map(holds_weights, objects.keys() & claims)) else None
+            )
         return cls(digest_list, signature, listed, signed)
 
     @property
@@ -62,15 +65,11 @@ class Earlier:
         absent = (p for p in self.counted if p not in found and not p.startswith(unseen))
         paths += [path for path in absent if not selection.skips_file(path, 0, beside_safetensors=False)]
         if paths:
-            what = SIGNATURE if listed is None else DIGEST_LIST
-            problem = (
-                f"{what} in {model.folder} no longer matches: {abbreviate(paths)} came, went or changed."
-            )
-            raise ModelstageError(
-                Reason.DIGEST_LIST_STALE, problem, RESTORE, uri=str(model.folder), path=paths[0]
-            )
+            what = f"{DIGEST_LIST if listed else SIGNATURE} in {model.folder}"
+            problem = f"{what} no longer matches: {abbreviate(paths)} came, went or changed."
+            raise ModelstageError(Reason.DIGEST_LIST_STALE, problem, RESTORE, path=paths[0])
         try:
-            Evidence(signed=self.signed).judge(sizes, model.plan.kind, selection, found)
+            as_evidence(self.signed).judge(sizes, model.plan.kind, selection, found)
         except ModelstageError as error:
             raise error.replace(remedy=RESTORE_SIGNED) from None
 
@@ -79,15 +78,11 @@ class Earlier:
     ) -> None:
         """Raises if the signature would not hold for these contents. The flag `otherwise` gives it up."""
         if self.signed and (why := why_outdated(self.signature or b"", contents, hashed, selection)):
-            problem = (
-                f"The signature of {contents.model.folder} would not hold for this choice of files: {why}"
-            )
-            remedy = (
-                f"Choose the files that were signed, sign with --sign-key, or give it up with {otherwise}."
-            )
+            problem = f"The model's signature would not hold for this choice of files: {why}"
+            remedy = f"Choose the files that were signed, give --sign-key, or give it up with {otherwise}."
             raise ModelstageError(Reason.SIGNATURE_INVALID, problem, remedy, path=SIGNATURE)
 
     def signed_checks(self, path: str, size: int) -> list[Check]:
         """None are needed where the list says the same."""
-        checks, entry = Evidence(signed=self.signed).file_checks(path, size), (self.listed or {}).get(path)
+        checks, entry = as_evidence(self.signed).file_checks(path, size), (self.listed or {}).get(path)
         return [] if entry and checks == [entry.whole()] else checks

@@ -2,9 +2,7 @@
 
 from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.integrity.digest_list import digest_of
-from modelstage.model.listing import Listing, StoredObject
 from modelstage.model.paths import DIGEST_LIST, SIGNATURE
-from modelstage.model.skip_rules import filter_listing
 from modelstage.publishing.contents import Contents, read_evidence
 from modelstage.publishing.earlier import Earlier
 from modelstage.publishing.nesting import outer_evidence
@@ -12,6 +10,7 @@ from modelstage.publishing.private import private_files, refuse_secrets
 from modelstage.publishing.reader import Reader, for_each_file
 from modelstage.publishing.signatures import Signer, digests_to_sign, unsigned_paths, why_outdated
 from modelstage.staging.listing import list_model
+from modelstage.staging.resolve import confirm_unchanged
 from modelstage.status.logs import log
 from modelstage.stores.interface import KeyTaken, Store, source_changed
 
@@ -28,36 +27,28 @@ async def seal_model(store: Store, contents: Contents, signer: Signer | None, *,
         signer.check_may_replace(old.signature, store.uri(folder.prefix + SIGNATURE))
     if not replace:
         await _refuse_losses(store, contents, old, signing=bool(signer))
-    if old.digest_list is None or (
-        signer and old.signature is None
-    ):  # Before hundreds of gigabytes are read.
+    if not old.digest_list or (signer and not old.signature):  # Before hundreds of gigabytes are read.
         await store.check_writable(folder.prefix + (SIGNATURE if old.digest_list else DIGEST_LIST))
 
     reader = Reader(store, contents, "sealing", Earlier() if replace else old)
     async with reader.meter.shown():
         await for_each_file(sorted(files, key=lambda path: -files[path].size), reader.read)
+    # A file may have changed after its turn, and then the list would be stale from the start.
     await contents.confirm_unchanged(store, files)
-    listing, hashed = await _list_again(store, contents), reader.hashed
+    await confirm_unchanged(store, contents.model)
+    listing, hashed = contents.model.listing, reader.hashed
     entries = contents.entries(hashed)
-    digest_list = (
-        old.digest_list if old.digest_list and entries == old.listed else contents.digest_list(hashed)
-    )
+    digest_list = (entries == old.listed and old.digest_list) or contents.digest_list(hashed)
     digests, signature = digests_to_sign(hashed, digest_list), old.signature
     if signer:
         signature = signer.sign(folder.name, digests, unsigned_paths(listing, digests), old.signature)
     elif not replace:
         old.refuse_breaking(contents, hashed, selection, "--replace")
     elif signature and (why := why_outdated(signature, contents, hashed, selection)):
-        log.warning(
-            "signature_outdated", message=f"{why} Sign the model again with --sign-key, or delete it."
-        )
+        log.warning("signature_outdated", message=f"{why} Sign the model again, with --sign-key.")
 
-    for path, before, new in (
-        (DIGEST_LIST, old.digest_list, digest_list),
-        (SIGNATURE, old.signature, signature),
-    ):
-        if new and new != before:
-            await _write(store, contents, path, new, replace=before is not None)
+    await _write(store, contents, DIGEST_LIST, old.digest_list, digest_list)
+    await _write(store, contents, SIGNATURE, old.signature, signature)
     if old.listed and old.listed != entries:
         log.warning(
             "digest_list_replaced",
@@ -93,25 +84,12 @@ async def _refuse_losses(store: Store, contents: Contents, old: Earlier, *, sign
                 )
 
 
-async def _list_again(store: Store, contents: Contents) -> Listing:
-    """A file may have changed after its turn, and then the list would be stale from the start."""
-    model = contents.model
-
-    def versions(listing: Listing) -> set[tuple[str, StoredObject | None]]:
-        paths = {*contents.files, *filter_listing(listing, model.request.selection)[0]}
-        return {(path, listing.objects.get(path)) for path in paths}
-
-    _, listing = await list_model(store, model.request)
-    if changed := sorted({path for path, _ in versions(model.listing) ^ versions(listing)}):
-        problem = f"{model.folder} changed while it was being sealed: {abbreviate(changed)}."
-        raise source_changed(problem, str(model.folder))
-    return listing
-
-
-async def _write(store: Store, contents: Contents, path: str, data: bytes, *, replace: bool) -> None:
+async def _write(store: Store, contents: Contents, path: str, old: bytes | None, data: bytes | None) -> None:
+    if not data or data == old:
+        return
     key = contents.model.folder.prefix + path
     try:
-        await store.put(key, memoryview(data), replace=replace)
+        await store.put(key, memoryview(data), replace=old is not None)
     except KeyTaken:  # Perhaps by an attempt whose answer was lost.
         _, listing = await list_model(store, contents.model.request)
         if await read_evidence(store, listing.objects, path) != data:

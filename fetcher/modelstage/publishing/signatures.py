@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from modelstage.errors import ModelstageError, Reason
+from modelstage.integrity.checks import Check
 from modelstage.integrity.digest_list import ListedFile
 from modelstage.integrity.evidence import Evidence
 from modelstage.integrity.signature import verify_signature
@@ -55,17 +56,22 @@ def unsigned_paths(listing: Listing, digests: Mapping[str, str]) -> list[str]:
     return [path for path in (*ignored, *files) if is_safe(path.removesuffix("/"))]
 
 
+def as_evidence(claims: Mapping[str, list[Check]] | None) -> Evidence:
+    """A signature that covers a digest list names every file. A third party's need name only the weights."""
+    return Evidence(signed=claims, signer="whoever signed it" if DIGEST_LIST in (claims or ()) else None)
+
+
 def why_outdated(
     signature: bytes, contents: Contents, hashed: Mapping[str, ListedFile], selection: Selection
 ) -> str | None:
-    """Why a server that trusts its signer would refuse it.
+    """How the contents contradict the signature, if they do.
 
     Of its digests, only plain SHA-256 is compared, and only once `hashed` has every file.
     """
     sizes = {path: stored.size for path, stored in contents.listed.items()}
     try:
         claims = parse_statement(payload_of(signature))
-        Evidence(signed=claims).judge(sizes, contents.model.plan.kind, selection, sizes)
+        as_evidence(claims).judge(sizes, contents.model.plan.kind, selection, sizes)
     except ModelstageError as error:
         return error.problem
     if sizes.keys() <= hashed.keys():

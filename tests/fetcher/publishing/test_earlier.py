@@ -12,7 +12,7 @@ from modelstage.publishing.seal import seal_model
 from modelstage.status.progress import Progress
 from modelstage.stores.sources import parse_source
 from testbed import faults
-from testbed.checkpoints import read_files, write_files
+from testbed.checkpoints import checkpoint, read_files, write_files
 from testbed.evidence import sealed
 from testbed.process import modelstage
 from testbed.signatures import key_pair, reference_sign, reference_verify
@@ -125,8 +125,11 @@ def test_push_does_not_drop_a_signature_unasked(by, bucket, relay, push, folder,
 
 
 @slow
-def test_a_signature_in_an_unknown_format_is_kept(bucket, push, folder):
-    source = folder(small_model() | {SIGNATURE: b"another tool's"})
+@pytest.mark.parametrize("kind", ["another tool's", "copied by a quantizer", "before a file was added"])
+def test_a_signature_that_contradicts_nothing_is_kept(kind, bucket, push, folder, keys):
+    signed = checkpoint(shards=3) if "quantizer" in kind else changed(small_model(), {"LICENSE": None})
+    signature = b"other" if "tool" in kind else reference_sign(folder(signed), keys[0])
+    source = folder(small_model() | {SIGNATURE: signature})
     assert [modelstage("seal", source).code, push(source).code, push(source).code] == [0, 0, 0]
     assert in_bucket(bucket) == read_files(source)
 

@@ -67,7 +67,7 @@ class FolderStore(Store):
         while True:  # At least once: a broken link is listed as empty, and only opening it shows the fault.
             buffer = bytearray(max(0, min(stop - start, _CHUNK)))
             await self.read_into(stored, memoryview(buffer), start)
-            sink(buffer)
+            sink(buffer)  # type: ignore[arg-type]  # To make bytes of it would copy it.
             if (start := start + len(buffer)) >= stop:
                 return
 
