@@ -30,7 +30,7 @@ class Earlier:
     signature: bytes | None = None
     listed: Mapping[str, ListedFile] | None = None
     signed: Mapping[str, list[Check]] | None = None
-    """None also for one that we cannot read, or that a quantizer has copied and that names no weights here."""
+    """None also if it cannot be read, or names none of these weights, as when a quantizer copied it."""
 
     @classmethod
     async def read(

@@ -109,10 +109,8 @@ class Reader:
         return header, FileHasher(stored.size, sizes, checks, signed)
 
     async def _confirm(self, path: str, hasher: FileHasher, known: Check | None) -> None:
-        if not known or hasher.passes(known):
-            return
         stored = self.contents.files[path]
-        if not known.part_size or await self.store.has_equal_parts(stored, known.part_size):
+        if known and not hasher.passes(known) and await self.store.stands_by(stored, known):
             raise self._mismatch(path, known, f"the {known.algorithm} that its source states", _MISSTATED)
 
     async def _accept(self, path: str, header: bytes, hasher: FileHasher) -> None:
