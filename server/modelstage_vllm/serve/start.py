@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Coroutine
+from functools import partial
 from typing import Any
 
 from modelstage.options import Options
@@ -24,7 +25,7 @@ from modelstage_vllm.engine.flags import Flags
 from modelstage_vllm.engine.header_cache import open_cached
 from modelstage_vllm.engine.model_checks import check_ranks
 from modelstage_vllm.engine.names import EXTRA_CONFIG_FLAG, EXTRA_CONFIG_KEY, LOAD_FORMAT, MIDDLEWARE
-from modelstage_vllm.engine.prepare import prepare_companion, prepare_model, was_fetched
+from modelstage_vllm.engine.prepare import check_tokenizer, prepare_companion, prepare_model, was_fetched
 from modelstage_vllm.engine.served_name import default_name
 from modelstage_vllm.engine.setup import check_keeps_demands, loader_options, uses_our_loader
 from modelstage_vllm.serve.adapters import adapters_on_demand, check_adapter_flags, check_named_adapters
@@ -74,6 +75,7 @@ async def start_server(
                 flags, lambda name, kind: prepare_companion(name, kind, proof, options, progress)
             )
             await in_thread(lambda: check_named_adapters(flags, staged))
+            await in_thread(lambda: check_tokenizer(proof, partial(_setting, flags)))
             await warm.restore()  # After the companions, whose paths are in its key.
             progress.enter("booting")
             # Last, since vLLM waits for the others, and this would take most of the link from them.
@@ -111,7 +113,7 @@ async def _prepare(model: str, flags: Flags, options: Options, progress: Progres
     if was_fetched(model, proof.staged):
         proof = await confirm_source(proof, options, progress)
     staged, speculative = proof.staged, flags.members("speculative-config")
-    check_keeps_demands(lambda name: flags.value(name.replace("_", "-")), speculative, proof.policy)
+    check_keeps_demands(partial(_setting, flags), speculative, proof.policy)
     if not uses_our_loader(flags.value("load-format")):  # The weights are made up, and have no digest.
         size = sum(staged.manifest.shards[path].size for path in staged.main_shards)
         progress.verified_weights(
@@ -121,6 +123,12 @@ async def _prepare(model: str, flags: Flags, options: Options, progress: Progres
         staged, stages=flags.count("pipeline-parallel-size"), ranks=flags.count("tensor-parallel-size")
     )
     return proof
+
+
+def _setting(flags: Flags, name: str) -> str | None:
+    """An engine argument, by its name in Python. A flag without a value is "true"."""
+    flag = name.replace("_", "-")
+    return flags.value(flag) or ("true" if flags.has(flag) else None)
 
 
 async def _check_memory(staged: StagedModel, flags: Flags, options: Options) -> None:
