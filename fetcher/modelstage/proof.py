@@ -72,7 +72,9 @@ def prove(staged: StagedModel, policy: Policy) -> Proof:
         evidence = read_evidence(_evidence_files(staged, demands), demands, manifest.files)
         sizes = {path: (manifest.shards.get(path) or file).size for path, file in manifest.files.items()}
         # Without a demand, the fetcher has seen that nothing is missing from the folder.
-        digest = evidence.judge(sizes, manifest.kind, manifest.selection, found=evidence.listed or ())
+        digest = evidence.judge(
+            sizes, manifest.kind, manifest.selection, found=evidence.listed or evidence.signed or ()
+        )
         for path in sizes.keys() - EVIDENCE_FILES:
             _check_file(staged, path, evidence)
         if demands:

@@ -219,7 +219,7 @@ def test_a_start_in_an_outage_keeps_the_stores_crcs(filler, minio, bucket, relay
     caplog.clear()
     assert load(staged.path, **cache) == tensor_hashes(FILES)
     (loaded,) = logged(caplog, "loaded")
-    assert (len(logged(caplog, "store_outage")), loaded["unverified_bytes"]) == (1, 0)
+    assert (loaded["check"], loaded["unverified_bytes"]) == ("crc32c", 0)
 
 
 def test_prefetch_refuses_what_a_load_would_for_uneven_parts(minio, bucket, relay, cache):

@@ -9,8 +9,11 @@ import numpy as np
 import safetensors.numpy
 
 from modelstage import StagedModel, stage
+from modelstage.integrity.checks import Check
+from modelstage.model.listing import StoredObject
 from modelstage.options import Options
-from modelstage.pieces.layout import cut
+from modelstage.pieces.layout import Piece, cut
+from modelstage.pieces.outage import kept_checksum
 from modelstage.staging.destination import Destination
 from modelstage.staging.offline import stage_from_cache
 from modelstage.staging.request import StageRequest
@@ -36,6 +39,14 @@ def test_the_sample_is_staged_and_read_whole(tmp_path, dest):
             weights = map(cache.read, cut(staged, path)) if path in staged.main_shards else ()
             assert hashlib.sha256(b"".join([staged.content(path), *weights])).hexdigest() == file["sha256"]
     assert (len(listed), len(staged.main_shards)) == (7, 2)
+
+
+def test_a_kept_checksum_of_format_1_is_read(tmp_path):
+    piece = Piece(StoredObject("key", 9, "etag"), 8, 1, "abc-8-1.piece")
+    with opened(tmp_path) as cache:
+        (cache.path / "abc").mkdir()
+        (cache.path / "abc" / ".checksum-1.crc32.cbf43926.5").touch()
+        assert kept_checksum(cache, piece) == Check(0, 9, "crc32", bytes.fromhex("cbf43926"), part_size=5)
 
 
 def test_shards_are_cut_as_they_were(bucket, setenv, dest):

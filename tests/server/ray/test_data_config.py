@@ -1,5 +1,7 @@
 """Ray Data configs, as `build_processor` takes them. Ray is not started."""
 
+import asyncio
+
 import pytest
 
 from modelstage import ModelstageError
@@ -30,3 +32,15 @@ def test_what_ray_would_load_by_itself_is_refused_under_a_demand(tmp_path, name,
     )
     with pytest.raises(ModelstageError, match=f"evidence_missing.* {name} "):
         build_processor(config)
+
+
+def test_no_row_may_name_an_adapter_under_a_demand(tmp_path):
+    from ray.data.llm import vLLMEngineProcessorConfig
+
+    config = vLLMEngineProcessorConfig(
+        model_source=str(write_files(sealed(checkpoint()), tmp_path / "model")),
+        engine_kwargs={"verify": "require"},
+    )
+    actor = object.__new__(build_processor(config).stages["vLLMEngineStage"].fn)  # Without its engine.
+    with pytest.raises(ModelstageError, match=r"^evidence_missing: The adapter '/unsigned'"):
+        asyncio.run(anext(actor.udf([{"prompt": "Hello", "model": "/unsigned"}])))
