@@ -13,15 +13,13 @@ import msgspec
 from modelstage.errors import ModelstageError, Reason
 from modelstage.model import limits
 from modelstage.model.contents import text_fault
-from modelstage.system.sizes import KIB
+from modelstage.system.sizes import KIB, MIB
 
 # vLLM takes an empty value in these for an absent file.
 _MAY_BE_EMPTY = re.compile(r"modules\.json|sentence_.*|hf_quant_config\.json")
 _EMPTY = re.compile(rb'\s*(null|false|0|""|\[\s*\]|\{\s*\})\s*')
-_CONSTANTS = [re.compile(name + rb"(?=\s*[,\]}])") for name in (b"NaN", b"Infinity", b"-Infinity")]
-# A whole pair is standard, and is matched only so that its halves are not.
-_SURROGATE = re.compile(rb"\\u(?:[dD][89abAB]..\\u[dD][c-fC-F]|(?P<lone>[dD])[89a-fA-F])")
 _LARGEST_BUILT = 64 * KIB
+_LARGEST_REWRITTEN = 16 * MIB
 
 
 def check_json(data: bytes, path: str) -> None:
@@ -34,27 +32,23 @@ def check_json(data: bytes, path: str) -> None:
         raise invalid_json(path, f"it holds no {name}")
 
 
-def standard_json(data: bytes, path: str) -> bytes | bytearray:
-    """The document, checked, and with stand-ins for what Python's parser takes and msgspec does not."""
+def standard_json(data: bytes, path: str) -> bytes:
+    """The document, checked, and without what Python's parser takes and msgspec does not, such as NaN."""
     if fault := text_fault(data):
         raise invalid_json(path, fault)
     if not data or data.isspace():
         raise invalid_json(path, "it is empty")
-    if not (fault := _syntax_fault(data, path)):
-        return data
-    limits.check_json(data, path)
-    standard = bytearray(data)
-    for constant in _CONSTANTS:
-        for match in constant.finditer(data):
-            standard[match.start() : match.end()] = b"[]".ljust(len(match[0]))
-    for match in _SURROGATE.finditer(data):
-        if match["lone"]:
-            standard[match.start("lone")] = ord("0")
-    if remaining := _syntax_fault(standard, path):
-        raise invalid_json(path, remaining)
-    if path == "tokenizer.json":
-        raise invalid_json(path, f"the tokenizers library takes no NaN or Infinity ({fault})")
-    return standard
+    try:
+        msgspec.json.decode(data, type=msgspec.Raw)
+    except msgspec.DecodeError as error:
+        # The tokenizers library is as strict as msgspec.
+        if path == "tokenizer.json" or len(data) > _LARGEST_REWRITTEN:
+            raise invalid_json(path, str(error)) from None
+        limits.check_json(data, path)
+        return json.dumps(_build(data, path), ensure_ascii=False).encode(errors="replace")
+    except RecursionError:
+        raise limits.too_deep(path) from None
+    return data
 
 
 def read_members(data: bytes, path: str, names: Collection[str]) -> dict[str, Any]:
@@ -84,25 +78,10 @@ def invalid_json(path: str, cause: str) -> ModelstageError:
     )
 
 
-def _build(text: bytes | bytearray | msgspec.Raw, path: str) -> Any:
+def _build(text: bytes | msgspec.Raw, path: str) -> Any:
     try:
-        return json.loads(bytes(text))
-    except ValueError as error:  # A number of thousands of digits.
+        return json.loads(bytes(text), parse_constant=lambda _: None)
+    except ValueError as error:
         raise invalid_json(path, str(error)) from None
     except RecursionError:
         raise limits.too_deep(path) from None
-
-
-def _syntax_fault(data: bytes | bytearray, path: str) -> str | None:
-    def line_and_column(byte: re.Match[str]) -> str:
-        at = int(byte[1])
-        line, column = data.count(b"\n", 0, at) + 1, at - data.rfind(b"\n", 0, at)
-        return f"at line {line} column {column}"
-
-    try:
-        msgspec.json.decode(data, type=msgspec.Raw)
-    except msgspec.DecodeError as error:
-        return re.sub(r"\(byte (\d+)\)", line_and_column, str(error).removeprefix("JSON is malformed: "))
-    except RecursionError:
-        raise limits.too_deep(path) from None
-    return None

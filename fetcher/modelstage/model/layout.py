@@ -10,14 +10,7 @@ from modelstage.model.formats import other_format
 from modelstage.model.listing import Listing, StoredObject
 from modelstage.model.litter import UNFINISHED, UNPACK, download_of, is_archive, tool_folder
 from modelstage.model.paths import EVIDENCE_FILES, check_paths, folders_of
-from modelstage.model.skip_rules import (
-    EXCLUDED,
-    TOOL_DATA,
-    TRAINING_STATE,
-    Selection,
-    filter_listing,
-    is_pickle,
-)
+from modelstage.model.skip_rules import EXCLUDED, TOOL_DATA, TRAINING_STATE, Selection, filter_listing
 from modelstage.model.variants import VARIANT, variants_by_name
 
 Kind = Literal["model", "presharded", "adapter", "tokenizer"]
@@ -33,7 +26,7 @@ _TOKENIZER = re.compile(
 _ADAPTER_WEIGHTS = {"adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt"}
 _OF_AN_ADAPTER = {"adapter_config.json", *_ADAPTER_WEIGHTS, *EVIDENCE_FILES}
 _TENSORRT = re.compile(r"rank\d+\.safetensors")
-_UNSTREAMABLE = re.compile(r".*\.(bin|pt|pth|gguf|ckpt|h5|msgpack|onnx)")
+_WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|gguf|ckpt|h5|msgpack|onnx)")
 
 
 @dataclass(frozen=True)
@@ -82,16 +75,12 @@ def has_tokenizer(paths: Iterable[str]) -> bool:
 
 
 def holds_weights(path: str) -> bool:
-    return path.endswith(".safetensors") or is_pickle(path)
+    return path.endswith((".safetensors", ".bin", ".pt", ".pth", ".pkl"))
 
 
 def is_weights(name: str) -> bool:
     """Whether a folder with this entry holds a model, sound or not, or is a Hugging Face cache."""
-    return (
-        name.endswith(".safetensors")
-        or name in (HF_INDEX, "snapshots")
-        or bool(_UNSTREAMABLE.fullmatch(name))
-    )
+    return name in (HF_INDEX, "snapshots") or bool(_WEIGHTS.fullmatch(name))
 
 
 def not_part_of(kind: Kind, paths: Collection[str]) -> set[str]:
@@ -207,8 +196,8 @@ def _refuse_weightless(listing: Listing, top: set[str], skipped: dict[str, str])
     deeper = any(path.endswith("/config.json") for path in visible) and any(
         path.endswith(".safetensors") for path in visible
     )
-    # Beside a config, these are the model's weights and what is deeper is only a part, such as 2_Dense.
     saves = [path for path in listing.skipped_folders if path.startswith("checkpoint-")]
+    # Beside a config, these are the model's weights and what is deeper is only a part, such as 2_Dense.
     if has_config or not (deeper or saves) or "model_index.json" in top:
         _refuse_other_format(names)
     if has_config and not deeper:
@@ -246,10 +235,6 @@ def _missing(path: str, listing: Listing, skipped: dict[str, str]) -> Modelstage
     elif below := [name for name in paths if name.endswith(f"/{path}")]:
         remedy = f"There is {abbreviate(below, 3)}. Name its folder, or move it beside the other files."
     elif weights and not any(name.startswith(("model", "consolidated", "adapter_model")) for name in weights):
-        problem += (
-            f" The folder holds {abbreviate(weights, 3)}, which neither transformers nor PEFT has saved."
-        )
-        remedy = (
-            "A LoRA from kohya or ComfyUI looks so. vLLM needs a model with config.json, or a PEFT adapter."
-        )
+        problem += f" The folder holds {abbreviate(weights, 3)}, perhaps a LoRA from kohya or ComfyUI."
+        remedy = "vLLM needs a model as transformers saves it, or an adapter as PEFT does."
     return ModelstageError(Reason.FILE_MISSING, problem, remedy, path=path)

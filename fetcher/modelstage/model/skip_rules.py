@@ -102,10 +102,6 @@ def marks_a_model(key: str) -> bool:
     return name in ("config.json", "params.json", "adapter_config.json") or name.endswith(".safetensors")
 
 
-def is_pickle(path: str) -> bool:
-    return bool(_PICKLE.fullmatch(path))
-
-
 def _unneeded_folder(path: str) -> str | None:
     if is_ours(path):
         return "modelstage's own"

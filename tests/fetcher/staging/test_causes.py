@@ -54,6 +54,14 @@ def test_a_needed_file_that_is_still_under_its_temporary_name_is_refused(uri, bu
     assert f"download of {gone[0]} " in verdict("download_unfinished")
 
 
+@pytest.mark.parametrize("trace", ["chat_template.jinja.1a2B3c4D", "added_tokens.json.tmp"])
+def test_a_file_that_vllm_would_silently_do_without_is_missed_under_any_temporary_name(
+    bucket, verdict, trace
+):
+    bucket.upload({trace: b"x"})
+    assert trace in verdict("download_unfinished")
+
+
 @pytest.mark.parametrize("trace", ["tokenizer.model.part", "old.safetensors.tmp", "results.json.partial"])
 def test_a_download_that_the_model_can_do_without_is_a_warning(uri, bucket, dest, caplog, trace):
     bucket.upload({trace: b"x"})

@@ -45,7 +45,7 @@ def headers_with(shards, entry):
 
 
 def large_json(size, path="config.json"):
-    return {path: f'{{"model_type":"llama","limit":NaN,"text":"{EMOJI}'.encode() + b"x" * size + b'"}'}
+    return {path: f'{{"model_type":"llama","text":"{EMOJI}'.encode() + b"x" * size + b'"}'}
 
 
 def metadata(members):
@@ -95,12 +95,12 @@ def test_as_many_tensors_as_the_limit_fit(bucket, dest, tensors, shards):
 
 LARGE = {
     "config": lambda: checkpoint() | large_json(limits.MAX_CHECKED_BYTES - MIB),
-    "long names": lambda: experts(58_000, 58, name="x" * 1000 + EXPERT),
-    "wide names": lambda: experts(14_000, 70, name=EMOJI + "x" * 1000 + EXPERT, index=False),
-    "long metadata": lambda: headers_with(2, b'"__metadata__":{"a":"' + b"x" * 47 * MIB + b'"}'),
-    "much metadata": lambda: headers_with(4, metadata(limits.MAX_JSON_MEMBERS - 10)),
+    "long names": lambda: experts(50_000, 50, name="x" * 1000 + EXPERT),
+    "wide names": lambda: experts(10_500, 70, name=EMOJI + "x" * 1000 + EXPERT, index=False),
+    "long metadata": lambda: headers_with(2, b'"__metadata__":{"a":"' + b"x" * 35 * MIB + b'"}'),
+    "much metadata": lambda: headers_with(3, metadata(limits.MAX_JSON_MEMBERS - 10)),
     "long shapes": lambda: headers_with(
-        8, b'"s#":{"dtype":"U8","data_offsets":[0,0],"shape":[0' + b",1000" * 1_990_000 + b"]}"
+        6, b'"s#":{"dtype":"U8","data_offsets":[0,0],"shape":[0' + b",1000" * 2_490_000 + b"]}"
     ),
 }
 

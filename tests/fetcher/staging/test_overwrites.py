@@ -57,11 +57,11 @@ def test_the_pin_that_the_refusal_gives_settles_it(mix, dest):
 
 def test_an_overwrite_that_ends_in_time_gives_the_new_model(uri, bucket, relay, dest, tmp_path):
     bucket.put(f"model/{FIRST}", NEW[FIRST])
+    now = datetime.now(UTC)
     objects = "".join(
         f"<Contents><Key>model/{path}</Key><Size>{len(data)}</Size>"
         f"<ETag>{hashlib.md5(data).hexdigest()}</ETag>"
-        f"<LastModified>{(datetime.now(UTC) - timedelta(days=30 * (path != FIRST))).isoformat()}</LastModified>"
-        "</Contents>"
+        f"<LastModified>{(now - timedelta(days=30 * (path != FIRST))).isoformat()}</LastModified></Contents>"
         for path, data in (OLD | {FIRST: NEW[FIRST]}).items()
     )
     half_way = faults.answer(200, f"<ListBucketResult>{objects}</ListBucketResult>".encode())
