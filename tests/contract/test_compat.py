@@ -34,3 +34,12 @@ def test_serve_names_all_that_a_later_release_lacks_and_nothing_that_it_can_do_w
         "vllm.model_executor.model_loader.default_loader.DefaultModelLoader.track_weights_loading, "
         "vllm.model_executor.model_loader.register_model_loader."
     ) in result.stderr
+
+
+@pytest.mark.slow
+def test_serve_names_what_a_changed_build_of_a_tested_release_lacks(tmp_path):
+    without(tmp_path, "model_executor/model_loader/__init__.py:register_model_loader")
+    result = modelstage("serve", models.llama(), env={"PYTHONPATH": tmp_path}, timeout=300)
+    (failure,) = result.named("failed")
+    assert "cannot import name 'register_model_loader'" in failure["message"]
+    assert not result.named("boot_fallback")

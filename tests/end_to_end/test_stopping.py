@@ -45,7 +45,7 @@ def serving(engine_env, tmp_path):
 
 @pytest.mark.parametrize("api_servers", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_accepted_requests_finish_after_sigterm_and_then_the_server_ends(api_servers, serving):
-    with serving("--grace-period", 3600, "--api-server-count", api_servers) as (server, port):
+    with serving("--api-server-count", api_servers) as (server, port):
         assert server.wait_for_event("serving")["url"] == f"http://127.0.0.1:{port}"
         wait_until(lambda: server.result().stderr.count("startup complete") == api_servers, process=server)
         idle = HTTPConnection("127.0.0.1", port, timeout=60)

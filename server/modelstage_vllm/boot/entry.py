@@ -43,6 +43,11 @@ def main(boot: str, descriptor: int) -> None:
     os.environ.update(variables)
     sys.argv = ["vllm", "serve", *arguments]
     steps.begin("plugins")
+    try:
+        importlib.import_module("modelstage_vllm.plugin")
+    except ImportError:  # vLLM would go on without it, and fail later for an unknown load format.
+        steps.blame("settings")
+        raise
     if boot == "spawn" and method.asked == "spawn":
         method.choose("spawn", method.asked_by)
     else:

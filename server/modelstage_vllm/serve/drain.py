@@ -95,7 +95,8 @@ class Drain:
         probed = self._flags.has("data-parallel-multi-port-external-lb")
         with contextlib.closing(writer), contextlib.suppress(OSError):  # It has ended.
             peer = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            if struct.unpack("iII", peer)[1] != os.getuid():  # Another user must not hold up the drain.
+            pid, uid, _ = struct.unpack("iII", peer)
+            if not pid or uid != os.getuid():  # Another container or user must not hold up the drain.
                 return IDLE
             await self._begun.wait()
             writer.write(b"/metrics /health" if probed else b"/metrics")
