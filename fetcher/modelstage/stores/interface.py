@@ -149,9 +149,6 @@ class Store(abc.ABC):
         """Whether a check that has failed was the right one. A composite is not, if the parts were uneven."""
         return True
 
-    async def has_equal_parts(self, stored: StoredObject, size: int) -> bool:
-        return await self.stands_by(stored, Check(0, stored.size, "", b"", size))
-
     def published_digest(self, stored: StoredObject) -> Check | None:
         """A cryptographic digest that the listing gave, as the Hub's does."""
         return None
