@@ -60,6 +60,23 @@ def reread(model, **extra):
     return LLM(**arguments(model, extra)).collective_rpc(read)
 
 
+def reloads(model, steps, **extra):
+    """The tokens at first, and then each reload's error with the tokens or the error that follow it."""
+
+    def attempt(action):
+        try:
+            return action()
+        except Exception as error:
+            return str(error)
+
+    def reload(path):
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": path})
+
+    llm = LLM(**arguments(model, extra | {"enable_prefix_caching": False}))
+    after = ([attempt(lambda path=path: reload(path)), attempt(lambda: tokens(llm))] for path in steps)
+    return [tokens(llm), *after]
+
+
 def embedding_sha256(model, **extra):
     """Of what each rank's model holds, which shows a flipped bit that no token would."""
 
