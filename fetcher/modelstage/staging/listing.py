@@ -12,14 +12,18 @@ from modelstage.model.layout import HF_INDEX, MISTRAL_INDEX
 from modelstage.model.listing import Listing, Page, StoredObject
 from modelstage.model.skip_rules import Selection, marks_a_model
 from modelstage.model.tensor_index import parse_index
+from modelstage.staged import StagedModel
 from modelstage.staging.request import StageRequest
+from modelstage.staging.reuse import OnDisk, reader_of
 from modelstage.stores.interface import Store
 from modelstage.stores.location import Location
 from modelstage.system.tasks import gather_or_cancel
 
 
-async def list_model(store: Store, request: StageRequest) -> tuple[Location, Listing]:
-    """The folder that the user meant, and what is in it."""
+async def list_model(
+    store: Store, request: StageRequest, earlier: StagedModel | None = None
+) -> tuple[Location, Listing]:
+    """The folder that the user meant, and what is in it. `earlier` may spare reading the index."""
     folder, *others = request.source.spellings()
     page = await store.list_page(folder.prefix)
     for other in others:
@@ -30,7 +34,15 @@ async def list_model(store: Store, request: StageRequest) -> tuple[Location, Lis
         folder = await _snapshot(store, folder)
         page = await store.list_page(folder.prefix)
     listing = await list_tree(store, folder.prefix, request.selection.skips_folder, page)
-    return folder, await _with_indexed_folders(store, folder.prefix, request.selection, listing)
+    # A hidden folder is listed only if an index points into it, or into the folder that it lies in.
+    skips_folder = functools.partial(request.selection.skips_folder, hidden=False)
+    skipped = listing.skipped_folders
+    if hidden := [name for name in skipped if not skips_folder(name)]:
+        named = await _indexed_folders(store, listing, reader_of(request, earlier))
+        roots = [name for name in hidden if name.partition("/")[0] in named]
+        more = await list_tree(store, folder.prefix, skips_folder, roots=roots)
+        listing = Listing(listing.objects | more.objects, listing.folders | more.folders, skipped)
+    return folder, listing
 
 
 async def list_tree(
@@ -82,19 +94,14 @@ async def list_tree(
     return Listing(dict(sorted(objects.items())), frozenset(folders), skipped)
 
 
-async def _with_indexed_folders(store: Store, prefix: str, selection: Selection, listing: Listing) -> Listing:
-    """A hidden folder is listed only if an index points into it, or into the folder that it lies in."""
-    skips_folder = functools.partial(selection.skips_folder, hidden=False)
-    hidden = [folder for folder in listing.skipped_folders if not skips_folder(folder)]
-    named = set()
-    for path in listing.objects.keys() & {HF_INDEX, MISTRAL_INDEX} if hidden else ():
-        if (index := listing.objects[path]).size <= limits.MAX_INDEX_BYTES and not selection.excludes(path):
-            data = await store.read(index)
+async def _indexed_folders(store: Store, listing: Listing, on_disk: OnDisk) -> set[str]:
+    shards: set[str] = set()
+    for path in listing.objects.keys() & {HF_INDEX, MISTRAL_INDEX}:
+        if (index := listing.objects[path]).size <= limits.MAX_INDEX_BYTES:
+            data = on_disk(path, index) or await store.read(index)
             with contextlib.suppress(ModelstageError):  # If it is used, planning says what is wrong with it.
-                named |= {shard.partition("/")[0] for shard in set(parse_index(data, path).values())}
-    roots = [folder for folder in hidden if folder.partition("/")[0] in named]
-    more = await list_tree(store, prefix, skips_folder, roots=roots)
-    return Listing(listing.objects | more.objects, listing.folders | more.folders, listing.skipped_folders)
+                shards.update(parse_index(data, path).values())
+    return {shard.partition("/")[0] for shard in shards}
 
 
 def _holds_files(page: Page) -> bool:

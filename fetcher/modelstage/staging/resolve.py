@@ -1,9 +1,8 @@
 """From a request to exactly what the model consists of. Every command judges a model here."""
 
 import asyncio
-import math
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from msgspec import UNSET, UnsetType
@@ -15,12 +14,11 @@ from modelstage.model import limits
 from modelstage.model.layout import HF_INDEX, MISTRAL_INDEX, Layout, choose_layout
 from modelstage.model.listing import Listing
 from modelstage.model.litter import tool_folder
-from modelstage.model.overwrite import find_age_gap
 from modelstage.model.paths import DIGEST_LIST, EVIDENCE_FILES, SIGNATURE, folders_of
 from modelstage.model.plan import Plan, revision_of
 from modelstage.model.skip_rules import filter_listing
 from modelstage.model.small_files import Read, bytes_to_check, check_small_files
-from modelstage.model.unfinished import check_finished, unfinished_files
+from modelstage.model.unfinished import check_finished, overwrite_under_way, unfinished_files
 from modelstage.staged import ShardRead, StagedModel, shard_read
 from modelstage.staging.causes import encoding_warnings, explained
 from modelstage.staging.etags import are_made_up, are_shown_to_follow
@@ -39,6 +37,7 @@ from modelstage.system.sizes import format_size
 from modelstage.system.tasks import cancel, in_thread
 
 _LONGEST_PAUSE = 10.0
+_OF_ONE_SET = (HF_INDEX, MISTRAL_INDEX, "params.json")
 
 
 @dataclass(frozen=True)
@@ -111,38 +110,21 @@ async def resolve_model(
     """What `earlier` holds of the same objects is not read again. The callbacks mark the steps."""
     began = time.monotonic()
     while True:
-        folder, listing = await list_model(store, request)
+        folder, listing = await list_model(store, request, earlier)
         on_listed()
         layout = await find_layout(store, request, folder, listing, earlier)
         on_layout(layout, folder)
         model = await resolve_layout(store, request, folder, listing, layout, earlier)
-        if not (doubt := _overwrite_under_way(model, store.now())):
+        # Each of these would show a mix of two saves, so then the files' ages do not matter.
+        if DIGEST_LIST in model.plan.files or model.verifier.evidence.method or request.policy.is_pinned:
             return model
-        waited = time.monotonic() - began
-        if waited >= request.timeout:
-            raise doubt.replace(f"{doubt.problem} Waited {waited:.0f} s.")
+        async with explained(store, folder, listing, request.selection):
+            if not (doubt := overwrite_under_way(model.plan, listing, store.now(), model.revisions[0])):
+                return model
+            if (waited := time.monotonic() - began) >= request.timeout:
+                raise doubt.replace(f"{doubt.problem} Waited {waited:.0f} s.")
         note_retry(doubt, store.progress)
         await asyncio.sleep(min(request.timeout - waited, 1 + waited / 2, _LONGEST_PAUSE))
-
-
-def _overwrite_under_way(model: ResolvedModel, now: float) -> ModelstageError | None:
-    """A digest list, a checked signature or a pin would show a mix, so then the ages do not matter."""
-    settled = (
-        DIGEST_LIST in model.plan.files or model.verifier.evidence.method or model.request.policy.is_pinned
-    )
-    if settled or not (gap := find_age_gap(model.plan)):
-        return None
-    if now >= gap.settles_at:
-        model.plan.warnings.append(f"{gap.description}. Make sure that they are of one model, and seal it.")
-        return None
-    minutes, pin = math.ceil((gap.settles_at - now) / 60), model.revisions[0][:16]
-    return ModelstageError(
-        Reason.UPLOAD_UNFINISHED,
-        f"{model.folder} has no digest list, and may be half overwritten: {gap.description}.",
-        f"Let the upload finish. If only those were meant to change, try again in {minutes} min, "
-        f"or load it with --expect-revision {pin}.",
-        uri=str(model.folder),
-    )
 
 
 async def find_layout(
@@ -166,13 +148,12 @@ async def resolve_layout(
     async with explained(store, folder, listing, request.selection):
         on_disk, verifier = reader_of(request, earlier), FileVerifier(store)
         if request.policy.verify:
-            verifier = await FileVerifier.open(
-                store, layout.files | layout.candidates, request.policy.demands, on_disk
-            )
+            objects = layout.files | layout.candidates
+            verifier = await FileVerifier.open(store, objects, request.policy.demands, on_disk)
         if layout.kind == "tokenizer" and (listed := verifier.evidence.listed):
-            layout = layout.without(
-                dict.fromkeys(_other_models_files(layout, listed), "not part of the tokenizer")
-            )
+            # What a model skips is not in its digest list, and its tokenizer has no need of it either.
+            skipped = (p for p in layout.files.keys() - listed.keys() if "/" in p or p in _OF_ONE_SET)
+            layout = layout.without(dict.fromkeys(skipped, "not part of the tokenizer"))
         trial = asyncio.create_task(are_shown_to_follow(store, layout.files, verifier, on_disk))
         try:
             plan, index = await read_plan(store, layout, on_disk, verifier)
@@ -211,12 +192,6 @@ async def resolve_layout(
         dated,
         earlier,
     )
-
-
-def _other_models_files(layout: Layout, listed: Collection[str]) -> list[str]:
-    """What a model skips is not in its digest list, and its tokenizer has no need of it either."""
-    unlisted = (path for path in layout.files if path not in listed)
-    return [path for path in unlisted if "/" in path or path in (HF_INDEX, MISTRAL_INDEX, "params.json")]
 
 
 async def check_files(store: Store, model: ResolvedModel, read: Read) -> list[str]:

@@ -97,6 +97,15 @@ def test_a_shard_that_was_replaced_long_ago_is_only_named(tmp_path, dest, caplog
     assert logged(caplog, "model_warning")[0]["message"].startswith(f"{SECOND} changed 696 hours after")
 
 
+def test_a_single_file_that_was_saved_over_an_indexed_model_is_not_taken_for_a_leftover(tmp_path, dest):
+    files = OLD | checkpoint(shards=1, tensors_per_shard=12, index=False)
+    source = aged(tmp_path / "source", files, {"model.safetensors": DAY})
+    with pytest.raises(ModelstageError, match=r"^model_ambiguous.*two saves"):
+        stage(source, dest)
+    assert stage(source, dest, exclude=["model-*", INDEX]).main_shards == ["model.safetensors"]
+    assert stage(aged(source, files, {"model.safetensors": 2 * MONTH}), dest).main_shards == SHARDS
+
+
 def test_seal_does_not_vouch_for_a_mix(mix):
     result = modelstage("seal", mix, "--timeout", 1, env={})
     assert (result.code, result.reason) == (4, "upload_unfinished"), result
