@@ -2,11 +2,15 @@
 
 import argparse
 import asyncio
+import contextlib
 import importlib
 import inspect
 import os
 import re
+import shutil
 import types
+from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -22,6 +26,7 @@ from testbed.checkpoints import inside, write_files
 pytestmark = [pytest.mark.contract, pytest.mark.engine]
 
 RUNTIME_LORA = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
+WEIGHTS = "adapter_model.safetensors"
 
 
 @pytest.fixture
@@ -112,6 +117,58 @@ def test_vllm_asks_our_resolver_passes_its_refusal_on_and_keeps_nothing_of_an_un
         async with asyncio.timeout(30):
             while listed.lora_resolver_lock:
                 await asyncio.sleep(0.1)
+        await resolver.adapters.close()
+
+    asyncio.run(main())
+
+
+def test_a_request_under_way_keeps_its_copy_and_no_later_one_gets_that(settings, monkeypatch):
+    from fastapi import HTTPException
+    from vllm.entrypoints.openai.models.protocol import BaseModelPath
+    from vllm.entrypoints.openai.models.serving import OpenAIServingModels
+
+    from modelstage_vllm.adapters import on_demand
+    from modelstage_vllm.adapters.api_server import ApiServer
+    from modelstage_vllm.adapters.resolver import AdapterResolver
+
+    monkeypatch.setattr(on_demand, "_TRUSTED_SECONDS", 0)  # As after a long idle time.
+    engine = mock.AsyncMock(output_processor=types.SimpleNamespace(request_states={}))
+    engine.collective_rpc.return_value = [(None, [], True)]
+    listed = OpenAIServingModels(engine, [BaseModelPath("base", "base")])
+    listed.lora_resolvers = [resolver := AdapterResolver()]
+    server = ApiServer(types.SimpleNamespace(openai_serving_models=listed, engine_client=engine))
+    folder, old, new = settings.source.path / "sql", models.lora(), models.lora(seed=1)
+
+    async def receive():
+        return {"type": "http.request", "body": b'{"model": "sql"}'}
+
+    @contextlib.asynccontextmanager
+    async def request():
+        with resolver.adapters.usage.watching({"headers": []}, receive) as watched:
+            await watched()
+            yield Path((await listed.resolve_lora("sql")).lora_path, WEIGHTS)
+
+    async def answer():
+        try:
+            async with request() as path:
+                return path.read_bytes()
+        except HTTPException as error:
+            return error.status_code
+
+    async def main():
+        resolver.adapters = on_demand.OnDemand(settings, server, Progress())
+        write_files(old, folder)
+        async with request() as path:
+            write_files(new, folder)
+            with monkeypatch.context() as impatient:
+                impatient.setattr(on_demand, "_REPLACE_SECONDS", 1.5)
+                assert await answer() == 503
+            later = asyncio.create_task(answer())
+            assert path.read_bytes() == old[WEIGHTS]
+        assert await later == new[WEIGHTS]
+        async with request() as path:
+            shutil.rmtree(folder)
+            assert (await answer(), path.read_bytes()) == (404, new[WEIGHTS])
         await resolver.adapters.close()
 
     asyncio.run(main())

@@ -178,9 +178,6 @@ class Finder:
         )
         model = await resolve_model(store, request)
         files, size = model.plan.files, model.plan.staged_bytes
-        if model.plan.kind != "adapter" or model.folder != folder:
-            problem = f"The folder {name!r} is a whole model, where an adapter is needed."
-            raise ModelstageError(Reason.WRONG_KIND, problem, "Publish the adapter by itself.")
         if size > settings.size:
             raise ModelstageError(
                 Reason.LIMIT_EXCEEDED,

@@ -96,7 +96,8 @@ def test_a_name_never_stands_for_a_folder_below_it_or_tells_of_its_neighbours(lo
     bucket.upload(inside("secret", GOOD) | {"README.md": b"#"}, "adapters/notes")
     bucket.upload(checkpoint() | GOOD, "adapters/merged")
     team, cache, notes, merged = lookup()(["team", "cache", "notes", "merged"])
-    assert (team, cache, refused(notes), refused(merged)) == (None, None, "file_missing", "wrong_kind")
+    assert (team, cache, refused(notes)) == (None, None, "file_missing")
+    assert [path.name for path in merged.glob("*.safetensors")] == [WEIGHTS]
     assert "secret" not in notes.message
 
 
