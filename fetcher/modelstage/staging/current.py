@@ -26,7 +26,7 @@ async def find_change(store: Store, request: StageRequest, staged: StagedModel) 
     """From one listing, and without parsing a header where nothing has changed."""
     manifest = staged.manifest
     try:
-        folder, listing = await list_model(store, request)
+        folder, listing = await list_model(store, request, staged)
     except ModelstageError as error:
         if error.reason is not Reason.ACCESS_DENIED:  # Streaming needs no listing, so a role may lack it.
             raise
