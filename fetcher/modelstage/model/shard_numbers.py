@@ -33,10 +33,10 @@ def check_all_there(
     absent, found = _absent([*numbered, *(path for path in others if set_of(path) in sets)])
     if index is None:
         # Shards 0 and 1 of 2 are a whole set, or gpt-oss without its last.
-        if absent or (numbered and (found := _missing_tensors(headers, config))):
+        if lack := found or (numbered and _missing_tensors(headers, config)):
             raise ModelstageError(
                 Reason.SHARD_MISSING,
-                f"No index is in use, and {found}.",
+                f"No index is in use, and {lack}.",
                 "Upload the missing shards. If these are all, upload their index or number them correctly.",
             )
     elif absent and (
