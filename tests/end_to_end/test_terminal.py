@@ -53,15 +53,6 @@ def test_serve_tears_none_of_vllms_lines_and_ends_its_start_with_a_summary(
     assert summary["Weights"].endswith("iB/s (100% from the store)")
 
 
-def test_a_line_gives_the_progress_while_vllm_boots(bucket, relay, engine_env):
-    uri = bucket.upload(models.llama())
-    relay.link = Link(models.weight_bytes(models.llama()) / 20)
-    with Terminal("serve", uri, *engine_flags(free_port()), env=relay.env | engine_env) as terminal:
-        terminal.wait_for("booting [#", START_TIMEOUT)
-        terminal.press_ctrl_c()
-        assert terminal.wait().leftovers[-1].startswith(("booting [#", "loading ["))
-
-
 def test_a_flag_that_vllm_refuses_is_the_last_thing_on_the_screen(bucket, engine_env):
     arguments = [bucket.upload(models.llama()), "--no-such-flag"]
     with Terminal("serve", *arguments, env=bucket.store.env | engine_env) as terminal:

@@ -177,6 +177,15 @@ def test_serve_draws_no_bar_since_vllm_writes_to_the_terminal_too(relay, bucket)
     assert not re.search(r"\x1b\[K|\r(?!\n)", view.raw)
 
 
+@pytest.mark.slow
+def test_serve_writes_a_line_now_and_then(relay, bucket):
+    relay.inject(faults.error(503))
+    with Terminal("serve", bucket.uri("none"), env=relay.env) as terminal:
+        terminal.wait_for("listing: 0 B read")
+        terminal.press_ctrl_c()
+        assert terminal.wait().leftovers == ["listing: 0 B read"]
+
+
 def test_a_background_job_does_not_draw_over_the_prompt(uri, relay, dest):
     relay.inject(faults.error(503), times=2)
     view = seen("-mc", '"$@" & wait $!', "-", MODELSTAGE, "fetch", uri, dest, program="bash", env=relay.env)
