@@ -6,12 +6,19 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from modelstage.errors import ModelstageError, Reason, abbreviate
-from modelstage.model.formats import other_format
 from modelstage.model.listing import Listing, StoredObject
-from modelstage.model.litter import UNFINISHED, UNPACK, download_of, is_archive, tool_folder
 from modelstage.model.paths import EVIDENCE_FILES, check_paths, folders_of
-from modelstage.model.skip_rules import EXCLUDED, TOOL_DATA, TRAINING_STATE, Selection, filter_listing
-from modelstage.model.variants import VARIANT, variants_by_name
+from modelstage.model.shard_names import VARIANT, variants_by_name
+from modelstage.model.skip_rules import (
+    EXCLUDED,
+    TOOL_DATA,
+    TRAINING_STATE,
+    UNFINISHED,
+    Selection,
+    download_of,
+    filter_listing,
+    tool_folder,
+)
 
 Kind = Literal["model", "presharded", "adapter", "tokenizer"]
 Role = Literal["model", "adapter", "tokenizer"]
@@ -27,6 +34,45 @@ _ADAPTER_WEIGHTS = {"adapter_model.safetensors", "adapter_model.bin", "adapter_m
 _OF_AN_ADAPTER = {"adapter_config.json", *_ADAPTER_WEIGHTS, *EVIDENCE_FILES}
 _TENSORRT = re.compile(r"rank\d+\.safetensors")
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|gguf|ckpt|h5|msgpack|onnx)")
+_ORIGINAL = "Upload the Hugging Face model that it was made from."
+_CONVERT = "Convert it to Hugging Face safetensors with {}, and upload the result."
+_PEFT = "vLLM needs a language model's adapter as PEFT saves it, with adapter_config.json."
+# A pattern matches the end of a path. The first that fits decides, so the general ones come last.
+_FORMATS = [
+    (r"model_index\.json|diffusion_pytorch_model[^/]*", "a diffusers pipeline", "vLLM does not serve those."),
+    (r"pytorch_lora_weights\.\w+", "a diffusers LoRA", _PEFT),
+    (r"adapters\.(safetensors|npz)", "an MLX adapter", _PEFT),
+    (r"[^/]+\.gg[um][fl]|gguf/", "a GGUF model for llama.cpp", _ORIGINAL),
+    (r"blobs/sha256-\w{64}", "an Ollama store", _ORIGINAL),
+    (r"[^/]+\.(engine|plan|trt)|rank\d+\.safetensors", "a TensorRT model", _ORIGINAL),
+    (r"[^/]+\.onnx|onnx/", "an ONNX model", _ORIGINAL),
+    (r"openvino_[^/]*\.(xml|bin)|openvino/", "an OpenVINO model", _ORIGINAL),
+    (r"[^/]+\.(mlmodel|mlpackage/)|coreml/", "a Core ML model", _ORIGINAL),
+    (r"(ndarray|tensor)-cache\.json", "an MLC model", _ORIGINAL),
+    (r"weights[^/]*\.npz|mlx/", "an MLX model", _ORIGINAL),
+    (r"[^/]+\.nemo|model_config\.yaml|context/model\.yaml", "a NeMo model", _CONVERT.format("NeMo's export")),
+    (
+        r"zero_to_fp32\.py|[^/]+_model_states\.pt|global_step\d+/",
+        "a DeepSpeed checkpoint",
+        _CONVERT.format("zero_to_fp32.py"),
+    ),
+    (r"latest_checkpointed_iteration\.txt", "a Megatron checkpoint", _CONVERT.format("Megatron's tools")),
+    (
+        r"[^/]+\.distcp|model_world_size_\d+_rank_\d+\.pt",
+        "a distributed PyTorch checkpoint",
+        _CONVERT.format("the trainer's export"),
+    ),
+    (
+        r"consolidated\.\d+\.pth|original/",
+        "a model in Meta's format",
+        _CONVERT.format("transformers' script"),
+    ),
+    (r"[^/]+\.(msgpack|ocdbt)|_CHECKPOINT_METADATA", "a JAX checkpoint", _CONVERT.format("its own tools")),
+    (r"[^/]+\.(h5|keras|tflite)|saved_model\.pb", "a TensorFlow model", _CONVERT.format("its own tools")),
+    (r"[^/]+\.(bin|pt|pth|ckpt)", "a pickled PyTorch checkpoint", _CONVERT.format("save_pretrained")),
+]
+UNPACK = "Unpack it, and upload the files themselves: an archive cannot be streamed."
+_ARCHIVE = re.compile(r".*\.(tar|tgz|zip|7z|rar|safetensors\.(gz|zst|xz|bz2))(\.[\w.-]+)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -238,3 +284,15 @@ def _missing(path: str, listing: Listing, skipped: dict[str, str]) -> Modelstage
         problem += f" The folder holds {abbreviate(weights, 3)}, perhaps a LoRA from kohya or ComfyUI."
         remedy = "vLLM needs a model as transformers saves it, or an adapter as PEFT does."
     return ModelstageError(Reason.FILE_MISSING, problem, remedy, path=path)
+
+
+def is_archive(path: str) -> bool:
+    return bool(_ARCHIVE.fullmatch(path))
+
+
+def other_format(paths: Collection[str]) -> tuple[str, str] | None:
+    """What these are, as in "x.onnx (an ONNX model)", and what to do. A folder's path ends in a slash."""
+    for pattern, name, remedy in _FORMATS:
+        if found := sorted(filter(re.compile(rf"(^|/)({pattern})$", re.IGNORECASE).search, paths)):
+            return f"{abbreviate(found, 3)} ({name})", remedy
+    return None

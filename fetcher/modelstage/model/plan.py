@@ -10,13 +10,12 @@ import msgspec
 
 from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.model.contents import shorten
+from modelstage.model.headers import STALE_REMEDY, Header, assign_tensors
 from modelstage.model.layout import Kind, Layout, rank_of
 from modelstage.model.listing import StoredObject
-from modelstage.model.shard_numbers import set_of
+from modelstage.model.shard_names import VARIANT, set_of, variants_by_tensors
 from modelstage.model.skip_rules import SMALL_WEIGHTS
 from modelstage.model.stages import MTP
-from modelstage.model.tensor_index import STALE_REMEDY, Header, assign_tensors
-from modelstage.model.variants import VARIANT, variants_by_tensors
 
 LEFTOVER = "leftover shard"
 _USUAL_SHARD = re.compile(r"model(\.safetensors)?(-\d+-of-\d+)?\.safetensors")

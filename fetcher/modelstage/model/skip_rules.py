@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from modelstage.model.listing import Listing
-from modelstage.model.litter import tool_folder
 from modelstage.model.paths import is_ours
 from modelstage.system.sizes import MIB
 
@@ -38,6 +37,18 @@ _FILES = {
 }
 _PICKLE = re.compile(r".*\.(bin|pt|pth|pkl)")
 _PICKLED_CHECKPOINT = re.compile(r"(pytorch_model|adapter_model|consolidated).*\.(bin|pth|bin\.index.*json)")
+UNFINISHED = "left by an unfinished download"
+_TOOL_FOLDER = re.compile(r"(?:^|/)(\.+[^/.][^/]*|@eaDir|_temporary|#recycle|\$RECYCLE\.BIN)/")
+# A control file lies beside its target until that is whole.
+CONTROL_FILE = re.compile(
+    r"(.+)\.(?:aria2|aria2__temp|lftp-pget-status)|(.+\.(?:safetensors|bin|json|model))\.st"
+)
+# These become their target. The AWS CLI appends eight hex digits, and rsync six characters to a hidden name.
+_PARTIAL_FILE = re.compile(
+    r"(.+?\.\w+?)(?:_\.gstmp|(?:\.[0-9a-f]{8,64})?"
+    r"\.(?:part|part\.minio|partial|filepart|incomplete|(?:cr|op)?download|downloading|!qB|!ut))"
+    r"|(.+\.\w+)\.(?:te?mp|[0-9a-fA-F]{8})|\.(.+\.(?:safetensors|bin|json))\.[0-9A-Za-z]{6}"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,3 +139,16 @@ def _may_reach(pattern: str, folder: str) -> bool:
     return f"{literal}/".startswith(folder) or folder.startswith(
         literal if wild else literal.rstrip("/") + "/"
     )
+
+
+def download_of(path: str) -> str | None:
+    """The file whose download has left this one."""
+    folder, slash, name = path.rpartition("/")
+    match = CONTROL_FILE.fullmatch(name) or _PARTIAL_FILE.fullmatch(name)
+    return match and folder + slash + match[match.lastindex or 0]
+
+
+def tool_folder(path: str) -> str | None:
+    """The outermost hidden folder on the path, with its slash."""
+    match = _TOOL_FOLDER.search(path)
+    return path[: match.end()] if match else None

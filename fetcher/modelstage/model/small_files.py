@@ -1,18 +1,23 @@
-"""The last decision, from the small files' content: whether vLLM could use them."""
+"""The last decision, from the small files' content: whether vLLM could use them.
 
+Some faults in a tokenizer's files load without an error, and then give the model other prompts. Staging only
+warns of those, because an engine's flags can supply the files. The server refuses what they do not supply.
+"""
+
+import contextlib
 import functools
-from collections.abc import Callable, Collection, Mapping
+from codecs import BOM_UTF8
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from modelstage.errors import ModelstageError, Reason, abbreviate
-from modelstage.model import contents, json_files, text_files, vllm_files
+from modelstage.model import contents, vllm_files
 from modelstage.model.adapter_config import ADAPTER_WEIGHTS, check_not_empty
 from modelstage.model.headers import header_length, parse_header
 from modelstage.model.layout import HF_INDEX, MISTRAL_INDEX
 from modelstage.model.limits import MAX_CHECKED_BYTES
 from modelstage.model.plan import LEFTOVER, Plan
-from modelstage.model.prompts import prompt_faults
-from modelstage.model.shard_numbers import check_all_there
+from modelstage.model.shard_names import check_all_there
 from modelstage.system.sizes import KIB, MIB
 
 Read = Callable[[str, int], bytes]
@@ -21,6 +26,8 @@ Read = Callable[[str, int], bytes]
 _LARGEST_TEXT = 16 * MIB  # Of a larger one, only the start is checked.
 # vLLM has its own code for most models, and then never opens theirs.
 _NOT_A_MODEL = "(?!AutoModel)"
+_BPE = ("GPT2", "GPTNeoX", "Qwen2", "Roberta", "Bart", "CLIP", "Whisper")
+_OTHER_TOKENIZER = "or serve the model with --tokenizer or --skip-tokenizer-init."
 
 
 def bytes_to_check(plan: Plan, path: str) -> int:
@@ -40,8 +47,8 @@ def check_small_files(plan: Plan, read: Read) -> list[str]:
             return None
         try:
             if path == "modules.json":
-                return json_files.read_modules(content(path), path)
-            return json_files.read_members(content(path), path, vllm_files.CONFIG_MEMBERS)
+                return contents.read_modules(content(path), path)
+            return contents.read_members(content(path), path, vllm_files.CONFIG_MEMBERS)
         except ModelstageError as error:
             if error.reason is not Reason.JSON_INVALID:
                 raise
@@ -54,13 +61,13 @@ def check_small_files(plan: Plan, read: Read) -> list[str]:
 
     needed = vllm_files.files_read(plan, load)
     entry_points = code_for("")
-    code = text_files.with_imports(code_for("AutoTokenizer"), plan.files, content)
+    code = vllm_files.with_imports(code_for("AutoTokenizer"), plan.files, content)
     if plan.kind != "adapter":
         opened = code_for("AutoTokenizer" if plan.kind == "tokenizer" else _NOT_A_MODEL)
-        needed |= text_files.with_imports(opened, plan.files, content)
+        needed |= vllm_files.with_imports(opened, plan.files, content)
         if "tokenizer.json" not in plan.files:
             needed |= {
-                p for p in text_files.files_quoted(code, plan.files, content) if not p.endswith(".json")
+                p for p in vllm_files.files_quoted(code, plan.files, content) if not p.endswith(".json")
             }
     warnings = []
     for path, stored in plan.files.items():
@@ -116,18 +123,72 @@ def _refuse_mlx(config: Mapping[str, Any]) -> None:
 
 def _check_text(data: bytes, path: str, size: int, *, entry_point: bool) -> None:
     if _is_checked_json(path, size):
-        json_files.check_json(data, path)
+        contents.check_json(data, path)
     elif vllm_files.may_be_read(path):
         if fault := contents.text_fault(data, whole=False):
-            raise json_files.invalid_json(path, fault)
-    elif fault := text_files.fault_in(data, path, whole=len(data) == size, entry_point=entry_point):
+            raise contents.invalid_json(path, fault)
+    elif fault := vllm_files.fault_in(data, path, whole=len(data) == size, entry_point=entry_point):
         raise contents.unreadable_text(path, fault)
 
 
 def _bytes_read(path: str, size: int) -> int:
-    whole = _is_checked_json(path, size) or (size <= _LARGEST_TEXT and text_files.is_text(path))
+    whole = _is_checked_json(path, size) or (size <= _LARGEST_TEXT and vllm_files.is_text(path))
     return size if whole else min(size, KIB)
 
 
 def _is_checked_json(path: str, size: int) -> bool:
     return size <= MAX_CHECKED_BYTES and vllm_files.may_be_read(path)
+
+
+def prompt_faults(
+    sizes: Mapping[str, int], read: Callable[[str], bytes], *, templates: bool = True
+) -> Iterator[ModelstageError]:
+    """Of a Hugging Face tokenizer. Without `templates`, the chat template comes from elsewhere."""
+    config = {}
+    if (path := "tokenizer_config.json") in sizes:
+        config = contents.read_members(read(path), path, ("auto_map", "tokenizer_class", "chat_template"))
+    code = vllm_files.with_imports(vllm_files.code_named(config, "AutoTokenizer"), sizes, read)
+    filled = {path for path, size in sizes.items() if size}
+    name = str(config.get("tokenizer_class"))
+    if not vllm_files.has_vocabulary(filled, name, code, read):
+        problem = "There is no tokenizer with a vocabulary here."
+        yield ModelstageError(Reason.FILE_MISSING, problem, f"Upload its files, {_OTHER_TOKENIZER}")
+    elif "tokenizer.json" not in sizes and not code:
+        if "vocab.json" in sizes and "merges.txt" not in filled and name.startswith(_BPE):
+            problem = "merges.txt is missing or empty, so every prompt would be cut into single characters."
+            yield ModelstageError(Reason.FILE_MISSING, problem, f"Upload it, {_OTHER_TOKENIZER}")
+        if "vocab.txt" in sizes and read("vocab.txt").startswith(BOM_UTF8):
+            problem = "vocab.txt begins with a byte order mark, which would become part of the first token."
+            yield ModelstageError(Reason.TEXT_UNREADABLE, problem, f"Save it without, {_OTHER_TOKENIZER}")
+    if templates:
+        found = _templates(sizes, read, config.get("chat_template"))
+        yield from filter(None, (template_fault(text, where) for text, where in found))
+
+
+def template_fault(text: bytes, where: str) -> ModelstageError | None:
+    if text.startswith(BOM_UTF8):
+        problem, remedy = "begins with a byte order mark, which would begin every prompt", "Save it without"
+    elif not text.strip():
+        problem, remedy = "is empty, and so every chat's prompt would be", "Restore or delete it"
+    else:
+        return None
+    return ModelstageError(
+        Reason.TEXT_UNREADABLE, f"{where} {problem}.", f"{remedy}, or pass a sound one with --chat-template."
+    )
+
+
+def _templates(
+    paths: Collection[str], read: Callable[[str], bytes], in_config: object
+) -> Iterator[tuple[bytes, str]]:
+    """Each with its place. As in transformers, any template file replaces those in the config."""
+    files = list(filter(vllm_files.is_template, paths))
+    yield from ((read(path), path) for path in files)
+    in_json = {"tokenizer_config.json": None if files else in_config}
+    if (path := "chat_template.json") in paths and any(p.endswith("processor_config.json") for p in paths):
+        with contextlib.suppress(ModelstageError):  # Staging has refused that, if vLLM would open it.
+            in_json[path] = contents.read_members(read(path), path, ["chat_template"]).get("chat_template")
+    for path, value in in_json.items():
+        named = value if isinstance(value, list) else [{"template": value}]
+        for text in (each.get("template") for each in named if isinstance(each, dict)):
+            if isinstance(text, str):
+                yield text.encode(errors="replace"), f"A chat template in {path}"

@@ -6,14 +6,11 @@ import re
 
 from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.model.listing import Listing
-from modelstage.model.litter import CONTROL_FILE, download_of, tool_folder
 from modelstage.model.paths import folders_of
 from modelstage.model.plan import LEFTOVER, Plan
-from modelstage.model.shard_numbers import set_of
-from modelstage.model.skip_rules import Selection
-from modelstage.model.text_files import is_standard_vocabulary, is_template
-from modelstage.model.variants import variants_by_name
-from modelstage.model.vllm_files import may_be_read
+from modelstage.model.shard_names import set_of, variants_by_name
+from modelstage.model.skip_rules import CONTROL_FILE, Selection, download_of, tool_folder
+from modelstage.model.vllm_files import is_standard_vocabulary, is_template, may_be_read
 
 _PAUSE = 3600  # One upload may pause for so long, on top of the time that its bytes take on a slow line.
 _QUIET = 900  # An overwrite is over when nothing changes for so long, on top of a shard's usual time.

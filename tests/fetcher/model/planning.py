@@ -7,13 +7,12 @@ import json
 import pytest
 
 from modelstage import ModelstageError
-from modelstage.model.headers import header_length, parse_header
+from modelstage.model.headers import Header, header_length, parse_header, parse_index
 from modelstage.model.layout import choose_layout
 from modelstage.model.listing import Listing, StoredObject
 from modelstage.model.plan import Plan, main_shards, make_plan
 from modelstage.model.skip_rules import Selection
 from modelstage.model.small_files import check_small_files
-from modelstage.model.tensor_index import Header, parse_index
 
 
 def raw_shard(header, data=b""):
