@@ -35,7 +35,6 @@ async def are_shown_to_follow(
     verifier.contents[path] = await verifier.read(path, stored, on_disk(path, stored))
     whole = hashlib.md5(verifier.contents[path], usedforsecurity=False)
     in_one_part = hashlib.md5(whole.digest(), usedforsecurity=False).hexdigest() + "-1"
-    if stored.etag in (whole.hexdigest(), in_one_part):
+    if stored.etag.lower() in (whole.hexdigest(), in_one_part):
         return True
-    # Under a KMS or a customer's key it only looks like an MD5, but each write gets a new one.
-    return len(stored.etag) == len(whole.hexdigest()) and not (await store.checksum(stored)).etag_may_be_md5
+    return (await store.checksum(stored)).encrypted

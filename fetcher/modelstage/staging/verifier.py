@@ -75,7 +75,7 @@ class FileVerifier:
             seen = [await self._md5_of(stored, start())] if cheap else []
             if stored.etag not in seen and (found := await self._store.checksum(stored)).crc:
                 checks = [found.crc]
-            elif seen or found.etag_may_be_md5:
+            elif seen or (_MD5.fullmatch(stored.etag) and not found.encrypted):
                 return await self._copy_by_etag(path, stored, start, seen)
 
         failures: list[Check] = []

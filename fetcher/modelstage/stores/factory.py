@@ -3,7 +3,7 @@
 from modelstage.options import Options
 from modelstage.status.progress import Progress
 from modelstage.stores.connection import Connection
-from modelstage.stores.folder.store import FolderStore
+from modelstage.stores.folder import FolderStore
 from modelstage.stores.interface import Store
 from modelstage.stores.location import FILE, HUB, Location
 
@@ -12,7 +12,7 @@ def store_class(location: Location) -> type[Store]:
     if location.scheme == FILE:
         return FolderStore
     if location.scheme == HUB:
-        from modelstage.stores.hub.store import HubStore
+        from modelstage.stores.hub import HubStore
 
         return HubStore
     from modelstage.stores.s3.store import S3Store  # Late, because its client takes half a second to import.

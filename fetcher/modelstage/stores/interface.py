@@ -43,8 +43,8 @@ class Checksum(NamedTuple):
 
     crc: Check | None = None
     """A CRC, or else a SHA-256 of the whole object."""
-    etag_may_be_md5: bool = False
-    """Nothing speaks against it. Some gateways' ETags only look like one."""
+    encrypted: bool = False
+    """With a KMS key or a customer's. Then its ETag is no MD5, but each write gets a new one."""
 
 
 @dataclass(frozen=True)
@@ -68,13 +68,15 @@ class Store(abc.ABC):
 
     in_flight_variable: ClassVar[str | None] = None
     """Bounds what each of the streamer's clients has requested. None where the streamer has no clients."""
+    connection: Connection | None = None
+    """As the store's answers have corrected it. None for a store that needs no network."""
     answering = False
     """Whether the latest attempt had an answer from a bucket's store itself, if only "slow down"."""
 
     def __init__(self, location: Location, connection: Connection | None, timeout: float, progress: Progress):
         self._location = location
         self._timeout = timeout
-        self._progress = progress
+        self.progress = progress
         self._clock_ahead = 0.0
 
     async def __aenter__(self) -> Self:
@@ -86,16 +88,6 @@ class Store(abc.ABC):
     @classmethod
     def configured_connection(cls, options: Options) -> Connection | None:
         return None
-
-    @property
-    def connection(self) -> Connection | None:
-        """As the store's answers have corrected it. None for a store that needs no network."""
-        return None
-
-    @property
-    def progress(self) -> Progress:
-        """Where its reads and retries are counted."""
-        return self._progress
 
     @property
     def credential_source(self) -> str | None:
@@ -137,9 +129,9 @@ class Store(abc.ABC):
             data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         await self.put(key, data, replace=True)
 
-    @abc.abstractmethod
     def streamer_access(self) -> contextlib.AbstractContextManager[StreamerAccess]:
         """With the credentials of the latest request."""
+        raise NotImplementedError
 
     async def checksum(self, stored: StoredObject) -> Checksum:
         """That of a composite assumes that all parts but the last are as large as the first."""

@@ -2,14 +2,22 @@
 
 import os
 import re
-from urllib.parse import unquote
+from urllib.parse import parse_qs, unquote
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.options import StrPath
 from modelstage.stores.location import FILE, HUB, Location
-from modelstage.stores.s3.uri import parse_s3_uri
 from modelstage.system.environment import clean
 
+_S3 = re.compile(r"(s3[an]?:/+|arn:aws[a-z-]*:s3:::)(?P<bucket>[^/]*)(?P<path>.*)", re.IGNORECASE | re.DOTALL)
+# The hosts of buckets. An access point's looks alike, but what stands before it is no bucket's name.
+_HOST = r"s3(?!-(accesspoint|global|object-lambda|outposts))[.a-z0-9-]*\.amazonaws\.com"
+_VIRTUAL_URL = re.compile(rf"https://(?P<bucket>[^/]+)\.{_HOST}(?P<path>/[^?]*)?")
+_PATH_URL = re.compile(r"https://s3([.-][a-z0-9-]+)?\.amazonaws\.com/(?P<bucket>[^/?]+)(?P<path>/[^?]*)?")
+_CONSOLE_URL = re.compile(r"https://[a-z0-9.-]*console\.aws\.amazon\.com/s3/buckets/([^/?]+)\??([^#]*).*")
+# An argument that is not UTF-8 arrives as surrogates. A presigned URL's query is a secret, not a folder.
+_NO_KEY = re.compile("[\\ud800-\\udfff]|[?&](X-Amz-[A-Za-z-]+|Signature)=")
+_BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,254}")
 _URI = re.compile(r".*://|(s3[an]?|file):/|arn:aws", re.IGNORECASE | re.DOTALL)
 _FILE_URI = re.compile(r"file:(?://(?:localhost)?|(?!//))(/.*)", re.IGNORECASE | re.DOTALL)
 _NO_PATH = re.compile("[\\0\\ud800-\\udfff]")  # An argument that is not UTF-8 arrives as surrogates.
@@ -35,6 +43,16 @@ _ADVICE = {
 }
 
 
+def _parse_s3_uri(text: str) -> Location | None:
+    if console := _CONSOLE_URL.fullmatch(text):
+        text = f"s3://{console[1]}/{parse_qs(console[2]).get('prefix', [''])[0]}"
+    match = _S3.fullmatch(text) or _VIRTUAL_URL.fullmatch(text) or _PATH_URL.fullmatch(text)
+    if not match or not _BUCKET.fullmatch(match["bucket"]) or _NO_KEY.search(match["path"] or ""):
+        return None
+    path = (match["path"] or "").removeprefix("/").removesuffix("*").rstrip("/")
+    return Location("s3", match["bucket"], f"{path}/" if path else "")
+
+
 def is_uri(given: StrPath) -> bool:
     """Whether this is meant as a URI rather than a path."""
     return bool(_URI.match(_text(given)))
@@ -49,7 +67,7 @@ def parse_location(given: StrPath) -> Location:
         # After a symbolic link, only the file system knows where `..` leads.
         path = (os.path.realpath if ".." in path.split("/") else os.path.abspath)(os.path.expanduser(path))
         return Location(FILE, "", f"{path}/".lstrip("/"))
-    if location := parse_s3_uri(text):
+    if location := _parse_s3_uri(text):
         return location
     raise _not_a_source(text)
 
@@ -71,7 +89,7 @@ def parse_push_source(given: StrPath) -> Location:
 
 def parse_bucket_folder(given: StrPath) -> Location | None:
     """A folder to write to, spelled as a reader will first look for it."""
-    location = parse_s3_uri(_text(given))
+    location = _parse_s3_uri(_text(given))
     return location.spellings()[0] if location else None
 
 
@@ -85,9 +103,7 @@ def _text(given: StrPath) -> str:
 
 
 def _not_a_source(text: str) -> ModelstageError:
-    shown = re.sub(
-        r"(?<=/)[^/].*@", "***@", text.partition("?")[0]
-    )  # It may carry a password or a signature.
+    shown = re.sub(r"(?<=/)[^/].*@", "***@", text.partition("?")[0])  # Without a password or a signature.
     remedy = next(advice for form, advice in _ADVICE.items() if re.fullmatch(form, text, re.I | re.DOTALL))
     return ModelstageError(
         Reason.BAD_SOURCE, f"{shown!r} is neither an S3 location nor a folder here.", remedy

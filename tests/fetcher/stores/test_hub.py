@@ -61,7 +61,7 @@ def test_a_listing_is_followed_over_its_pages(hub):
 
 
 def test_a_listing_that_never_ends_is_given_up(hub, monkeypatch):
-    monkeypatch.setattr("modelstage.stores.hub.repository._MAX_PAGES", 3)
+    monkeypatch.setattr("modelstage.stores.hub._MAX_PAGES", 3)
 
     def endless(request, answer):
         link = {"Link": f'<{hub.endpoint}{request.target}>; rel="next"'}

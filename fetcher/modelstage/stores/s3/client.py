@@ -1,8 +1,10 @@
-"""aiobotocore clients with current credentials, and with botocore's own second guesses turned off."""
+"""The two clients of a bucket, aiobotocore and the Run:ai streamer, with their own guesses turned off."""
 
 import asyncio
 import contextlib
 import functools
+import os
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -17,21 +19,104 @@ from botocore.utils import is_s3express_bucket
 
 from modelstage.errors import ModelstageError, Reason, file_limit_failure
 from modelstage.stores.connection import Connection
-from modelstage.stores.s3.body import leave_payload_unsigned, send_body_at_once
+from modelstage.stores.interface import StreamerAccess
+from modelstage.stores.retry import stall_window
 from modelstage.stores.s3.credentials import Credentials, resolve_credentials
 from modelstage.stores.s3.diagnosis import ErrorResponse
-from modelstage.stores.s3.hosts import DESCRIPTIONS, host_switches
-from modelstage.stores.s3.proxy import client_proxies
-from modelstage.stores.s3.slots import MAX_CONNECTIONS
+from modelstage.stores.s3.hosts import DESCRIPTIONS, client_proxies, host_switches, streamer_proxy_variables
 from modelstage.stores.s3.tls import bundle_file
+from modelstage.stores.s3.writes import leave_payload_unsigned, send_body_at_once
+from modelstage.system.descriptors import free_descriptors
+from modelstage.system.environment import variable
 from modelstage.system.tasks import in_thread
 
+_MIN_CONNECTION_RATE = 2048  # Bytes a second; below it, the streamer makes the request again.
+_CREDENTIAL_VARIABLES = tuple(
+    f"AWS_{name}" for name in ("ACCESS", "SECRET", "SESSION", "CONTAINER", "ROLE", "WEB", "PROFILE")
+)
+_MAX_CONNECTIONS = 64
+_FEWEST = 4  # A store that fails a share of all requests is not helped by going lower.
+_DESCRIPTORS_PER_SLOT = 4  # One is its connection. The rest are left for files, and for other stores.
 _MIN_CREDENTIAL_SECONDS = 10.0  # On a busy node, walking the chain can outlast a short --timeout.
 _DOCUMENTS = {
     "ListObjectsV2": b"ListBucketResult",
     "CreateMultipartUpload": b"UploadId",
     "CompleteMultipartUpload": b"CompleteMultipartUpload",
 }
+
+
+@contextlib.contextmanager
+def streamer_access(
+    bucket: str, connection: Connection, credentials: Credentials | None, timeout: float
+) -> Iterator[StreamerAccess]:
+    """The streamer takes most of its settings from the environment alone."""
+    defaults = {
+        # Some Ceph releases answer a range with the whole object's checksum, which would fail each read.
+        "AWS_RESPONSE_CHECKSUM_VALIDATION": "when_required",
+        "RUNAI_STREAMER_S3_LOW_SPEED_LIMIT": str(_MIN_CONNECTION_RATE),
+        "RUNAI_STREAMER_S3_REQUEST_TIMEOUT_MS": str(int(1000 * stall_window(timeout))),
+    }
+    variables: dict[str, str | None] = {
+        **{name: variable(name) or value for name, value in defaults.items()},
+        # The manifest alone says where the store is.
+        **dict.fromkeys(["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "RUNAI_STREAMER_S3_ENDPOINT"]),
+        "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS": "true",
+        "AWS_DEFAULT_REGION": connection.region,  # Also keeps the SDK from asking the metadata service.
+        "RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING": str(int(connection.addressing == "virtual")),
+        "RUNAI_STREAMER_S3_UNSIGNED": str(int(connection.anonymous)),
+        "RUNAI_STREAMER_NO_BOTO3_SESSION": "1",
+        **streamer_proxy_variables(connection, bucket),
+        **{f"AWS_{name.upper()}": str(on).lower() for name, on in host_switches(connection).items()},
+    }
+    if connection.anonymous:  # It signs with whatever it finds, unsigned or not.
+        variables |= dict.fromkeys(name for name in os.environ if name.startswith(_CREDENTIAL_VARIABLES))
+        variables |= dict.fromkeys(["AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE"], os.devnull)
+        variables["AWS_EC2_METADATA_DISABLED"] = "true"
+    arguments = {
+        "access_key_id": credentials.access_key if credentials else None,
+        "secret_access_key": credentials.secret_key if credentials else None,
+        "session_token": credentials.token if credentials else None,
+        "region_name": connection.region,
+        "endpoint": connection.endpoint,
+    }
+    with bundle_file(connection.ca) if connection.tls else contextlib.nullcontext() as bundle:
+        yield StreamerAccess(f"s3://{bucket}/", arguments, variables | {"AWS_CA_BUNDLE": bundle})
+
+
+class Slots:
+    """How many requests may be under way. They halve when the store throttles, and grow by one a round."""
+
+    def __init__(self) -> None:
+        self._most = max(1, min(_MAX_CONNECTIONS, free_descriptors() // _DESCRIPTORS_PER_SLOT))
+        self._allowed = float(self._most)
+        self._taken = 0
+        self._halvings = 0
+        self._queue = asyncio.Lock()
+        self._freed = asyncio.Event()
+
+    @contextlib.asynccontextmanager
+    async def take(self) -> AsyncIterator[Callable[[], None]]:
+        """Wait for a slot. Call what this yields each time that the store throttles the request."""
+        async with self._queue:
+            while self._taken >= int(self._allowed):
+                self._freed.clear()
+                await self._freed.wait()
+            self._taken += 1
+        seen = self._halvings
+
+        def throttled() -> None:
+            nonlocal seen
+            if seen == self._halvings:  # Requests that are refused together count once.
+                self._halvings += 1
+                self._allowed = max(min(_FEWEST, self._most), self._allowed / 2)
+            seen = self._halvings
+
+        try:
+            yield throttled
+        finally:
+            self._taken -= 1
+            self._allowed = min(self._most, self._allowed + 1 / self._allowed)
+            self._freed.set()
 
 
 @dataclass(frozen=True)
@@ -113,7 +198,7 @@ async def _open(
         s3={"addressing_style": connection.addressing},
         ignore_configured_endpoint_urls=True,
         http_session_cls=_DirectSession,
-        max_pool_connections=MAX_CONNECTIONS,
+        max_pool_connections=_MAX_CONNECTIONS,
         read_timeout=None,  # Each request has our own deadline, which follows --timeout.
         retries={"total_max_attempts": 1, "mode": "standard"},
         # "auto" would ask the instance metadata service.

@@ -23,7 +23,7 @@ from botocore.exceptions import ConnectionError as BotoConnectionError
 from modelstage.errors import ModelstageError, Reason, file_limit_failure
 from modelstage.stores import kserve
 from modelstage.stores.connection import Connection
-from modelstage.stores.s3.profile import Profile
+from modelstage.stores.s3.settings import Profile
 from modelstage.stores.s3.tls import bundle_file
 from modelstage.system.environment import clean, variable
 from modelstage.system.redaction import remember_secrets

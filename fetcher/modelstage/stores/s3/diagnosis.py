@@ -11,11 +11,11 @@ import aiohttp
 from modelstage.errors import ModelstageError, Reason
 from modelstage.stores.connection import Connection
 from modelstage.stores.interface import SOURCE_CHANGED_REMEDY
+from modelstage.stores.retry import FULL, clock_ahead, explain_status, stated_wait
 from modelstage.stores.s3.credentials import Credentials
 from modelstage.stores.s3.hosts import is_aws
 from modelstage.stores.s3.settings import is_region, verification_is_off
 from modelstage.stores.s3.tls import presented_certificate
-from modelstage.stores.statuses import FULL, clock_ahead, explain_status, stated_wait
 from modelstage.system.redaction import safe_text
 
 CONFLICT = "ConditionalRequestConflict|OperationAborted"
@@ -54,8 +54,8 @@ _WRITE_FAULTS = {
     "^AccessDenied": (
         Reason.ACCESS_DENIED,
         "Use credentials that have s3:PutObject on all below the folder (and kms:GenerateDataKey and "
-        "kms:Decrypt, if the bucket encrypts with KMS). If the bucket's policy demands a certain KMS key, "
-        "make that the bucket's default, and grant s3:GetEncryptionConfiguration.",
+        "kms:Decrypt, if the bucket encrypts with KMS). If the bucket's policy demands an encryption header, "
+        "grant s3:GetEncryptionConfiguration, and make any key that it demands the bucket's default.",
     ),
 }
 # Refusals that have no code of their own, by what the code and the text say.
@@ -136,7 +136,9 @@ def _classify(
     if _WANTS_TLS.search(response.body):
         return Reason.SCHEME_MISMATCH, "That port speaks TLS: begin the endpoint with https://."
     if code == "RequestTimeTooSkewed":
-        return Reason.CLOCK_SKEWED, f"{_skew(response)}Synchronise this node's and the store's clocks (NTP)."
+        ahead = clock_ahead(response.headers)
+        skew = f"The clocks differ by {abs(ahead):.0f} s. " if ahead else ""
+        return Reason.CLOCK_SKEWED, f"{skew}Synchronise this node's and the store's clocks (NTP)."
     if status in (401, 403) and response.body and not code:
         return Reason.ACCESS_DENIED if status == 403 else Reason.CREDENTIALS_REJECTED, (
             "That answer is not S3's: a proxy, a firewall or a CDN blocks the request, or wants a login. "
@@ -172,10 +174,8 @@ def _classify(
             "A Requester Pays bucket refuses in the same way, and cannot be streamed: copy the model out."
         )
     if code == "NoSuchKey" or (verb == "read" and code == "InvalidRange"):
-        return (
-            Reason.SOURCE_CHANGED,
-            f"It was replaced or deleted since it was listed. {SOURCE_CHANGED_REMEDY}",
-        )
+        remedy = f"It was replaced or deleted since it was listed. {SOURCE_CHANGED_REMEDY}"
+        return Reason.SOURCE_CHANGED, remedy
     return explain_status(431 if _LONG_HEADERS.search(response.body) else status) or (
         Reason.STORE_REFUSED,
         "Check that the endpoint is the S3 API (not a web console, and without the bucket's name), "
@@ -183,62 +183,46 @@ def _classify(
     )
 
 
-def _skew(response: ErrorResponse) -> str:
-    ahead = clock_ahead(response.headers)
-    return f"The clocks differ by {abs(ahead):.0f} s. " if ahead else ""
-
-
 def explain_transport(error: Exception, action: str, connection: Connection) -> ModelstageError:
     """Name a failure below HTTP. This may shake hands with the server, so it blocks."""
     causes = list(_causes(error))
     url = getattr(error, "kwargs", {}).get("endpoint_url") or connection.url
-    failed = f"Could not {action} at {connection.url}"
+
+    def failure(reason: Reason, fault: str, remedy: str, status: int = 0) -> ModelstageError:
+        problem = f"Could not {action} at {connection.url}: {fault}."
+        return ModelstageError(reason, problem, remedy, http_status=status)
+
     for cause in causes:
         if isinstance(cause, ssl.SSLCertVerificationError) and hasattr(cause, "verify_message"):
+            certificate = presented_certificate(url) or "of an unknown issuer"
+            fault = f"its certificate, {certificate}, failed verification ({cause.verify_message})"
             stays_on = "The streamer cannot switch verification off. " if verification_is_off() else ""
-            return ModelstageError(
-                Reason.TLS_UNTRUSTED,
-                f"{failed}: its certificate, {presented_certificate(url) or 'of an unknown issuer'}, "
-                f"failed verification ({cause.verify_message}).",
-                f"{stays_on}Pass the issuer's CA with --ca-bundle, and use a name that the certificate has.",
-            )
+            remedy = "Pass the issuer's CA with --ca-bundle, and use a name that the certificate has."
+            return failure(Reason.TLS_UNTRUSTED, fault, stays_on + remedy)
         if isinstance(cause, ssl.SSLError) and getattr(cause, "reason", None) in _NOT_TLS:
-            return ModelstageError(
-                Reason.SCHEME_MISMATCH,
-                f"{failed}: that port does not speak TLS.",
-                "If the store uses plain HTTP, begin the endpoint with http://.",
-            )
+            remedy = "If the store uses plain HTTP, begin the endpoint with http://."
+            return failure(Reason.SCHEME_MISMATCH, "that port does not speak TLS", remedy)
         if isinstance(cause, aiohttp.ClientHttpProxyError):
             reason, remedy = explain_status(cause.status) or (Reason.STORE_REFUSED, _PROXY_REFUSES)
             reason = Reason.STORE_UNREACHABLE if reason.transient else reason
-            problem = f"{failed}: the proxy answered {cause.status}."
-            return ModelstageError(reason, problem, remedy, http_status=cause.status)
+            return failure(reason, f"the proxy answered {cause.status}", remedy, cause.status)
         if isinstance(cause, socket.gaierror):
-            return ModelstageError(
-                Reason.DNS_FAILED,
-                f"{failed}: the host name does not resolve ({cause.strerror}).",
+            remedy = (
                 "Check DNS and --region. A directory bucket has a host only in its own region, "
                 "and FIPS hosts take neither path style nor a bucket with a dot in its name."
                 if is_aws(connection)
-                else "Check the endpoint, and DNS. Virtual addressing needs BUCKET.HOST to resolve.",
+                else "Check the endpoint, and DNS. Virtual addressing needs BUCKET.HOST to resolve."
             )
+            return failure(Reason.DNS_FAILED, f"the host name does not resolve ({cause.strerror})", remedy)
     if any(isinstance(cause, TimeoutError) for cause in causes):
-        return ModelstageError(
-            Reason.STORE_STALLED,
-            f"{failed}: no answer came, or it stopped or trickled.",
-            "Check the store's load, firewalls and network policies, or raise --timeout.",
-        )
+        remedy = "Check the store's load, firewalls and network policies, or raise --timeout."
+        return failure(Reason.STORE_STALLED, "no answer came, or it stopped or trickled", remedy)
     refused = any(isinstance(cause, ConnectionRefusedError) for cause in causes)
     if not refused and not connection.tls and presented_certificate(url):
-        return ModelstageError(
-            Reason.SCHEME_MISMATCH, f"{failed}: that port speaks TLS.", "Begin the endpoint with https://."
-        )
-    detail = "connection refused" if refused else str(causes[-1]).rstrip(".") or type(causes[-1]).__name__
-    return ModelstageError(
-        Reason.STORE_UNREACHABLE,
-        f"{failed}: {detail}.",
-        "Check the endpoint's host and port, that the store is up, and network policies.",
-    )
+        return failure(Reason.SCHEME_MISMATCH, "that port speaks TLS", "Begin the endpoint with https://.")
+    fault = "connection refused" if refused else str(causes[-1]).rstrip(".") or type(causes[-1]).__name__
+    remedy = "Check the endpoint's host and port, that the store is up, and network policies."
+    return failure(Reason.STORE_UNREACHABLE, fault, remedy)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

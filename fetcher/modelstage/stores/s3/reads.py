@@ -1,26 +1,36 @@
-"""Listings and reads, not taken on trust. Each read is tied to the listed version."""
+"""Listings, reads and checksums, not taken on trust. Each read is tied to the listed version."""
 
+import base64
 import re
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
 
 from modelstage.errors import ModelstageError, Reason
+from modelstage.integrity.checks import CRCS, Check
 from modelstage.model.listing import Page, StoredObject
-from modelstage.stores.interface import source_changed
+from modelstage.status.logs import log
+from modelstage.stores.interface import Checksum, source_changed
 from modelstage.stores.s3.diagnosis import ErrorResponse
 from modelstage.system.sizes import MIB
+from modelstage.system.tasks import gather_or_cancel
+
+_SIZES = {name: crc.size for name, crc in CRCS.items()} | {"sha256": 32}  # The fastest come first.
+_MULTIPART = re.compile(r".*-(\d{1,5})")
+
 
 _CONDITION_REFUSED = (412, 501)
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
 
 
 class Reads:
-    """The GETs of one bucket. They carry If-Match until the store has refused a condition that held."""
+    """The reads of one bucket. GETs carry If-Match until the store has refused a condition that held."""
 
-    def __init__(self, bucket: str) -> None:
+    def __init__(self, bucket: str, request: Callable[..., Awaitable[Any]]) -> None:
         self._bucket = bucket
+        self._request = request
         self._conditional = True
 
     async def get(self, client: Any, stored: StoredObject, start: int, end: int, where: str) -> Any:
@@ -47,6 +57,62 @@ class Reads:
         self._conditional = False
         return answer
 
+    async def checksum(self, stored: StoredObject) -> Checksum:
+        """One HEAD, or two for a composite. Stores differ, so an answer that is in doubt gives none."""
+        answer = await self._describe(stored)
+        encrypted = (
+            answer.get("ServerSideEncryption", "AES256") != "AES256" or "SSECustomerAlgorithm" in answer
+        )
+        for algorithm, size in _SIZES.items():
+            text, _, count = answer.get(f"Checksum{algorithm.upper()}", "").partition("-")
+            try:
+                value = base64.b64decode(text, validate=True)
+            except ValueError:
+                continue
+            if len(value) != size:
+                continue
+            part_size = 0
+            # Some stores mark a composite neither with its type nor with its count.
+            if not count and answer.get("ChecksumType") != "FULL_OBJECT":
+                count = multipart[1] if (multipart := _MULTIPART.fullmatch(stored.etag)) else ""
+            if algorithm not in CRCS and (count or answer.get("ChecksumType") == "COMPOSITE"):
+                continue
+            if count:
+                first = await self._describe(stored, PartNumber=1)
+                part_size, parts = first.get("ContentLength", 0), first.get("PartsCount", 1)
+                if not part_size or parts != -(-stored.size // part_size) or count != str(parts):
+                    continue
+            return Checksum(Check(0, stored.size, algorithm, value, part_size), encrypted)
+        return Checksum(None, encrypted)
+
+    async def has_equal_parts(self, stored: StoredObject, size: int) -> bool:
+        """It costs a request for each part, so ask only after a mismatch."""
+        numbers = range(1, -(-stored.size // size))
+        parts = await gather_or_cancel(self._describe(stored, PartNumber=number) for number in numbers)
+        if not (equal := all(part.get("ContentLength", size) == size for part in parts)):
+            log.warning("checksum_unusable", key=stored.key, why="its upload had parts of several sizes")
+        return equal
+
+    async def _describe(self, stored: StoredObject, **more: int) -> dict[str, Any]:
+        """Empty if the store refuses, or speaks of another version. The reads will name either."""
+        asked = {"Bucket": self._bucket, "Key": stored.key, "ChecksumMode": "ENABLED", **more}
+
+        async def begin_read(client: Any, _: object) -> Any:
+            answer = await client.get_object(**asked)
+            answer["Body"].close()
+            return answer
+
+        try:
+            answer = await self._request("read", stored.key, lambda s3, _: s3.head_object(**asked), once=True)
+        except ModelstageError:  # A gateway may fail every HEAD, and the answer to one never says why.
+            try:
+                answer = await self._request("read", stored.key, begin_read)
+            except ModelstageError as error:
+                if error.reason.transient:
+                    raise
+                return {}
+        return dict(answer) if _version_of(answer)[0] == stored.etag else {}
+
     async def _get(
         self, client: Any, stored: StoredObject, start: int, end: int, where: str, *, conditional: bool
     ) -> Any:
@@ -60,8 +126,8 @@ class Reads:
                 raise _OtherVersion(response.status) from None
             raise
         try:
-            check_not_decoded(answer, where)
-            etag, size = version_of(answer)
+            _check_not_decoded(answer, where)
+            etag, size = _version_of(answer)
             is_page = answer.get("ContentType", "").startswith("text/html") and ".htm" not in stored.key
             if is_page and etag != stored.etag and size != stored.size:
                 raise not_s3(f"Reading {where} gives a web page instead.")
@@ -69,7 +135,7 @@ class Reads:
             if (etag != stored.etag and (etag or not conditional)) or size not in (None, stored.size):
                 found = f"{f'ETag {etag}' if etag else 'no ETag'} and {size} bytes"
                 raise _OtherVersion(answer["ResponseMetadata"]["HTTPStatusCode"], found)
-            check_range(answer, stored, start, end, where)
+            _check_range(answer, stored, start, end, where)
         except (_OtherVersion, ModelstageError):
             answer["Body"].close()  # Unread: it may be a whole shard.
             raise
@@ -93,7 +159,7 @@ class Reads:
         answer = await client.list_objects_v2(Bucket=self._bucket, Prefix=key, Delimiter="/", MaxKeys=1)
         for item in answer.get("Contents", ()):
             if item["Key"] == key:
-                return listed_object(item)
+                return _listed_object(item)
         return None
 
 
@@ -117,7 +183,7 @@ def page_of(answer: dict[str, Any], where: str) -> Page:
     if answer.get("IsTruncated") and not token:
         problem = f"The listing of {where} is cut short: the store does not support ListObjectsV2."
         raise _unusable(problem, "Upgrade the store, or let its proxy pass the whole query on.")
-    objects = [listed_object(item) for item in answer.get("Contents", ())]
+    objects = [_listed_object(item) for item in answer.get("Contents", ())]
     if unpinned := next((item for item in objects if item.size and not item.etag), None):
         raise _unusable(
             f"The listing of {where} has no ETag for {unpinned.key}, so no read can be tied to it.",
@@ -127,19 +193,19 @@ def page_of(answer: dict[str, Any], where: str) -> Page:
     return Page(objects, [item["Prefix"] for item in answer.get("CommonPrefixes", ())], token)
 
 
-def listed_object(item: dict[str, Any]) -> StoredObject:
+def _listed_object(item: dict[str, Any]) -> StoredObject:
     modified = item["LastModified"].timestamp() if "LastModified" in item else 0
     return StoredObject(item["Key"], item.get("Size", 0), _bare(item.get("ETag")), modified)
 
 
-def version_of(answer: dict[str, Any]) -> tuple[str, int | None]:
+def _version_of(answer: dict[str, Any]) -> tuple[str, int | None]:
     """The ETag and the size of the whole object that was read, as far as the answer tells them."""
     sent = _CONTENT_RANGE.fullmatch(answer.get("ContentRange") or "")
     size = (int(sent[3]) if sent[3] != "*" else None) if sent else answer.get("ContentLength")
     return _bare(answer.get("ETag")), size
 
 
-def check_not_decoded(answer: dict[str, Any], where: str) -> None:
+def _check_not_decoded(answer: dict[str, Any], where: str) -> None:
     """Google Cloud Storage decompresses on the way, and then neither size nor range holds."""
     encoding = answer["ResponseMetadata"]["HTTPHeaders"].get("x-goog-stored-content-encoding", "identity")
     if encoding != "identity" and not answer.get("ContentEncoding"):
@@ -149,14 +215,13 @@ def check_not_decoded(answer: dict[str, Any], where: str) -> None:
         )
 
 
-def check_range(answer: dict[str, Any], stored: StoredObject, start: int, end: int, where: str) -> None:
+def _check_range(answer: dict[str, Any], stored: StoredObject, start: int, end: int, where: str) -> None:
     """Some stores ignore Range."""
     sent = _CONTENT_RANGE.fullmatch(answer.get("ContentRange") or "")
     if ((int(sent[1]), int(sent[2]) + 1) if sent else (0, stored.size)) != (start, end):
         instead = sent[0] if sent else "the whole object"
-        raise _range_ignored(
-            f"Asked for bytes {start}-{end - 1} of {where}, the store sent {instead}.", answer
-        )
+        problem = f"Asked for bytes {start}-{end - 1} of {where}, the store sent {instead}."
+        raise _range_ignored(problem, answer)
 
 
 async def next_chunk(answer: dict[str, Any], owed: int, where: str) -> bytes:
@@ -170,12 +235,9 @@ async def next_chunk(answer: dict[str, Any], owed: int, where: str) -> bytes:
 
 
 def _range_ignored(problem: str, answer: dict[str, Any]) -> ModelstageError:
-    return ModelstageError(
-        Reason.RANGE_IGNORED,
-        problem,
-        "Streaming needs ranged reads: enable them on the store, or bypass the proxy that drops Range.",
-        http_status=answer["ResponseMetadata"]["HTTPStatusCode"],
-    )
+    remedy = "Streaming needs ranged reads: enable them on the store, or bypass the proxy that drops Range."
+    status = answer["ResponseMetadata"]["HTTPStatusCode"]
+    return ModelstageError(Reason.RANGE_IGNORED, problem, remedy, http_status=status)
 
 
 def not_s3(problem: str) -> ModelstageError:

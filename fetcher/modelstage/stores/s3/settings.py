@@ -2,8 +2,11 @@
 
 import re
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
+import botocore.session
+from botocore.exceptions import BotoCoreError
 from msgspec import UNSET
 
 from modelstage.errors import ModelstageError, Reason
@@ -11,9 +14,8 @@ from modelstage.options import Options, bool_variable
 from modelstage.status.logs import log
 from modelstage.stores import kserve
 from modelstage.stores.connection import Connection
-from modelstage.stores.s3.profile import Profile
 from modelstage.stores.s3.tls import private_certificates
-from modelstage.system.environment import variable
+from modelstage.system.environment import tidy_environment, variable
 
 ENDPOINT_VARIABLES = (
     "AWS_ENDPOINT_URL_S3",
@@ -25,6 +27,32 @@ ENDPOINT_VARIABLES = (
 _AWS_ENDPOINT = re.compile(r"https://s3([.-](?P<region>[a-z]{2}(-[a-z]+)+-\d+))?\.amazonaws\.com")
 _FIPS_ENDPOINT = re.compile(r"https://([\w.-]+\.)?s3[\w-]*-fips[.-][\w.-]+\.amazonaws\.com(:\d+)?(/|$)")
 _TRUE = ("1", "true")
+
+
+class Profile:
+    """The active profile of the AWS config file, as it is on disk now."""
+
+    def __init__(self) -> None:
+        tidy_environment()
+        session = botocore.session.Session()
+        try:
+            self._values = session.get_scoped_config()
+            self._services = session.full_config.get("services", {}).get(self._values.get("services"), {})
+        except BotoCoreError as error:
+            raise ModelstageError(
+                Reason.BAD_SETTING, f"{error}.", "Check AWS_PROFILE and the AWS config and credentials files."
+            ) from None
+
+    def get(self, name: str) -> Any:
+        return self._values.get(name)
+
+    def s3(self, name: str) -> Any:
+        section = self._values.get("s3")
+        return section.get(name) if isinstance(section, dict) else None
+
+    def service_endpoint(self, service: str) -> str | None:
+        section = self._services.get(service)
+        return section.get("endpoint_url") if isinstance(section, dict) else None
 
 
 def resolve_connection(options: Options) -> Connection:

@@ -3,14 +3,17 @@
 import asyncio
 import contextlib
 import dataclasses
+import re
 import ssl
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import aiohttp
 from botocore.exceptions import BotoCoreError
 from botocore.parsers import ResponseParserError
+from botocore.utils import is_s3express_bucket
 
 from modelstage.errors import ModelstageError, Reason, file_limit_failure
 from modelstage.integrity.checks import Check
@@ -21,19 +24,26 @@ from modelstage.status.progress import Progress
 from modelstage.stores.connection import Connection
 from modelstage.stores.interface import Checksum, Probe, Send, Store, StreamerAccess
 from modelstage.stores.location import Location
-from modelstage.stores.retry import RequestDeadline, RetryBudget, note_retry
-from modelstage.stores.s3.checksums import Checksums
-from modelstage.stores.s3.client import Client, Clients
+from modelstage.stores.retry import RequestDeadline, RetryBudget, clock_ahead, note_retry
+from modelstage.stores.s3.client import Client, Clients, Slots, streamer_access
 from modelstage.stores.s3.diagnosis import ErrorResponse, explain_response, explain_transport
-from modelstage.stores.s3.discovery import first_page
+from modelstage.stores.s3.hosts import is_address, is_aws
 from modelstage.stores.s3.reads import Reads, next_chunk, not_s3, page_of
 from modelstage.stores.s3.settings import refuse_unless_fips, resolve_connection
-from modelstage.stores.s3.slots import Slots
-from modelstage.stores.s3.streamer import streamer_access
 from modelstage.stores.s3.writes import Writes
-from modelstage.stores.statuses import clock_ahead
 from modelstage.system.sizes import KIB
 from modelstage.system.tasks import in_thread
+
+# How a store answers when it looked for the bucket in the wrong part of the URL.
+_MISADDRESSED = (
+    Reason.BUCKET_NOT_FOUND,
+    Reason.STORE_REFUSED,
+    Reason.ACCESS_DENIED,
+    Reason.CREDENTIALS_REJECTED,
+    Reason.SOURCE_CHANGED,
+)
+_GUESS_SECONDS = 3.0  # The other style's host may never answer, and the refusal is due within five.
+
 
 T = TypeVar("T")
 _Attempt = Callable[[Any, RequestDeadline], Awaitable[T]]
@@ -46,18 +56,18 @@ class S3Store(Store):
     """One bucket. Its first listing finds the addressing style, and any answer may correct the region."""
 
     in_flight_variable = "RUNAI_STREAMER_S3_MAX_INFLIGHT_MIB"
+    connection: Connection
 
     def __init__(self, location: Location, connection: Connection, timeout: float, progress: Progress):
         super().__init__(location, connection, timeout, progress)
         refuse_unless_fips(connection.endpoint)  # It may be a manifest's, chosen under other settings.
-        self._connection = connection
+        self.connection = connection
         self._bucket = location.bucket
         self._clients = Clients(self._bucket, timeout)
         self._has_listed = False
         self._regions_tried = {connection.region}
         self._slots = Slots()
-        self._reads = Reads(self._bucket)
-        self._checksums = Checksums(self._bucket, self._request)
+        self._reads = Reads(self._bucket, self._request)
         self._writes = Writes(self._bucket, self._request)
 
     async def __aexit__(self, *_: object) -> None:
@@ -68,10 +78,6 @@ class S3Store(Store):
         return resolve_connection(options)
 
     @property
-    def connection(self) -> Connection:
-        return self._connection
-
-    @property
     def credential_source(self) -> str | None:
         return self._clients.credentials.origin if self._clients.credentials else None
 
@@ -79,15 +85,7 @@ class S3Store(Store):
         return streamer_access(self._bucket, self.connection, self._clients.credentials, self._timeout)
 
     async def list_page(self, prefix: str, token: str | None = None) -> Page:
-        if self._has_listed:
-            return await self._list(prefix, token, once=False)
-
-        def set_style(style: str) -> None:
-            self._connection = dataclasses.replace(self.connection, addressing=style)
-
-        page = await first_page(
-            self.connection, self._bucket, set_style, lambda once: self._list(prefix, token, once)
-        )
+        page = await (self._list(prefix, token) if self._has_listed else self._first_page(prefix, token))
         self._has_listed = True
         return page
 
@@ -99,19 +97,19 @@ class S3Store(Store):
         self, stored: StoredObject, sink: Callable[[bytes], object], start: int = 0, end: int | None = None
     ) -> None:
         """A broken body is resumed where it broke. What befalls it after its last byte does not matter."""
-        at, stop = start, stored.size if end is None else end
+        at, stop, where = start, stored.size if end is None else end, self.describe(stored.key)
 
         async def attempt(client: Any, deadline: RequestDeadline) -> None:
             nonlocal at
-            answer = await self._get(client, stored, at, stop)
+            answer = await self._reads.get(client, stored, at, stop, where)
             deadline.answered()
             alive_at = at
             async with answer["Body"]:
                 while at < stop:
-                    chunk = await next_chunk(answer, stop - at, self.describe(stored.key))
+                    chunk = await next_chunk(answer, stop - at, where)
                     sink(chunk)
                     at += len(chunk)
-                    self._progress.fetched(len(chunk))
+                    self.progress.fetched(len(chunk))
                     if at - alive_at >= _MIN_BYTES_PER_WINDOW:
                         alive_at = at
                         deadline.progressed()
@@ -123,21 +121,21 @@ class S3Store(Store):
         """This reads one byte, because the answer to a HEAD would not say why it is a refusal."""
 
         async def attempt(client: Any, _: RequestDeadline) -> Probe:
-            began = time.monotonic()
-            answer = await self._get(client, stored, 0, min(1, stored.size))
+            began, where = time.monotonic(), self.describe(stored.key)
+            answer = await self._reads.get(client, stored, 0, min(1, stored.size), where)
             async with answer["Body"]:
                 if stored.size:
-                    await next_chunk(answer, 1, self.describe(stored.key))
+                    await next_chunk(answer, 1, where)
             seconds = time.monotonic() - began
             return Probe(str(answer.get("LastModified")), seconds, answer.get("ContentEncoding") or "")
 
         return await self._request("read", stored.key, attempt, once=once)
 
     async def checksum(self, stored: StoredObject) -> Checksum:
-        return await self._checksums.of(stored)
+        return await self._reads.checksum(stored)
 
     async def stands_by(self, stored: StoredObject, failed: Check) -> bool:
-        return not failed.part_size or await self._checksums.has_equal_parts(stored, failed.part_size)
+        return not failed.part_size or await self._reads.has_equal_parts(stored, failed.part_size)
 
     async def put(self, key: str, data: memoryview, *, replace: bool = False) -> None:
         await self._writes.put(key, data, replace=replace)
@@ -151,7 +149,30 @@ class S3Store(Store):
     async def check_writable(self, key: str) -> None:
         await self._writes.abort(key, await self._writes.begin(key))  # It takes the permission of a PUT.
 
-    async def _list(self, prefix: str, token: str | None, once: bool) -> Page:
+    async def _first_page(self, prefix: str, token: str | None) -> Page:
+        """List in each likely addressing style, and keep the one that worked."""
+        first, *others = _styles(self.connection, self._bucket)
+        if self.connection.addressing not in ("auto", first):
+            log.warning("addressing_overruled", message=f"This bucket or endpoint allows only {first} style.")
+        try:
+            self.connection = dataclasses.replace(self.connection, addressing=first)
+            return await self._list(prefix, token)
+        except ModelstageError as error:
+            failure = error
+        for style in others if failure.reason in _MISADDRESSED else ():
+            try:
+                async with asyncio.timeout(_GUESS_SECONDS):
+                    self.connection = dataclasses.replace(self.connection, addressing=style)
+                    return await self._list(prefix, token, once=True)
+            except (ModelstageError, TimeoutError):
+                self.connection = dataclasses.replace(self.connection, addressing=first)
+        if failure.reason is Reason.SOURCE_CHANGED:
+            # "No such key" for a listing: the store took the bucket's name for a key.
+            remedy = "Leave the bucket's name out of the endpoint."
+            raise ModelstageError(Reason.STORE_REFUSED, failure.problem, remedy, **failure.facts)
+        raise failure
+
+    async def _list(self, prefix: str, token: str | None, *, once: bool = False) -> Page:
         async def attempt(client: Any, _: RequestDeadline) -> Page:
             more = {"ContinuationToken": token} if token else {}
             answer = await client.list_objects_v2(Bucket=self._bucket, Prefix=prefix, Delimiter="/", **more)
@@ -160,15 +181,12 @@ class S3Store(Store):
 
         return await self._request("list", prefix, attempt, once=once)
 
-    async def _get(self, client: Any, stored: StoredObject, start: int, end: int) -> Any:
-        return await self._reads.get(client, stored, start, end, self.describe(stored.key))
-
     async def _request(
         self, verb: str, key: str, attempt: _Attempt[T], *, once: bool = False, extra: float = 0
     ) -> T:
         uri = self.uri(key)
         async with self._slots.take() as throttled:
-            budget = RetryBudget(self._timeout, self._progress)
+            budget = RetryBudget(self._timeout, self.progress)
             deadline = RequestDeadline(self._timeout, budget, extra)
             refusals = 0
             while True:
@@ -183,7 +201,7 @@ class S3Store(Store):
                         refusals += 1
                         if refusals > _MAX_REFUSALS or not await self._clients.renew(client):
                             raise
-                        note_retry(error, self._progress)
+                        note_retry(error, self.progress)
                 except _ConnectionCorrected:
                     continue
                 except ModelstageError as error:
@@ -207,7 +225,7 @@ class S3Store(Store):
             region = response.region
             if response.status < 404 and region and region not in self._regions_tried:
                 self._regions_tried.add(region)
-                self._connection = dataclasses.replace(self.connection, region=region)
+                self.connection = dataclasses.replace(self.connection, region=region)
                 log.info("region_corrected", region=region)
             if self.connection != connection:
                 raise _ConnectionCorrected from None
@@ -223,3 +241,18 @@ class S3Store(Store):
 
 class _ConnectionCorrected(Exception):
     """The connection was corrected meanwhile, so the request is worth making again."""
+
+
+def _styles(connection: Connection, bucket: str) -> list[str]:
+    host = urlsplit(connection.url).hostname or ""
+    # The SDK falls back to paths in these cases by itself, and the streamer must be told the same.
+    if is_address(host) or not re.fullmatch(r"[a-z0-9][a-z0-9.-]+[a-z0-9]", bucket):
+        return ["path"]
+    if "." in bucket and connection.tls:
+        return ["path"]
+    if is_aws(connection) and is_s3express_bucket(bucket):
+        return ["virtual"]
+    if connection.addressing != "auto":
+        return [connection.addressing]
+    # Several of AWS's hosts, such as those for FIPS, have an address only with a bucket's name in front.
+    return ["virtual"] if is_aws(connection) else ["path", "virtual"]

@@ -9,27 +9,67 @@ import itertools
 import re
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
+
+from aiohttp.abc import AbstractStreamWriter
+from aiohttp.payload import Payload
+from botocore.config import Config
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.integrity.checks import CRCS
 from modelstage.status.logs import log
 from modelstage.stores.interface import KeyTaken, Send
 from modelstage.stores.retry import RequestDeadline
-from modelstage.stores.s3.body import Body
 from modelstage.stores.s3.diagnosis import CONFLICT, KMS_REMEDY, ErrorResponse
-from modelstage.system.sizes import MIB
+from modelstage.system.sizes import KIB, MIB
 from modelstage.system.tasks import in_thread
 
+_SLICE = 256 * KIB
+_UNSIGNED = Config(s3={"payload_signing_enabled": False})
 Parameters = dict[str, Any]
 _CRC, _CHECKSUM = CRCS["crc64nvme"], "ChecksumCRC64NVME"
 _ALGORITHM = {"ChecksumAlgorithm": "CRC64NVME"}  # Object Lock demands this header, or an MD5.
 _WHOLE = {"ChecksumType": "FULL_OBJECT"}
 _NEW_KEY = {"IfNoneMatch": "*"}
 _NO_MATTER_OF_HEADERS = re.compile("InvalidPart|EntityToo|Quota")
+_NO_DEFAULT_ENCRYPTION = ("ServerSideEncryptionConfigurationNotFoundError", "NotImplemented")
 _UPLOAD_ATTEMPTS = 3
 _JOIN_RATE = 100 * MIB  # Some stores copy the parts together before they answer.
 _ABORT_SECONDS = 5.0  # Whoever sent SIGTERM will not wait long.
+
+
+class Body(Payload):
+    """That of a PUT, which botocore hands to aiohttp uncopied. `on_sent` is told how far it has got."""
+
+    def __init__(self, data: memoryview, on_sent: Callable[[int], None]) -> None:
+        super().__init__(data)
+        self._size = len(data)
+        self._on_sent = on_sent
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        for start in range(0, len(self._value), _SLICE):
+            await writer.write(self._value[start : start + _SLICE])
+            self._on_sent(start)
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return str(self._value, encoding, errors)
+
+    def read(self, *_: int) -> NoReturn:
+        """botocore takes only what looks like a file, but has no reason to use it as one."""
+        raise NotImplementedError
+
+    seek = read
+
+
+def send_body_at_once(request: Any, **_: Any) -> None:
+    """aiohttp would wait without end for the "100 Continue" that some proxies never pass on."""
+    del request.headers["Expect"]
+
+
+def leave_payload_unsigned(request: Any, **_: Any) -> None:
+    """The signature covers the header with the body's checksum. A second SHA-256 would halve the speed."""
+    if isinstance(request.data, Body):
+        request.context["client_config"] = request.context["client_config"].merge(_UNSIGNED)
 
 
 class _UploadSpoiled(Exception):
@@ -149,16 +189,23 @@ class Writes:
             raise
 
     async def _encryptions(self, key: str) -> list[Parameters]:
-        """A policy does not say which it wants. A bucket that is known to use KMS gets only its own key."""
-        with contextlib.suppress(ModelstageError, LookupError):
+        """None that could be weaker than the bucket's default, so none at all if that cannot be read."""
+        try:
             found = await self._request(
                 "write", key, lambda s3, _: s3.get_bucket_encryption(Bucket=self._bucket)
             )
-            own = found["ServerSideEncryptionConfiguration"]["Rules"][0]["ApplyServerSideEncryptionByDefault"]
-            if own["SSEAlgorithm"] != "AES256":
+        except ModelstageError as error:
+            if error.reason.transient:
+                raise
+            if error.facts.get("store_code") not in _NO_DEFAULT_ENCRYPTION:
+                return []
+            found = {}
+        for rule in found.get("ServerSideEncryptionConfiguration", {}).get("Rules", ()):
+            own = rule.get("ApplyServerSideEncryptionByDefault", {})
+            if own.get("SSEAlgorithm", "AES256") != "AES256":
                 kms_key = {"SSEKMSKeyId": own["KMSMasterKeyID"]} if own.get("KMSMasterKeyID") else {}
                 return [{"ServerSideEncryption": own["SSEAlgorithm"]} | kms_key]
-        return [{"ServerSideEncryption": name} for name in ("AES256", "aws:kms")]
+        return [{"ServerSideEncryption": name} for name in ("AES256", "aws:kms")]  # A denial names neither.
 
     async def _send(
         self, operation: str, key: str, data: memoryview, fixed: Parameters, condition: Parameters

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from modelstage import ModelstageError
-from modelstage.stores.statuses import stated_wait
+from modelstage.stores.retry import stated_wait
 from testbed import faults
 from tests.fetcher.outcomes import logged
 from tests.fetcher.stores.opened import failure, read, use

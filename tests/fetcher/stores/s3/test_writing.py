@@ -116,6 +116,15 @@ def test_a_writer_who_may_not_use_the_buckets_key_takes_no_other(moto, uri, buck
     assert bucket.keys() == []
 
 
+def test_no_encryption_is_guessed_where_the_buckets_default_cannot_be_read(moto, uri, bucket, relay):
+    encrypt_with_key(bucket)
+    relay.inject(
+        DENIED, when=lambda r: "encryption" in r.query or (creates(r) and ENCRYPTION not in r.headers)
+    )
+    assert "s3:GetEncryptionConfiguration" in failure(uri, put).remedy
+    assert bucket.keys() == []
+
+
 def test_an_upload_whose_completion_meets_a_conflict_begins_again(uri, bucket, relay):
     def is_first_upload(request):
         return is_completion(request) and request.query == next(filter(is_completion, relay.requests)).query
