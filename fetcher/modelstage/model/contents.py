@@ -37,19 +37,13 @@ _LARGEST_REWRITTEN = 16 * MIB
 
 def check_not_placeholder(start: bytes, path: str) -> None:
     if _LFS.match(start):
-        raise ModelstageError(
-            Reason.PLACEHOLDER_FILE,
-            f"{path} is a Git LFS pointer, not the file itself.",
-            "Run `git lfs pull`, or use `hf download`, and upload again.",
-            path=path,
-        )
-    if _LINK.fullmatch(start):
-        raise ModelstageError(
-            Reason.PLACEHOLDER_FILE,
-            f"{path} is the text of a symbolic link, not the file itself.",
-            "Upload again with a tool that follows links.",
-            path=path,
-        )
+        what, remedy = "a Git LFS pointer", "Run `git lfs pull`, or use `hf download`, and upload again."
+    elif _LINK.fullmatch(start):
+        what, remedy = "the text of a symbolic link", "Upload again with a tool that follows links."
+    else:
+        return
+    problem = f"{path} is {what}, not the file itself."
+    raise ModelstageError(Reason.PLACEHOLDER_FILE, problem, remedy, path=path)
 
 
 def compression_fault(start: bytes) -> str | None:
@@ -72,25 +66,14 @@ def text_fault(data: bytes, *, whole: bool = True) -> str | None:
         return fault
     if b"\0" in data[:4]:
         return "it is UTF-16 or binary, not UTF-8"
-    at = 0
-    while at < len(data):  # In pieces, since one emoji makes a whole string four times as large.
-        last = at + MIB >= len(data)
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    for at in range(0, len(data), MIB):  # In pieces, since one emoji makes a string four times as large.
+        start = at - len(decoder.getstate()[0])
         try:
-            at += codecs.utf_8_decode(data[at : at + MIB], "strict", whole and last)[1]
+            decoder.decode(data[at : at + MIB], whole and at + MIB >= len(data))
         except UnicodeDecodeError as error:
-            return f"byte {at + error.start} is not UTF-8"
-        if last:
-            break
+            return f"byte {start + error.start} is not UTF-8"
     return None
-
-
-def unreadable_text(path: str, cause: str) -> ModelstageError:
-    return ModelstageError(
-        Reason.TEXT_UNREADABLE,
-        f"{path} cannot be read as vLLM would read it: {cause}.",
-        "Upload it as it was published: uncompressed, and any text in UTF-8 without a byte order mark.",
-        path=path,
-    )
 
 
 def shorten(text: str) -> str:
@@ -102,9 +85,8 @@ def check_json(data: bytes, path: str) -> None:
     """Refuse what vLLM could not read."""
     standard_json(data, path)
     opening, name = (rb"\[", "list") if path == "modules.json" else (rb"\{", "object")
-    if not re.match(rb"\s*" + opening, data) and not (
-        _MAY_BE_EMPTY.fullmatch(path) and _EMPTY.fullmatch(data)
-    ):
+    may_be_empty = _MAY_BE_EMPTY.fullmatch(path) and _EMPTY.fullmatch(data)
+    if not (re.match(rb"\s*" + opening, data) or may_be_empty):
         raise invalid_json(path, f"it holds no {name}")
 
 

@@ -8,7 +8,7 @@ import itertools
 import posixpath
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple, cast
 
@@ -92,19 +92,13 @@ def parse_header(header: bytes, file_size: int, path: str) -> list[Tensor]:
     for tensor in tensors:
         if tensor.offset != end:
             fault = "overlaps the one before" if tensor.offset < end else "follows a gap"
-            raise _corrupt(
-                path, f"tensor {shorten(tensor.name)!r} {fault}: it starts at byte {tensor.offset}, not {end}"
-            )
+            place = f"it starts at byte {tensor.offset}, not {end}"
+            raise _corrupt(path, f"tensor {shorten(tensor.name)!r} {fault}: {place}")
         end += tensor.size
     if end != file_size:
         fault = "is truncated" if file_size < end else "has bytes after its last tensor"
         raise _corrupt(path, f"it {fault}: the object has {file_size} bytes, and its header describes {end}")
     return tensors
-
-
-def tensor_names(header: bytes) -> list[str]:
-    """Of a header that `parse_header` has accepted."""
-    return [name for name in _members.decode(memoryview(header)[LENGTH_BYTES:]) if name != _METADATA]
 
 
 def _tensor(name: str, entry: _Entry, data_start: int, path: str) -> Tensor:
@@ -116,34 +110,15 @@ def _tensor(name: str, entry: _Entry, data_start: int, path: str) -> Tensor:
         if max(bits, factor) > _MAX_COUNT:
             raise _corrupt(path, f"the shape of tensor {shorten(name)!r} overflows")
     start, end = entry.data_offsets
-    if bits != 8 * (end - start):
-        raise _corrupt(
-            path, f"tensor {shorten(name)!r} needs {bits / 8:.15g} bytes, but its offsets span {end - start}"
-        )
-    return Tensor(name, sys.intern(entry.dtype), entry.shape, data_start + start, end - start)
+    if bits != 8 * (size := end - start):
+        fault = f"needs {bits / 8:.15g} bytes, but its offsets span {size}"
+        raise _corrupt(path, f"tensor {shorten(name)!r} {fault}")
+    return Tensor(name, sys.intern(entry.dtype), entry.shape, data_start + start, size)
 
 
 def _corrupt(path: str, fault: str) -> ModelstageError:
-    return ModelstageError(
-        Reason.SHARD_CORRUPT,
-        f"{path} is not a sound safetensors file: {fault}.",
-        "Upload it again.",
-        path=path,
-    )
-
-
-@dataclass(frozen=True, slots=True)
-class TensorNames:
-    """The names in a header, parsed again whenever they are walked."""
-
-    header: bytes
-    count: int
-
-    def __len__(self) -> int:
-        return self.count
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(tensor_names(self.header))
+    problem = f"{path} is not a sound safetensors file: {fault}."
+    return ModelstageError(Reason.SHARD_CORRUPT, problem, "Upload it again.", path=path)
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,7 +126,6 @@ class Header:
     """What planning needs of a shard's header. Whole tensor lists would take several times the memory."""
 
     raw: bytes
-    names: TensorNames
     bytes_by_dtype: Counter[str]
     largest: Tensor | None
     """For reports: it has no shape."""
@@ -163,7 +137,12 @@ class Header:
             by_dtype[tensor.dtype] += tensor.size
         if largest := max(tensors, key=lambda tensor: tensor.size, default=None):
             largest = largest._replace(name=shorten(largest.name), shape=())
-        return cls(raw, TensorNames(raw, len(tensors)), by_dtype, largest)
+        return cls(raw, by_dtype, largest)
+
+    @property
+    def names(self) -> list[str]:
+        """Parsed again each time."""
+        return [name for name in _members.decode(memoryview(self.raw)[LENGTH_BYTES:]) if name != _METADATA]
 
 
 class _Index(msgspec.Struct):
@@ -186,9 +165,8 @@ def parse_index(data: bytes, path: str) -> dict[str, str]:
     limits.check(limits.text_size(data), limits.MAX_INDEX_BYTES, f"bytes in {path}")
     limits.check_json(data, path)
     try:
-        weight_map = msgspec.json.decode(
-            standard_json(data, path), type=_Index, dec_hook=shard_path
-        ).weight_map
+        index = msgspec.json.decode(standard_json(data, path), type=_Index, dec_hook=shard_path)
+        weight_map = index.weight_map
     except msgspec.ValidationError:
         weight_map = {}
     if not weight_map:
@@ -204,52 +182,35 @@ def assign_tensors(
 
     A tensor that the index names but no shard has gets no home. The model may never ask for it.
     """
-    lost = Counter(weight_map.values())
-    skips = defaultdict(list)
-    with_unindexed = {}
+    absent, homes = set(weight_map), dict(weight_map)
+    skips, in_use = defaultdict(list), set()
     for path, header in headers.items():
         for name in header.names:
-            if (home := weight_map.get(name)) == path:
-                lost[path] -= 1
-            elif home is None:
-                with_unindexed[path] = header
-            else:
+            if (home := homes.setdefault(name, path)) == path:
+                if name in absent:
+                    absent.remove(name)
+                    in_use.add(path)
+            elif name in weight_map:
                 skips[path].append(name)
-    homes = dict(weight_map)
-    for name in _absent_tensors(headers, weight_map, +lost, skips, index):
-        del homes[name]
-    for path, header in with_unindexed.items():
-        for name in header.names:
-            if name not in weight_map and homes.setdefault(name, path) != path:
+            else:
                 raise ModelstageError(
                     Reason.DUPLICATE_TENSOR,
-                    f"Tensor {shorten(name)!r} is in both {homes[name]} and {path}, "
+                    f"Tensor {shorten(name)!r} is in both {home} and {path}, "
                     "and no index says which is right.",
                     "Delete or --exclude the stale file, or upload the index.",
                     path=path,
                 )
+    # A tensor that has moved, or a shard that lacks all of its own, shows another save.
+    moved = {name for names in skips.values() for name in names if name in absent}
+    for name, home in weight_map.items():
+        if name in moved or home not in in_use:
+            raise ModelstageError(
+                Reason.INDEX_STALE,
+                f"{index} puts tensor {shorten(name)!r} in {home}, but it is not there "
+                f"({len(absent)} of {len(weight_map)} tensors are misplaced).",
+                f"Upload the shards and index of one revision. {STALE_REMEDY}",
+                path=home,
+            )
+    for name in absent:
+        del homes[name]
     return homes, skips
-
-
-def _absent_tensors(
-    headers: Mapping[str, Header],
-    weight_map: Mapping[str, str],
-    lost: Collection[str],
-    skips: Mapping[str, list[str]],
-    index: str | None,
-) -> list[str]:
-    """`lost` are the shards that lack some of theirs. One that lacks all is of another save, as is a move."""
-    present = {name for path in lost for name in headers[path].names if weight_map.get(name) == path}
-    absent = (
-        [name for name, home in weight_map.items() if home in lost and name not in present] if lost else []
-    )
-    elsewhere, in_use = set().union(*skips.values()), {weight_map[name] for name in present}
-    if stale := [name for name in absent if name in elsewhere or weight_map[name] not in in_use]:
-        raise ModelstageError(
-            Reason.INDEX_STALE,
-            f"{index} puts tensor {shorten(stale[0])!r} in {weight_map[stale[0]]}, but it is not there "
-            f"({len(absent)} of {len(weight_map)} tensors are misplaced).",
-            f"Upload the shards and index of one revision. {STALE_REMEDY}",
-            path=weight_map[stale[0]],
-        )
-    return absent

@@ -36,6 +36,9 @@ _TENSORRT = re.compile(r"rank\d+\.safetensors")
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|gguf|ckpt|h5|msgpack|onnx)")
 _ORIGINAL = "Upload the Hugging Face model that it was made from."
 _CONVERT = "Convert it to Hugging Face safetensors with {}, and upload the result."
+_BY_ZERO = _CONVERT.format("zero_to_fp32.py")
+_BY_TRAINER = _CONVERT.format("the trainer's export")
+_BY_SCRIPT = _CONVERT.format("transformers' script")
 _PEFT = "vLLM needs a language model's adapter as PEFT saves it, with adapter_config.json."
 # A pattern matches the end of a path. The first that fits decides, so the general ones come last.
 _FORMATS = [
@@ -51,22 +54,10 @@ _FORMATS = [
     (r"(ndarray|tensor)-cache\.json", "an MLC model", _ORIGINAL),
     (r"weights[^/]*\.npz|mlx/", "an MLX model", _ORIGINAL),
     (r"[^/]+\.nemo|model_config\.yaml|context/model\.yaml", "a NeMo model", _CONVERT.format("NeMo's export")),
-    (
-        r"zero_to_fp32\.py|[^/]+_model_states\.pt|global_step\d+/",
-        "a DeepSpeed checkpoint",
-        _CONVERT.format("zero_to_fp32.py"),
-    ),
+    (r"zero_to_fp32\.py|[^/]+_model_states\.pt|global_step\d+/", "a DeepSpeed checkpoint", _BY_ZERO),
     (r"latest_checkpointed_iteration\.txt", "a Megatron checkpoint", _CONVERT.format("Megatron's tools")),
-    (
-        r"[^/]+\.distcp|model_world_size_\d+_rank_\d+\.pt",
-        "a distributed PyTorch checkpoint",
-        _CONVERT.format("the trainer's export"),
-    ),
-    (
-        r"consolidated\.\d+\.pth|original/",
-        "a model in Meta's format",
-        _CONVERT.format("transformers' script"),
-    ),
+    (r"[^/]+\.distcp|model_world_size_\d+_rank_\d+\.pt", "a distributed PyTorch checkpoint", _BY_TRAINER),
+    (r"consolidated\.\d+\.pth|original/", "a model in Meta's format", _BY_SCRIPT),
     (r"[^/]+\.(msgpack|ocdbt)|_CHECKPOINT_METADATA", "a JAX checkpoint", _CONVERT.format("its own tools")),
     (r"[^/]+\.(h5|keras|tflite)|saved_model\.pb", "a TensorFlow model", _CONVERT.format("its own tools")),
     (r"[^/]+\.(bin|pt|pth|ckpt)", "a pickled PyTorch checkpoint", _CONVERT.format("save_pretrained")),
@@ -219,9 +210,8 @@ def _choose_set(
         weights = weights - ordinary
     else:
         chosen, index, unused = ordinary, HF_INDEX, {MISTRAL_INDEX, *(["params.json"] if has_mistral else [])}
-    dropped = dict.fromkeys(
-        sorted((weights - chosen) | (unused & top)), "belongs to the other set of weights"
-    )
+    others = sorted((weights - chosen) | (unused & top))
+    dropped = dict.fromkeys(others, "belongs to the other set of weights")
     if selection.ignore_index and index in top:
         dropped[index] = "--ignore-index"
     return kind, chosen, index if index in top and index not in dropped else None, dropped
@@ -229,9 +219,8 @@ def _choose_set(
 
 def _refuse_weightless(listing: Listing, top: set[str], skipped: dict[str, str]) -> None:
     names = [path for path in listing.objects if "/" not in path and skipped.get(path) != TRAINING_STATE]
-    if excluded := [
-        path for path in names if path.endswith(".safetensors") and skipped.get(path) == EXCLUDED
-    ]:
+    shards = [path for path in names if path.endswith(".safetensors")]
+    if excluded := [path for path in shards if skipped.get(path) == EXCLUDED]:
         raise ModelstageError(
             Reason.SHARD_MISSING,
             f"Every shard is excluded: {abbreviate(excluded)}.",
@@ -239,16 +228,15 @@ def _refuse_weightless(listing: Listing, top: set[str], skipped: dict[str, str])
         )
     has_config = bool(top & {"config.json", "params.json"})
     visible = _visible(listing, skipped)
-    deeper = any(path.endswith("/config.json") for path in visible) and any(
-        path.endswith(".safetensors") for path in visible
-    )
+    shards = [path for path in visible if path.endswith(".safetensors")]
+    deeper = shards and any(path.endswith("/config.json") for path in visible)
     saves = [path for path in listing.skipped_folders if path.startswith("checkpoint-")]
     # Beside a config, these are the model's weights and what is deeper is only a part, such as 2_Dense.
     if has_config or not (deeper or saves) or "model_index.json" in top:
         _refuse_other_format(names)
     if has_config and not deeper:
         problem, remedy = "There is a config, but no .safetensors file beside it.", "Upload the weights."
-        if below := [path for path in visible if path.endswith(".safetensors") and path not in skipped]:
+        if below := [path for path in shards if path not in skipped]:
             remedy = f"They are in a sub-folder: {abbreviate(below, 3)}. Move them beside the config."
         elif archives := list(filter(is_archive, names)):
             remedy = f"The weights may be in {abbreviate(archives)}. {UNPACK}"

@@ -35,10 +35,8 @@ def check_paths(paths: set[str]) -> None:
     for path in sorted(paths):
         if not is_safe(path):
             raise _unsafe(f"The key {path!r} cannot be a file inside the destination.", path)
-        parts = path.split("/")
-        for depth in range(1, len(parts)):
-            if (parent := "/".join(parts[:depth])) in paths:
-                raise _unsafe(f"The key {parent!r} is both a file and the folder of {path!r}.", path)
+        if parent := next((folder[:-1] for folder in folders_of(path) if folder[:-1] in paths), None):
+            raise _unsafe(f"The key {parent!r} is both a file and the folder of {path!r}.", path)
 
 
 def _unsafe(problem: str, path: str) -> ModelstageError:

@@ -67,9 +67,8 @@ def revision_of(objects: Mapping[str, StoredObject]) -> str:
 def main_shards(layout: Layout, weight_map: Mapping[str, str] | None) -> dict[str, StoredObject]:
     if weight_map is None:
         if not layout.candidates:
-            raise ModelstageError(
-                Reason.SHARD_MISSING, "There is an index, but no shard.", "Upload the shards."
-            )
+            problem = "There is an index, but no shard."
+            raise ModelstageError(Reason.SHARD_MISSING, problem, "Upload the shards.")
         return layout.candidates
     present = layout.spare | layout.files | layout.candidates
     named = sorted(set(weight_map.values()))
@@ -105,31 +104,24 @@ def make_plan(
         _check_ranks(sound)
     else:
         homes, skips = assign_tensors(sound, weight_map or {}, layout.index)
-    if main and not any(header.names for header in sound.values()):
-        raise ModelstageError(
-            Reason.SHARD_CORRUPT, f"{abbreviate(list(main))} holds no tensor.", "Upload it again."
-        )
+    if main and not any(header.largest for header in sound.values()):
+        problem = f"{abbreviate(list(main))} holds no tensor."
+        raise ModelstageError(Reason.SHARD_CORRUPT, problem, "Upload it again.")
 
-    files = {path: stored for path, stored in layout.files.items() if path not in main}
+    unwanted = {path: VARIANT for path in sorted(variants) if not layout.selection.includes(path)}
+    files = {path: s for path, s in layout.files.items() if path not in main and path not in unwanted}
     shards = {path: PlannedShard(main[path], sound[path], tuple(skips.get(path, ()))) for path in main}
-    plan = Plan(layout.kind, files, shards, dict(layout.skipped), [])
-    for path in sorted(variants & files.keys()):
-        if not layout.selection.includes(path):
-            del files[path]
-            plan.skipped[path] = VARIANT
+    plan = Plan(layout.kind, files, shards, layout.skipped | unwanted, [])
     sets = {set_of(path) for path in main} - {None}
     for path, stored in layout.candidates.items():
-        if path in main:
+        if path in main or path in unwanted:
             continue
-        header = headers[path]
-        if path in variants and not layout.selection.includes(path):
-            plan.skipped[path] = VARIANT
-        elif weight_map:
-            if set_of(path) in sets:
-                _check_not_omitted(path, header, homes, layout.index)
-            _place_unindexed(plan, path, stored, header, homes)
-        else:
+        if not weight_map:
             files[path] = stored
+            continue
+        if set_of(path) in sets:
+            _check_not_omitted(path, headers[path], homes, layout.index)
+        _place_unindexed(plan, path, stored, headers[path], homes)
     if absent := [shorten(name) for name in weight_map or () if name not in homes]:
         plan.warnings.append(
             f"{layout.index} names {abbreviate(absent)}, which none of its shards has. "
@@ -157,25 +149,23 @@ def _check_not_omitted(
 def _place_unindexed(
     plan: Plan, path: str, stored: StoredObject, header: Header | ModelstageError, homes: Mapping[str, str]
 ) -> None:
-    usual = _USUAL_SHARD.fullmatch(path)
+    usual, ignoring = _USUAL_SHARD.fullmatch(path), f"Ignoring {path}, which the index does not name."
     if isinstance(header, ModelstageError):
         if header.reason is Reason.PLACEHOLDER_FILE and not usual:
             raise header  # It is part of the repository, so the model may need it.
         plan.skipped[path] = LEFTOVER
-        plan.warnings.append(f"Ignoring {path}, which the index does not name. {header.problem}")
+        plan.warnings.append(f"{ignoring} {header.problem}")
         return
     # A side file may repeat some indexed tensors, such as the embeddings that a draft head shares.
-    own_tensors = not all(name in homes for name in header.names)
-    if usual or not own_tensors:
+    if usual or all(name in homes for name in header.names):
         plan.skipped[path] = LEFTOVER
-        warning = f"Ignoring {path}, which the index does not name. It is left from another upload."
+        plan.warnings.append(f"{ignoring} It is left from another upload.")
+        return
+    plan.warnings.append(f"{path} is not in the index. It is loaded only by a model that asks for it.")
+    if stored.size <= SMALL_WEIGHTS:
+        plan.files[path] = stored
     else:
-        warning = f"{path} is not in the index. It is loaded only by a model that asks for it."
-        if stored.size <= SMALL_WEIGHTS:
-            plan.files[path] = stored
-        else:
-            plan.shards[path] = PlannedShard(stored, header, side=True)
-    plan.warnings.append(warning)
+        plan.shards[path] = PlannedShard(stored, header, side=True)
 
 
 def _check_ranks(headers: Mapping[str, Header]) -> None:

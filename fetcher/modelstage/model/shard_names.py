@@ -44,22 +44,15 @@ def check_all_there(
     numbered = [path for path in headers if set_of(path)]
     sets = set(map(set_of, numbered))
     absent, found = _absent([*numbered, *(path for path in others if set_of(path) in sets)])
-    if index is None:
-        # Shards 0 and 1 of 2 are a whole set, or gpt-oss without its last.
-        if lack := found or (numbered and _missing_tensors(headers, config)):
-            raise ModelstageError(
-                Reason.SHARD_MISSING,
-                f"No index is in use, and {lack}.",
-                "Upload the missing shards. If these are all, upload their index or number them correctly.",
-            )
-    elif absent and (
-        lack := _missing_tensors(headers, config) or _lost_bytes(headers, index, absent, config)
-    ):
-        raise ModelstageError(
-            Reason.SHARD_MISSING,
-            f"The index is incomplete: {found}, and {lack}.",
-            "Upload the missing shards, and the index that was saved with them.",
-        )
+    # Shards 0 and 1 of 2 are a whole set, or gpt-oss without its last.
+    if index is None and (lack := found or (numbered and _missing_tensors(headers, config))):
+        remedy = "Upload the missing shards. If these are all, upload their index or number them correctly."
+        raise ModelstageError(Reason.SHARD_MISSING, f"No index is in use, and {lack}.", remedy)
+    if index is None or not absent:
+        return
+    if lack := _missing_tensors(headers, config) or _lost_bytes(headers, index, absent, config):
+        remedy = "Upload the missing shards, and the index that was saved with them."
+        raise ModelstageError(Reason.SHARD_MISSING, f"The index is incomplete: {found}, and {lack}.", remedy)
 
 
 def _absent(paths: Collection[str]) -> tuple[int, str]:
@@ -92,7 +85,8 @@ def _lost_bytes(
     headers: Mapping[str, Header], index: bytes, absent: int, config: Mapping[str, Any]
 ) -> str | None:
     """Real totals may count a draft that was left out, or be those of the weights before quantization."""
-    if not (total := _TOTAL_SIZE.search(index)) or stages.text_config(config).get("num_nextn_predict_layers"):
+    has_a_draft = any(map(stages.text_config(config).get, stages.DRAFT_COUNTS))
+    if has_a_draft or not (total := _TOTAL_SIZE.search(index)):
         return None
     sizes = [header.bytes_by_dtype.total() for header in headers.values()]
     headers_too = sum(len(header.raw) for header in headers.values())  # Some tools add up the files' sizes.

@@ -86,9 +86,8 @@ class Selection:
             return why
         # In a folder of its own, a pickle is the only copy of some part, such as 2_Dense.
         big = size > SMALL_WEIGHTS and "/" not in path and _PICKLE.fullmatch(name)
-        return (
-            PICKLED_WEIGHTS if beside_safetensors and (big or _PICKLED_CHECKPOINT.fullmatch(name)) else None
-        )
+        is_a_copy = beside_safetensors and (big or _PICKLED_CHECKPOINT.fullmatch(name))
+        return PICKLED_WEIGHTS if is_a_copy else None
 
 
 def filter_listing(listing: Listing, selection: Selection) -> tuple[list[str], dict[str, str]]:
@@ -129,16 +128,14 @@ def _matches(patterns: tuple[str, ...], path: str) -> bool:
 
 
 def _covers(pattern: str, path: str) -> bool:
-    return fnmatchcase(path, pattern.rstrip("/") + "/*") or (
-        pattern.endswith("*") and fnmatchcase(path, pattern)
-    )
+    inside = fnmatchcase(path, pattern.rstrip("/") + "/*")
+    return inside or (pattern.endswith("*") and fnmatchcase(path, pattern))
 
 
 def _may_reach(pattern: str, folder: str) -> bool:
     literal, *wild = re.split(r"[*?\[]", pattern, maxsplit=1)
-    return f"{literal}/".startswith(folder) or folder.startswith(
-        literal if wild else literal.rstrip("/") + "/"
-    )
+    start = literal if wild else literal.rstrip("/") + "/"
+    return f"{literal}/".startswith(folder) or folder.startswith(start)
 
 
 def download_of(path: str) -> str | None:

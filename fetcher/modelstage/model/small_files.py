@@ -32,7 +32,9 @@ _OTHER_TOKENIZER = "or serve the model with --tokenizer or --skip-tokenizer-init
 
 def bytes_to_check(plan: Plan, path: str) -> int:
     """How much of a file `check_small_files` reads, a safetensors header aside."""
-    return _bytes_read(path, plan.files[path].size)
+    size = plan.files[path].size
+    whole = _is_checked_json(path, size) or (size <= _LARGEST_TEXT and vllm_files.is_text(path))
+    return size if whole else min(size, KIB)
 
 
 def check_small_files(plan: Plan, read: Read) -> list[str]:
@@ -54,21 +56,16 @@ def check_small_files(plan: Plan, read: Read) -> list[str]:
                 raise
             return None  # Whether that matters is decided below.
 
-    def code_for(classes: str) -> set[str]:
-        return {
-            m for path in vllm_files.CONFIGS_WITH_CODE for m in vllm_files.code_named(load(path), classes)
-        }
-
+    configs = {path: load(path) for path in vllm_files.CONFIGS_WITH_CODE}
+    entry_points = vllm_files.code_named(configs.values())
     needed = vllm_files.files_read(plan, load)
-    entry_points = code_for("")
-    code = vllm_files.with_imports(code_for("AutoTokenizer"), plan.files, content)
     if plan.kind != "adapter":
-        opened = code_for("AutoTokenizer" if plan.kind == "tokenizer" else _NOT_A_MODEL)
-        needed |= vllm_files.with_imports(opened, plan.files, content)
+        code = vllm_files.code_run(configs.values(), "AutoTokenizer", plan.files, content)
+        classes = "AutoTokenizer" if plan.kind == "tokenizer" else _NOT_A_MODEL
+        needed |= vllm_files.code_run(configs.values(), classes, plan.files, content)
         if "tokenizer.json" not in plan.files:
-            needed |= {
-                p for p in vllm_files.files_quoted(code, plan.files, content) if not p.endswith(".json")
-            }
+            quoted = vllm_files.files_quoted(code, plan.files, content)
+            needed |= {path for path in quoted if not path.endswith(".json")}
     warnings = []
     for path, stored in plan.files.items():
         contents.check_not_placeholder(start := read(path, min(stored.size, KIB)), path)
@@ -91,8 +88,8 @@ def check_small_files(plan: Plan, read: Read) -> list[str]:
         _refuse_mlx(load("config.json") or {})
     if "modules.json" in needed:
         check_modules(load("modules.json"), plan.files)
-    for path in vllm_files.CONFIGS_WITH_CODE:
-        for module in sorted(vllm_files.code_named(load(path)) - plan.files.keys()):
+    for path, config in configs.items():
+        for module in sorted(vllm_files.code_named([config]) - plan.files.keys()):
             warnings.append(f"auto_map in {path} names {module}, which is missing.")
     if plan.kind != "adapter" and not vllm_files.has_mistral_tokenizer(plan.objects):
         faults = prompt_faults({path: stored.size for path, stored in plan.files.items()}, content)
@@ -101,13 +98,11 @@ def check_small_files(plan: Plan, read: Read) -> list[str]:
 
 
 def check_modules(modules: Any, paths: Collection[str]) -> None:
+    """vLLM would silently skip a step of a sentence-transformers pipeline that lacks its files."""
     if missing := vllm_files.missing_modules(modules, paths):
-        raise ModelstageError(
-            Reason.FILE_MISSING,
-            f"modules.json needs {abbreviate(missing)}, which is missing.",
-            "Upload the model with its sub-folders.",
-            path=missing[0],
-        )
+        problem = f"modules.json needs {abbreviate(missing)}, which is missing."
+        remedy = "Upload the model with its sub-folders."
+        raise ModelstageError(Reason.FILE_MISSING, problem, remedy, path=missing[0])
 
 
 def _refuse_mlx(config: Mapping[str, Any]) -> None:
@@ -128,12 +123,12 @@ def _check_text(data: bytes, path: str, size: int, *, entry_point: bool) -> None
         if fault := contents.text_fault(data, whole=False):
             raise contents.invalid_json(path, fault)
     elif fault := vllm_files.fault_in(data, path, whole=len(data) == size, entry_point=entry_point):
-        raise contents.unreadable_text(path, fault)
-
-
-def _bytes_read(path: str, size: int) -> int:
-    whole = _is_checked_json(path, size) or (size <= _LARGEST_TEXT and vllm_files.is_text(path))
-    return size if whole else min(size, KIB)
+        raise ModelstageError(
+            Reason.TEXT_UNREADABLE,
+            f"{path} cannot be read as vLLM would read it: {fault}.",
+            "Upload it as it was published: uncompressed, and any text in UTF-8 without a byte order mark.",
+            path=path,
+        )
 
 
 def _is_checked_json(path: str, size: int) -> bool:
@@ -147,7 +142,7 @@ def prompt_faults(
     config = {}
     if (path := "tokenizer_config.json") in sizes:
         config = contents.read_members(read(path), path, ("auto_map", "tokenizer_class", "chat_template"))
-    code = vllm_files.with_imports(vllm_files.code_named(config, "AutoTokenizer"), sizes, read)
+    code = vllm_files.code_run([config], "AutoTokenizer", sizes, read)
     filled = {path for path, size in sizes.items() if size}
     name = str(config.get("tokenizer_class"))
     if not vllm_files.has_vocabulary(filled, name, code, read):

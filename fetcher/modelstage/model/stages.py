@@ -12,6 +12,7 @@ EMBEDDING = re.compile(_ROOT + r"embed_tokens\.")
 _NORM = re.compile(_ROOT + r"norm\.")
 HEAD = re.compile(_ROOT + r"lm_head\.")
 MTP = re.compile(r"(^|\.)mtp[._]")
+DRAFT_COUNTS = ("num_nextn_predict_layers", "num_mtp_modules", "mtp_num_hidden_layers")
 TEXT_CONFIGS = ("text_config", "llm_config", "language_config")
 
 

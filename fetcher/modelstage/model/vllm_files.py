@@ -3,13 +3,14 @@
 import posixpath
 import re
 from codecs import BOM_UTF8
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from modelstage.model import contents
 from modelstage.model.plan import Plan
-from modelstage.model.stages import TEXT_CONFIGS
+from modelstage.model.stages import DRAFT_COUNTS, TEXT_CONFIGS
 
+_Read = Callable[[str], bytes]
 _TEMPLATE = re.compile(r"(chat_template|additional_chat_templates/[^/]+)\.jinja")
 _WORD_LIST = re.compile(r"(merges|dict|[^/]*vocab[^/]*)\.txt|bpe\.codes|[^/]+\.tokenizer")
 _TIKTOKEN = re.compile(r"[^/]+\.tiktoken|tiktoken\.model")
@@ -37,15 +38,10 @@ _MULTIMODAL = {"vision_config", "audio_config", "thinker_config", "num_mel_bins"
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 CONFIG_MEMBERS = {
     *("auto_map", "added_tokens_decoder", "quantization", "quantization_config"),
-    *("num_hidden_layers", "num_nextn_predict_layers", *TEXT_CONFIGS, *_MULTIMODAL),
+    *("num_hidden_layers", *DRAFT_COUNTS, *TEXT_CONFIGS, *_MULTIMODAL),
 }
 """All that is asked of any config."""
-CONFIGS_WITH_CODE = (
-    "config.json",
-    "tokenizer_config.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-)
+CONFIGS_WITH_CODE = [f"{kind}config.json" for kind in ("", "tokenizer_", "preprocessor_", "processor_")]
 
 
 def is_text(path: str) -> bool:
@@ -82,9 +78,9 @@ def fault_in(data: bytes, path: str, *, whole: bool, entry_point: bool) -> str |
     return contents.compression_fault(data) if path.endswith(_OTHER_TEXT) else None
 
 
-def with_imports(modules: Collection[str], paths: Collection[str], read: Callable[[str], bytes]) -> set[str]:
-    """The modules that are there, and all that they import from their folder."""
-    found = {module for module in modules if module in paths}
+def code_run(configs: Iterable[Any], classes: str, paths: Collection[str], read: _Read) -> set[str]:
+    """The modules of these classes that are there, and all that they import from their folder."""
+    found = {module for module in code_named(configs, classes) if module in paths}
     unread = list(found)
     while unread:
         for match in _RELATIVE_IMPORT.finditer(read(unread.pop())):
@@ -94,17 +90,15 @@ def with_imports(modules: Collection[str], paths: Collection[str], read: Callabl
     return found
 
 
-def files_quoted(code: Collection[str], paths: Collection[str], read: Callable[[str], bytes]) -> set[str]:
+def files_quoted(code: Collection[str], paths: Collection[str], read: _Read) -> set[str]:
     """The data files that these modules name."""
     named = (match[1].decode() for module in code for match in _QUOTED_NAME.finditer(read(module)))
     return {name for name in named if name in paths and not name.endswith(("config.json", ".py"))}
 
 
-def has_vocabulary(
-    paths: Collection[str], tokenizer_class: object, code: Collection[str], read: Callable[[str], bytes]
-) -> bool:
+def has_vocabulary(paths: Collection[str], tokenizer_class: str, code: Collection[str], read: _Read) -> bool:
     """Whether the tokenizer has what it needs to encode. `code` is its own, if it brings any."""
-    if any(map(_VOCABULARY.fullmatch, paths)) or _WITHOUT_VOCABULARY.match(str(tokenizer_class)):
+    if any(map(_VOCABULARY.fullmatch, paths)) or _WITHOUT_VOCABULARY.match(tokenizer_class):
         return True
     # Remote code chooses its file's name, or works on bytes and asks for no file.
     return bool(code) and (
@@ -156,18 +150,18 @@ def files_read(plan: Plan, load: Callable[[str], Any]) -> set[str]:
     }
 
 
-def code_named(config: Any, classes: str = "") -> set[str]:
-    """The modules that the config's `auto_map` names, for the classes that match. Nothing is imported."""
-    auto_map = _object(config).get("auto_map")
-    by_class = auto_map if isinstance(auto_map, dict) else {"AutoTokenizer": auto_map}
-    targets = [target for name, target in by_class.items() if re.match(classes, name)]
+def code_named(configs: Iterable[Any], classes: str = "") -> set[str]:
+    """The modules that the configs' `auto_map` names, for the classes that match. Nothing is imported."""
+    maps = (_object(config).get("auto_map") for config in configs)
+    by_class = (each if isinstance(each, dict) else {"AutoTokenizer": each} for each in maps)
+    targets = [target for each in by_class for name, target in each.items() if re.match(classes, name)]
     flat = [item for target in targets for item in (target if isinstance(target, list) else [target])]
     # "org/repo--module.Class" lives in another repository.
     return {item.rpartition(".")[0] + ".py" for item in flat if isinstance(item, str) and "--" not in item}
 
 
 def missing_modules(modules: Any, paths: Collection[str]) -> list[str]:
-    """The files that a sentence-transformers pipeline needs but lacks. vLLM would skip that step silently."""
+    """The files that a sentence-transformers pipeline needs but lacks."""
     missing = []
     for kind, folder in _modules(modules):
         for names in [("config.json",), _WEIGHTS] if kind == "Dense" else [("config.json",)]:

@@ -64,8 +64,14 @@ def test_a_whole_set_stages_however_it_counts(shards, index):
 
 @pytest.mark.parametrize(
     ("total_size", "config"),
-    [(8192, {}), (None, {}), (8192 * 2, {}), (8192 + 1024, {"num_nextn_predict_layers": 1})],
-    ids=["right total", "no total", "total before quantization", "total with a draft"],
+    [
+        (8192, {}),
+        (None, {}),
+        (8192 * 2, {}),
+        (8192 + 1024, {"num_nextn_predict_layers": 1}),
+        (8192 + 1024, {"num_mtp_modules": 3}),
+    ],
+    ids=["right total", "no total", "total before quantization", "total with a draft", "MiniMax-M2"],
 )
 @pytest.mark.parametrize("numbers", [range(8), [1, 2, 3, 4, 6, 7, 8, 9]], ids=["short", "gap"])
 def test_a_whole_indexed_model_stages_though_its_names_count_more(numbers, total_size, config):
