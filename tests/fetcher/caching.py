@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 from modelstage.pieces.cache import NodeCache
-from modelstage.pieces.filling import fill
+from modelstage.pieces.head_start import fill
 from modelstage.pieces.layout import cut
 from modelstage.status.progress import Progress
 from modelstage.stores.factory import open_store

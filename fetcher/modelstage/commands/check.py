@@ -1,11 +1,13 @@
-"""`modelstage check`: everything that `fetch` would verify, step by step, writing nothing."""
+"""`modelstage check`: everything that `fetch` would verify, step by step, as a report. It writes nothing."""
 
+import dataclasses
 import hashlib
+import json
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import Any
 
-from modelstage.commands.check_report import STEPS, EvidenceSummary, ModelSummary, Report
 from modelstage.errors import ModelstageError, Reason, as_failure
 from modelstage.integrity.checks import CRCS
 from modelstage.manifest import Manifest
@@ -21,8 +23,23 @@ from modelstage.status.records import NO_CHECK, Verified
 from modelstage.stores.interface import Store
 from modelstage.stores.location import Location
 from modelstage.stores.sources import parse_source
-from modelstage.system.sizes import MIB
+from modelstage.system.redaction import safe_text
+from modelstage.system.sizes import MIB, format_size
 
+STEPS = (
+    "settings",
+    "dns",
+    "connection",
+    "tls",
+    "credentials",
+    "listing",
+    "layout",
+    "headers",
+    "files",
+    "ranged read",
+    "streamer",
+)
+_MOST_LINES = 30
 StreamerRead = Callable[[Manifest, ShardRead, float], Awaitable[str | None]]
 """Reads through the streamer and returns the SHA-256 of what came; None if it is not installed."""
 
@@ -40,6 +57,119 @@ _STEP_OF = {
     Reason.SIGNATURE_UNSUPPORTED: "credentials",
 }
 _OF_EVIDENCE = (Reason.DIGEST_MISMATCH, Reason.DIGEST_LIST_STALE, Reason.FILE_UNSIGNED)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSummary:
+    """The `model` member of the JSON report."""
+
+    kind: str
+    revision: str
+    digest: str | None
+    weight_bytes: int
+    tensors: int
+    bytes_by_dtype: dict[str, int]
+    largest_tensor: dict[str, Any] | None
+    streamed: dict[str, int]
+    staged: dict[str, int]
+    skipped: dict[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvidenceSummary:
+    """The `evidence` member of the JSON report. Each mapping has bytes by the check that verifies them."""
+
+    signer: str | None
+    unchecked_signature: bool
+    weights: dict[str, int]
+    """What a load would have. No weight has been read."""
+    files: dict[str, int]
+
+    def lines(self) -> list[str]:
+        def listed(sizes: dict[str, int]) -> str:
+            return ", ".join(f"{check} ({format_size(size)})" for check, size in sorted(sizes.items()))
+
+        signer = self.signer or ("not checked; pass --signed-by" if self.unchecked_signature else "none")
+        weights = [f"weights: {listed(self.weights)}"] if self.weights else []
+        evidence = "; ".join([*weights, f"small files: {listed(self.files)}"])
+        return [f"Signer          {signer}", f"Evidence        {evidence}"]
+
+
+@dataclass
+class Report:
+    """Filled in as the steps run. A failure is charged to `next_step`."""
+
+    source: str | None = None
+    model: ModelSummary | None = None
+    evidence: EvidenceSummary | None = None
+    warnings: list[str] = field(default_factory=list)
+    error: ModelstageError | None = None
+    next_step: str = STEPS[0]
+    _steps: dict[str, tuple[str, str]] = field(default_factory=lambda: dict.fromkeys(STEPS, ("not run", "")))
+
+    def passed(self, step: str, detail: str, result: str = "ok") -> None:
+        self._steps[step] = result, detail
+        self.next_step = STEPS[min(STEPS.index(step) + 1, len(STEPS) - 1)]
+
+    def skipped(self, step: str, why: str) -> None:
+        self.passed(step, why, "skipped")
+
+    def failed(self, error: ModelstageError) -> None:
+        self._steps[self.next_step] = "failed", error.reason.slug
+        self.error = error
+
+    def as_json(self) -> str:
+        error = self.error and {
+            "reason": self.error.reason.slug,
+            "exit_code": self.error.reason.exit_code,
+            "problem": self.error.problem,
+            "remedy": self.error.remedy,
+            **self.error.facts,
+        }
+        body = {
+            "ok": self.error is None,
+            "source": self.source,
+            "steps": [
+                {"step": s, "result": result, "detail": detail} for s, (result, detail) in self._steps.items()
+            ],
+            "error": error,
+            "model": self.model and dataclasses.asdict(self.model),
+            "evidence": self.evidence and dataclasses.asdict(self.evidence),
+            "warnings": self.warnings,
+        }
+        return json.dumps(body, indent=2)
+
+    def as_text(self) -> str:
+        lines = [
+            f"{result:<8} {step:<12} {detail}".rstrip() for step, (result, detail) in self._steps.items()
+        ]
+        if model := self.model:
+            dtypes = ", ".join(f"{dtype} {format_size(size)}" for dtype, size in model.bytes_by_dtype.items())
+            lines += ["", f"Revision        {model.revision}"]
+            lines.append(f"Digest          {model.digest or 'unknown; `modelstage seal` adds a digest list'}")
+            lines += self.evidence.lines() if self.evidence else []
+            if largest := model.largest_tensor:
+                lines.append(
+                    f"Weights         {format_size(model.weight_bytes)} in {model.tensors} tensors ({dtypes})"
+                )
+                lines.append(f"Largest tensor  {largest['name']}, {format_size(largest['bytes'])}")
+            lines += _section("Streamed", {path: format_size(size) for path, size in model.streamed.items()})
+            lines += _section("Staged", {path: format_size(size) for path, size in model.staged.items()})
+            lines += _section("Skipped", model.skipped)
+        lines += ["", *(f"Warning: {warning}" for warning in self.warnings)]
+        if self.error:
+            lines += [f"{self.error.reason.slug}: {self.error.problem}", f"To fix: {self.error.remedy}"]
+        elif self.warnings:
+            lines.append(f"{self.source} can be staged, but read the warnings before you serve it.")
+        else:
+            lines.append(f"{self.source} can be loaded.")
+        return "\n".join(map(safe_text, lines))
+
+
+def _section(title: str, notes: dict[str, str]) -> list[str]:
+    lines = [f"  {path}  ({note})" for path, note in notes.items()]
+    rest = [f"  and {len(lines) - _MOST_LINES} more; --json lists all"] if len(lines) > _MOST_LINES else []
+    return ["", title, *lines[:_MOST_LINES], *rest] if lines else []
 
 
 async def check(text: str, given: dict[str, Any], streamer_read: StreamerRead) -> Report:
@@ -69,20 +199,15 @@ async def _resolve(report: Report, store: Store, request: StageRequest) -> Resol
     try:
         model = await resolve_model(store, request, on_listed=on_listed, on_layout=on_layout)
     except Exception as error:
+        failure, connection = as_failure(error), store.connection
         if report.next_step == "dns":  # The listing failed.
-            step = _STEP_OF.get(as_failure(error).reason, "listing") if store.connection else "listing"
-            if (
-                store.connection
-                and not (store.credential_source or store.connection.anonymous)
-                and step != "settings"
-            ):
+            step = _STEP_OF.get(failure.reason, "listing") if connection else "listing"
+            if connection and not (store.credential_source or connection.anonymous) and step != "settings":
                 step = "credentials"  # They are resolved before the store is contacted at all.
             else:
                 _pass_network(report, store, until=step)
             report.next_step = step
-        elif (
-            as_failure(error).facts.get("path") in EVIDENCE_FILES or as_failure(error).reason in _OF_EVIDENCE
-        ):
+        elif failure.facts.get("path") in EVIDENCE_FILES or failure.reason in _OF_EVIDENCE:
             report.next_step = "files"
         raise
     report.model = _summarise(model)

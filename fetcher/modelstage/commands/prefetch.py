@@ -17,9 +17,8 @@ from modelstage.errors import ModelstageError, Reason, volume_errors
 from modelstage.integrity.evidence import Evidence, no_evidence
 from modelstage.options import Options
 from modelstage.pieces.cache import NodeCache
-from modelstage.pieces.fill_workers import FillWorkers
 from modelstage.pieces.layout import Piece, cut
-from modelstage.pieces.shard_fill import ShardFill
+from modelstage.pieces.shard_fill import FillWorkers, ShardFill
 from modelstage.pieces.staged_copy import keep_copy
 from modelstage.proof import Proof
 from modelstage.staging.obtain import obtain

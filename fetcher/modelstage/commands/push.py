@@ -7,10 +7,9 @@ from modelstage.commands.lifecycle import exit_now, run_command, until_signalled
 from modelstage.errors import ModelstageError, Reason
 from modelstage.options import Options
 from modelstage.publishing.contents import find_contents, request_for
-from modelstage.publishing.destination import Destination
+from modelstage.publishing.earlier import Signer
 from modelstage.publishing.next_step import next_step
-from modelstage.publishing.push import push_model
-from modelstage.publishing.signatures import Signer
+from modelstage.publishing.push import Destination, push_model
 from modelstage.status.progress import Progress
 from modelstage.stores.sources import parse_bucket_folder, parse_push_source
 

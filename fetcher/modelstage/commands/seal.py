@@ -6,9 +6,9 @@ from typing import NoReturn
 from modelstage.commands.lifecycle import exit_now, run_command, until_signalled
 from modelstage.options import Options
 from modelstage.publishing.contents import find_contents, request_for
+from modelstage.publishing.earlier import Signer
 from modelstage.publishing.next_step import next_step
 from modelstage.publishing.seal import seal_model
-from modelstage.publishing.signatures import Signer
 from modelstage.status.progress import Progress
 from modelstage.stores.sources import parse_source
 

@@ -14,7 +14,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric import ec, utils
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.integrity import certificates, trust
+from modelstage.integrity import trust
 from modelstage.integrity.checks import Check
 from modelstage.integrity.statement import WHOLE, decode, invalid, parse_statement
 from modelstage.model import limits
@@ -114,7 +114,7 @@ def _open_bundle(data: bytes) -> tuple[trust.Claim, bytes]:
     material, envelope = bundle.verification_material, bundle.dsse_envelope
     chain = _load_chain(material.x509_certificate_chain)
     # Bundles before version 0.3 hold a keyless certificate as a chain.
-    if material.certificate or (chain and certificates.is_keyless(chain[0])):
+    if material.certificate or (chain and trust.is_keyless(chain[0])):
         raise ModelstageError(
             Reason.SIGNATURE_KEYLESS,
             f"{SIGNATURE} is a keyless Sigstore signature, which modelstage does not verify.",
@@ -139,7 +139,7 @@ def _open_bundle(data: bytes) -> tuple[trust.Claim, bytes]:
         return hashlib.new(algorithm, signed_bytes(payload)).digest()
 
     def is_signed_with(key: ec.EllipticCurvePublicKey) -> bool:
-        algorithm = certificates.CURVE_HASHES[key.curve.name]
+        algorithm = trust.CURVE_HASHES[key.curve.name]
         for signature in signatures:
             with contextlib.suppress(InvalidSignature):
                 key.verify(signature, digest(algorithm.name), ec.ECDSA(utils.Prehashed(algorithm)))
@@ -163,7 +163,7 @@ def _load_chain(chain: _Chain | None) -> list[x509.Certificate]:
         der = _from_base64(each.raw_bytes, "certificate")
         limits.check(len(der), MAX_CERTIFICATE_BYTES, f"bytes in a certificate in {SIGNATURE}")
         try:
-            loaded.append(certificates.load_certificate(der, x509.load_der_x509_certificate))
+            loaded.append(trust.load_certificate(der, x509.load_der_x509_certificate))
         except ValueError as error:
             raise invalid(str(error)) from None
     return loaded

@@ -10,9 +10,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from modelstage.errors import ModelstageError, Reason, file_limit_failure
 from modelstage.integrity import pem
-from modelstage.integrity.certificates import CURVE_HASHES, key_hint, key_text, supported
 from modelstage.integrity.signature import MEDIA_TYPE, PAYLOAD_TYPE, signed_bytes
 from modelstage.integrity.statement import encode_statement
+from modelstage.integrity.trust import CURVE_HASHES, key_hint, key_text, supported
 from modelstage.model import limits
 from modelstage.model.paths import SIGNATURE, folders_of
 

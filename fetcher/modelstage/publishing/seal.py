@@ -4,11 +4,16 @@ from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.integrity.digest_list import digest_of
 from modelstage.model.paths import DIGEST_LIST, SIGNATURE
 from modelstage.publishing.contents import Contents, read_evidence
-from modelstage.publishing.earlier import Earlier
-from modelstage.publishing.nesting import outer_evidence
+from modelstage.publishing.earlier import (
+    Earlier,
+    Signer,
+    digests_to_sign,
+    outer_evidence,
+    unsigned_paths,
+    why_outdated,
+)
 from modelstage.publishing.private import private_files, refuse_secrets
 from modelstage.publishing.reader import Reader, for_each_file
-from modelstage.publishing.signatures import Signer, digests_to_sign, unsigned_paths, why_outdated
 from modelstage.staging.listing import list_model
 from modelstage.staging.resolve import confirm_unchanged
 from modelstage.status.logs import log
@@ -30,8 +35,8 @@ async def seal_model(store: Store, contents: Contents, signer: Signer | None, *,
     if not old.digest_list or (signer and not old.signature):  # Before hundreds of gigabytes are read.
         await store.check_writable(folder.prefix + (SIGNATURE if old.digest_list else DIGEST_LIST))
 
-    reader = Reader(store, contents, "sealing", Earlier() if replace else old)
-    async with reader.meter.shown():
+    reader = Reader(store, contents, Earlier() if replace else old)
+    async with reader.showing_progress("sealing"):
         await for_each_file(sorted(files, key=lambda path: -files[path].size), reader.read)
     # A file may have changed after its turn, and then the list would be stale from the start.
     await contents.confirm_unchanged(store, files)

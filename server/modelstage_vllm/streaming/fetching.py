@@ -1,32 +1,130 @@
-"""One rank's reads from the store: into its own memory, or into a piece that it has claimed."""
+"""One rank's reads from the store: into its own memory, or into a piece that it has claimed.
+
+The streamer's Python classes want every range at the start, but ranks divide the reading as they go. So this
+drives its binding, from one thread. There a failed read also spoils no other.
+"""
 
 import functools
+import queue
+import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from runai_model_streamer import FileStreamer
+from runai_model_streamer.libstreamer.libstreamer import runai_request, runai_response, runai_response_str
+from runai_model_streamer.s3_utils.s3_utils import S3Credentials
 
 from modelstage.errors import as_failure
 from modelstage.model.listing import StoredObject
 from modelstage.pieces.folder import Claim, Writer
 from modelstage.pieces.layout import LARGEST_PIECE
+from modelstage.stores.interface import Store, StreamerAccess
 from modelstage.system.descriptors import free_descriptors
 from modelstage.system.sizes import MIB
-from modelstage_vllm.streaming.blocks import Need
-from modelstage_vllm.streaming.downloads import Download, Downloads
+from modelstage_vllm.streaming.blocks import Memory, Need
 from modelstage_vllm.streaming.events import Events
-from modelstage_vllm.streaming.mapping import Memory
 from modelstage_vllm.streaming.reading import Reading
+from modelstage_vllm.streaming.runai import python_variables, streamers_turn
 
+_POLL_MILLISECONDS = 4
 _MAX_CLAIMS = 256
 _DESCRIPTORS_PER_CLAIM = 8  # One is its own. The streamer needs the most.
 _KEEP_SECONDS = 0.25
 _CONFIRM_SECONDS = 0.05
 _SHRINK = 4
 
+Ranges = list[tuple[int, int]]
 OnEnd = Callable[[Need, bool, OSError | None], None]
 """Whether the bytes are where they were to go, and the error if the folder is to blame."""
+
+
+class Download(NamedTuple):
+    """Ranges of an object, as offset and size, for memory whose first byte is the object's at `base`."""
+
+    stored: StoredObject
+    ranges: Ranges
+    memory: Memory
+    base: int
+    on_end: Callable[[str | None], None]
+    """Called once, in another thread, with the streamer's message if it failed."""
+
+
+class Downloads:
+    """One run of the streamer, with the credentials that the store has when it starts."""
+
+    def __init__(self, store: Store, tuning: Mapping[str, str]) -> None:
+        self.is_on_the_network = False
+        self._store = store
+        self._tuning = tuning
+        self._asked: queue.SimpleQueue[Download | None] = queue.SimpleQueue()
+        self._running: dict[int, Download] = {}
+        self._thread = threading.Thread(target=self._run, name="modelstage-streamer", daemon=True)
+        self._thread.start()
+
+    def submit(self, download: Download) -> None:
+        self._asked.put(download)
+
+    def close(self) -> None:
+        """Without waiting: the streamer first drains its reads."""
+        self._asked.put(None)
+
+    def has_ended(self, seconds: float) -> bool:
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def _run(self) -> None:
+        try:
+            with streamers_turn(self._store, self._tuning) as access, FileStreamer() as streamer:
+                with python_variables(access.variables):
+                    streamer.handle_object_store(
+                        access.root, streamer.streamer, S3Credentials(**access.credentials)
+                    )
+                self.is_on_the_network = True
+                self._pump(streamer.streamer, access)
+        except Exception as error:
+            # Only now that the streamer has closed may their memory be used again.
+            message = str(error) or type(error).__name__
+            for download in self._running.values():
+                download.on_end(message)
+            while later := self._asked.get():
+                later.on_end(message)
+        self._running.clear()
+
+    def _pump(self, streamer: Any, access: StreamerAccess) -> None:
+        failures: dict[int, str] = {}
+        while True:
+            while not (self._running and self._asked.empty()):
+                if (download := self._asked.get()) is None:
+                    return
+                self._running[-1] = download  # So that it is answered if the request is refused.
+                offsets, sizes = map(list, zip(*download.ranges, strict=True))
+                addresses = [download.memory.address + offset - download.base for offset in offsets]
+                path = access.root + download.stored.key
+                number = runai_request(streamer, [path], [len(sizes)], offsets, sizes, addresses)
+                self._running[number] = self._running.pop(-1)
+                del download
+            try:
+                response = runai_response(streamer, _POLL_MILLISECONDS)
+            except TimeoutError:
+                continue
+            if response is None or response[1] not in self._running:
+                raise RuntimeError("it ended early")
+            code, number, _, _, is_last = response
+            if code:
+                failures[number] = _text_of(code)
+                if failures[number].lower().startswith("unknown"):  # It may still write to that memory.
+                    raise RuntimeError(failures[number])
+            if is_last:
+                self._running.pop(number).on_end(failures.pop(number, None))
+
+
+def _text_of(code: int) -> str:
+    text = runai_response_str(code)
+    return text.decode() if isinstance(text, bytes) else str(text)
 
 
 @dataclass(eq=False)
@@ -63,9 +161,8 @@ class Fetching:
         """`pending` bytes and `claims` are about to be added too."""
         if self.failure or len(self._claimed) + claims >= self._max_claims:
             return False
-        return not self.in_flight + pending or self.in_flight + pending + size <= min(
-            self._allowed, self.most
-        )
+        under_way = self.in_flight + pending
+        return not under_way or under_way + size <= min(self._allowed, self.most)
 
     def into_memory(self, need: Need, memory: Memory, base: int) -> None:
         self._download(need, need.ranges, memory, base, lambda done: self._on_end(need, done, None))
@@ -87,12 +184,8 @@ class Fetching:
                 if not claimed.is_being_written:
                     claimed.claim.keep()
         if self._unconfirmed and not self._is_confirming and now - self._confirmed_at > _CONFIRM_SECONDS:
-            batch, self._unconfirmed, self._is_confirming, self._confirmed_at = (
-                self._unconfirmed,
-                [],
-                True,
-                now,
-            )
+            batch, self._unconfirmed = self._unconfirmed, []
+            self._is_confirming, self._confirmed_at = True, now
             shards = list({claimed.need.piece.stored for claimed in batch})
             self._events.when_done(self._reading.versions.ask(shards, once=True), self._confirmed, batch)
 
@@ -113,12 +206,7 @@ class Fetching:
         self._spare.clear()
 
     def _download(
-        self,
-        need: Need,
-        ranges: list[tuple[int, int]],
-        memory: Memory,
-        base: int,
-        then: Callable[[bool], None],
+        self, need: Need, ranges: Ranges, memory: Memory, base: int, then: Callable[[bool], None]
     ) -> None:
         def ended(failure: str | None) -> None:
             self.in_flight -= need.piece.size

@@ -15,8 +15,7 @@ from modelstage.errors import ModelstageError, Reason
 from modelstage.model.listing import StoredObject
 from modelstage.system.tasks import in_background
 from modelstage_vllm.streaming.blocks import Block, Step, blocks_of
-from modelstage_vllm.streaming.node import Node
-from modelstage_vllm.streaming.reading import Reading, no_bytes
+from modelstage_vllm.streaming.reading import Node, Reading, no_bytes
 from modelstage_vllm.streaming.schedule import Schedule
 from modelstage_vllm.streaming.spans import Span
 

@@ -1,22 +1,109 @@
-"""What a stream has however it reads: the version checks, the streamer's settings and the stall detector."""
+"""What one stream has to work with: the node's cache and window, the streamer's settings and its watchers."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from modelstage.integrity.checks import Check
 from modelstage.manifest import Manifest
 from modelstage.model.listing import StoredObject
+from modelstage.pieces.cache import NodeCache
+from modelstage.pieces.layout import Piece, cut, pieces_with
+from modelstage.pieces.window import Window
+from modelstage.staged import ShardRead, StagedModel
 from modelstage.status.logs import log
 from modelstage.stores.interface import Store
+from modelstage.stores.retry import stall_window
 from modelstage.system.tasks import BackgroundLoop
 from modelstage_vllm.streaming.settings import StreamSettings
 from modelstage_vllm.streaming.spans import Span
-from modelstage_vllm.streaming.stalls import StallDetector
+from modelstage_vllm.streaming.stalls import StallDetector, VersionCheck
 from modelstage_vllm.streaming.tuning import Host, for_collective, tune
-from modelstage_vllm.streaming.versions import VersionCheck
 
 _ASSUMED_LATENCY = 0.02
+
+
+@dataclass(frozen=True)
+class Node:
+    """What the node has for one stream: a cache, a window or both."""
+
+    pieces: dict[StoredObject, list[Piece]]
+    """All those of each shard that is read."""
+    cache: NodeCache | None
+    cached: set[str]
+    """The names that the cache had when the stream began."""
+    window: Window | None
+    head_start: Window | None
+    """The pod's window, if the ranks cannot write to it and share through another."""
+    ahead: set[str]
+    """The names that this had."""
+
+    def has_cached(self, reads: list[ShardRead]) -> bool:
+        """Whether the cache has all of these tensors."""
+        wanted = (pieces_with(self.pieces[read.shard.stored], read.tensors) for read in reads if read.tensors)
+        return bool(self.cached) and all(piece.name in self.cached for each in wanted for piece in each)
+
+    def discard(self, stored: StoredObject, check: Check) -> None:
+        """The verifier has found damage here, which the cache must not hand to the next start."""
+        for piece in self.pieces[stored]:
+            if self.cache and piece.offset < check.end and check.start < piece.end:
+                self.cache.discard(piece)
+
+
+@contextlib.contextmanager
+def open_node(
+    staged: StagedModel | None, reads: list[ShardRead], settings: StreamSettings
+) -> Iterator[Node | None]:
+    """None for a stream that reads straight into the streamer's ring. A folder is always read in place."""
+    if staged is None or staged.manifest.location.path or not _may_use_pieces(settings):
+        yield None
+        return
+    patience = stall_window(settings.timeout)
+    window = _window(settings, patience)
+    if not (window or settings.node_cache):
+        yield None
+        return
+    # Not cut by `reads`, which lack what this rank skips: all ranks must arrive at the same pieces.
+    keys, shards = {read.shard.key for read in reads}, staged.manifest.shards.items()
+    pieces = {shard.stored: cut(staged, path) for path, shard in shards if shard.key in keys}
+    head_start = None
+    if window and settings.buffer_dir and window.path != settings.buffer_dir:
+        head_start = Window(settings.buffer_dir, patience)
+    ahead = set(head_start.contents() if head_start else ())
+    if not settings.node_cache:
+        yield Node(pieces, None, set(), window, head_start, ahead)
+        return
+    with contextlib.closing(NodeCache(settings.node_cache, settings.node_cache_size, patience)) as cache:
+        used = [pieces[read.shard.stored] for read in reads if read.tensors and pieces[read.shard.stored]]
+        cache.admit(used)
+        yield Node(
+            pieces, cache, cache.names_in([each[0].identity for each in used]), window, head_start, ahead
+        )
+
+
+def _may_use_pieces(settings: StreamSettings) -> bool:
+    if settings.distributed and settings.node_cache:
+        log.warning("node_cache_off", why="distributed streaming does not use it")
+    elif settings.device != "cpu" and settings.node_cache:
+        log.warning("device_ring_off", why="the node cache needs the weights in host memory")
+        return True
+    elif settings.device != "cpu" and settings.sharers > 1 and not settings.distributed:
+        log.warning("sharing_off", why="with --device-ring, each rank reads for itself")
+    return settings.device == "cpu" and not settings.distributed
+
+
+def _window(settings: StreamSettings, patience: float) -> Window | None:
+    if settings.sharers > 1:
+        try:
+            return Window.for_ranks(settings.buffer_dir, patience)
+        except OSError as error:
+            log.warning("sharing_off", why=f"each rank reads for itself, for lack of shared memory: {error}")
+    window = Window(settings.buffer_dir, patience) if settings.buffer_dir else None
+    return window if window and window.contents() else None
 
 
 class Reading:
@@ -53,9 +140,7 @@ class Reading:
         self.variables = self.tuning.environment(store.in_flight_variable)
         self.outstanding = self.tuning.ring_bytes(largest, total)
         """The most that is read ahead into the process's own memory."""
-        self.stalls = StallDetector(
-            store, self.versions, settings.timeout, self.progress, outstanding=self.outstanding
-        )
+        self.stalls = StallDetector(store, self.versions, settings.timeout, self.outstanding)
 
     def recover(self, stored: StoredObject, message: str) -> None:
         """After a failure: return when reading is worth another try, or raise the cause."""

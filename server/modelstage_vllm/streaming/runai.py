@@ -1,4 +1,4 @@
-"""One attempt with the Run:ai streamer, kept off the caller's thread.
+"""One attempt with the Run:ai streamer, which takes most of its settings from the environment alone.
 
 A blocked native read cannot be interrupted, and while it blocks the main thread no signal handler runs.
 So the streamer lives in a thread of its own, and the caller waits for it with a deadline.
@@ -7,34 +7,68 @@ So the streamer lives in a thread of its own, and the caller waits for it with a
 import atexit
 import contextlib
 import ctypes
+import os
 import queue
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from runai_model_streamer import DistributedStreamer, FileChunks
 from runai_model_streamer.s3_utils.s3_utils import S3Credentials
 
-from modelstage.model.listing import StoredObject
 from modelstage.stores.interface import Store, StreamerAccess
-from modelstage_vllm.streaming.settings import StreamSettings
-from modelstage_vllm.streaming.variables import native_variables, python_variables
+from modelstage_vllm.streaming.reading import Reading
+from modelstage_vllm.streaming.spans import Span
+from modelstage_vllm.streaming.tuning import RING
 
+_READ_BY_PYTHON = (RING, "RUNAI_STREAMER_NO_BOTO3_SESSION")
+_OWN_FOLDER = "/proc/self/"
 _POLL = 0.1
 _EXIT_WAIT_SECONDS = 0.5
 # When one S3 streamer closes, any other in the process ends early without an error.
 _only_streamer = threading.Lock()
 
 
-@dataclass(frozen=True)
-class Range:
-    """Bytes of one object."""
+@contextlib.contextmanager
+def native_variables(variables: Mapping[str, str | None]) -> Iterator[None]:
+    """For its native code, which reads them for as long as it runs. `os.environ` does not show them."""
+    changes = {name: value for name, value in variables.items() if name not in _READ_BY_PYTHON}
+    try:
+        for name, value in changes.items():
+            _put(name, value and _valid_in_a_child(value))
+        yield
+    finally:
+        for name in changes:
+            _put(name, os.environ.get(name))
 
-    stored: StoredObject
-    offset: int
-    size: int
+
+@contextlib.contextmanager
+def python_variables(variables: Mapping[str, str | None]) -> Iterator[None]:
+    """For its Python code, which reads them only while it is given its files."""
+    changes = {name: value for name in _READ_BY_PYTHON if (value := variables.get(name))}
+    before = {name: os.environ[name] for name in changes if name in os.environ}
+    try:
+        os.environ.update(changes)
+        yield
+    finally:
+        for name in changes.keys() - before.keys():
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def _valid_in_a_child(value: str) -> str:
+    """A child that is given no environment of its own inherits the native one."""
+    if value.startswith(_OWN_FOLDER):
+        return os.path.join(os.path.realpath(_OWN_FOLDER), value.removeprefix(_OWN_FOLDER))
+    return value
+
+
+def _put(name: str, value: str | None) -> None:
+    if value is None:
+        os.unsetenv(name)
+    else:
+        os.putenv(name, value)
 
 
 class StreamerFailed(Exception):
@@ -59,18 +93,16 @@ def streamers_turn(store: Store, tuning: Mapping[str, str]) -> Iterator[Streamer
 class StreamerRun:
     """Reads the ranges ahead as far as the ring allows, and hands them over one at a time."""
 
-    def __init__(
-        self, ranges: list[Range], store: Store, tuning: Mapping[str, str], settings: StreamSettings
-    ) -> None:
+    def __init__(self, ranges: list[Span], reading: Reading) -> None:
         self.is_on_the_network = False
         """Whether it has its turn, and reads through connections."""
-        self._store = store
-        self._tuning = tuning
+        self._store = reading.store
+        self._tuning = reading.variables
         self._ranges = ranges
-        self._device = settings.device
+        self._device = reading.settings.device
         # Copies and broadcasts must be ordered with the caller's, and vLLM does not use the default stream.
         self._stream = torch.cuda.current_stream(self._device) if self._device != "cpu" else None
-        self._distributed = settings.distributed
+        self._distributed = reading.settings.distributed
         self._wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._arrived: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="modelstage-streamer", daemon=True)

@@ -16,12 +16,10 @@ from modelstage.status.logs import log
 from modelstage.status.records import Origin
 from modelstage.system.resources import usable_cores
 from modelstage.system.sizes import GIB, MIB
-from modelstage_vllm.streaming.blocks import Block, Need, Step
+from modelstage_vllm.streaming.blocks import Block, Memory, Need, Step
 from modelstage_vllm.streaming.events import Events
 from modelstage_vllm.streaming.fetching import Fetching
-from modelstage_vllm.streaming.mapping import Memory
-from modelstage_vllm.streaming.node import Node
-from modelstage_vllm.streaming.reading import Reading
+from modelstage_vllm.streaming.reading import Node, Reading
 from modelstage_vllm.streaming.sharing import Sharing
 
 _BUSY_TICK, _IDLE_TICK = 0.004, 0.016

@@ -1,43 +1,100 @@
 """Delivers every wanted tensor of one revision, verified and in file order, or raises a named failure."""
 
+import bisect
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from modelstage.errors import ModelstageError
+import torch
+from runai_model_streamer.safetensors_streamer.safetensors_pytorch import safetensors_to_torch_dtype
+
+from modelstage.errors import ModelstageError, Reason
 from modelstage.integrity.checks import CRCS, Check
+from modelstage.integrity.evidence import Evidence
 from modelstage.manifest import Manifest
+from modelstage.model.headers import Tensor
 from modelstage.model.listing import StoredObject
 from modelstage.pieces.outage import keep_checksum, kept_checksum, outage_cause, report_outage
 from modelstage.proof import Proof, prove, report_small_files
 from modelstage.staged import ShardRead, StagedModel
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
-from modelstage.status.records import NO_CHECK, Verified
+from modelstage.status.records import Verified
 from modelstage.status.summary import Integrity
 from modelstage.stores.factory import open_store
 from modelstage.stores.interface import Store
 from modelstage.system.resources import usable_cores
+from modelstage.system.sizes import MIB
 from modelstage.system.tasks import BackgroundLoop
-from modelstage_vllm.streaming.direct_reader import DirectReader
+from modelstage_vllm.streaming.direct_reader import read_directly
 from modelstage_vllm.streaming.expectations import Expectations, expect, store_checks
-from modelstage_vllm.streaming.node import Node, open_node
 from modelstage_vllm.streaming.piece_reader import PieceReader
-from modelstage_vllm.streaming.reading import Reading
-from modelstage_vllm.streaming.repair import Delivery, Repair
+from modelstage_vllm.streaming.reading import Node, Reading, open_node
 from modelstage_vllm.streaming.settings import StreamSettings
 from modelstage_vllm.streaming.spans import Span, spans_of
-from modelstage_vllm.streaming.tensors import check_layouts, copy_limit, tensors_in
-from modelstage_vllm.streaming.traffic import Arrivals
+from modelstage_vllm.streaming.stalls import Arrivals
 from modelstage_vllm.streaming.tuning import span_limit
-from modelstage_vllm.streaming.verifier import Verifier
+from modelstage_vllm.streaming.verifier import Delivery, Repair, Verifier
 
+_PACKED = "F4"  # torch holds these in pairs along the last axis.
+_DEVICE_ALIGNMENT = 256  # What kernels may expect of a tensor that a model keeps.
+# The most of the stream's bytes to copy, in any tensors and in small ones. More would slow a fast link.
+_COPIED_SHARE, _SMALL_SHARE, _SMALL = 1 / 32, 1 / 4, MIB
 Tensors = Generator[tuple[str, Any], None, None]
 Again = Callable[[str, ModelstageError], contextlib.AbstractContextManager[None]]
 """Surrounds the second delivery of a tensor that was damaged. It raises if the consumer cannot take that."""
 
 _MAX_HASHING_THREADS = 8
+
+
+def _check_layouts(tensors: list[Tensor]) -> None:
+    for name, dtype, shape, _, _ in tensors:
+        if dtype not in safetensors_to_torch_dtype or (dtype == _PACKED and shape and shape[-1] % 2):
+            raise ModelstageError(
+                Reason.WRONG_KIND,
+                f"torch {torch.__version__} cannot hold {name!r}: {dtype}, {list(shape)}.",
+                "Use a checkpoint in a dtype that this vLLM supports.",
+            )
+
+
+def _copy_limit(spans: list[Span]) -> int:
+    """Tensors below this size get memory of their own.
+
+    A view keeps a whole slot of the ring alive. Models hold on to small tensors, such as norms and scales,
+    and those are cheap to copy.
+    """
+    sizes = sorted(tensor.size for span in spans for tensor in span.tensors if tensor.dtype) or [0]
+    totals = list(itertools.accumulate(sizes))
+
+    def first_past(share: float) -> int:
+        return sizes[bisect.bisect(totals, totals[-1] * share, hi=len(sizes) - 1)]
+
+    return max(first_past(_COPIED_SHARE), min(_SMALL, first_past(_SMALL_SHARE)))
+
+
+def _tensors_in(span: Span, data: Any, copy_below: int = 0) -> Iterator[tuple[str, Any]]:
+    """Views of the bytes, but for small and unaligned tensors. This runs for each, so it does little."""
+    parts = data.split_with_sizes([tensor.size for tensor in span.tensors])
+    address, position, least = data.data_ptr(), data.storage_offset(), 1 if data.is_cpu else _DEVICE_ALIGNMENT
+    for (name, kind, shape, offset, size), part in zip(span.tensors, parts, strict=True):
+        if not kind:  # A filler.
+            continue
+        dtype, at = safetensors_to_torch_dtype[kind], offset - span.offset
+        if kind == _PACKED and shape:
+            shape = (*shape[:-1], shape[-1] // 2)
+        if not size:
+            yield name, torch.empty(shape, dtype=dtype, device=data.device)
+            continue
+        # Files need not align their tensors.
+        if (
+            size < copy_below
+            or (address + at) % max(least, dtype.itemsize)
+            or (position + at) % dtype.itemsize
+        ):
+            part = part.clone()
+        yield name, part.view(dtype).view(shape)
 
 
 def stream_model(
@@ -66,7 +123,7 @@ def stream_tensors(
     Without a `proof` nothing is verified, and without the `staged` headers no piece is used.
     """
     for read in reads:
-        check_layouts(read.tensors)  # Before anything is read.
+        _check_layouts(read.tensors)  # Before anything is read.
     if proof:
         settings = dataclasses.replace(settings, policy=proof.policy)
         proof = proof if proof.policy.verify else None
@@ -99,19 +156,15 @@ def stream_tensors(
                 if node and any(span.size for span in spans):
                     yield from PieceReader(reading, node, expectations).run()
                 else:
-                    yield from DirectReader(reading).run()
+                    yield from read_directly(reading)
 
+        threads = min(_MAX_HASHING_THREADS, max(2, usable_cores() // settings.local_ranks))
+        repair = Repair(store, loop, proof.evidence if proof else Evidence(), node)
+        verifier = Verifier(expectations, repair, weights, threads)
         expected = sum(span.size for span in spans)
         with progress.loading(settings.rank, settings.local_ranks, expected, Arrivals()):
-            with contextlib.closing(arrivals()) as source:
-                if proof and expectations:
-                    threads = min(_MAX_HASHING_THREADS, max(2, usable_cores() // settings.local_ranks))
-                    repair = Repair(store, loop, proof.evidence, node.discard if node else None)
-                    deliveries = Verifier(expectations, repair, weights, threads).run(source)
-                else:
-                    deliveries = _unverified(source, weights)
-                with contextlib.closing(deliveries):
-                    yield from _tensors(deliveries, copy_limit(spans), settings, progress, again)
+            with contextlib.closing(arrivals()) as source, contextlib.closing(verifier.run(source)) as sound:
+                yield from _tensors(sound, _copy_limit(spans), settings, progress, again)
             progress.verified_weights(manifest.source, weights)
     log.info("loaded", rank=settings.rank, **vars(Integrity.of(manifest.source, files, weights)))
 
@@ -143,13 +196,6 @@ def _store_checks(
     return found
 
 
-def _unverified(source: Iterator[tuple[Span, Any]], result: Verified) -> Generator[Delivery, None, None]:
-    for span, data in source:
-        result.add(NO_CHECK, span.size)
-        yield Delivery(span, data)
-        del data
-
-
 def _tensors(
     deliveries: Iterator[Delivery],
     copy_below: int,
@@ -162,7 +208,7 @@ def _tensors(
             progress.delivered(span.size, span.origins)
         if settings.destination:
             data = data.to(settings.destination)
-        tensors = tensors_in(span, data, copy_below if data.is_cpu else 0)
+        tensors = _tensors_in(span, data, copy_below if data.is_cpu else 0)
         del data
         if not damage:
             yield from tensors

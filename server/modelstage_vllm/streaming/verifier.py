@@ -5,21 +5,31 @@ whose spans must go on before it is settled. If such a check fails, the damaged 
 """
 
 import bisect
+import functools
+import itertools
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+import torch
+
+from modelstage.errors import ModelstageError
 from modelstage.integrity.checks import CRCS, Check
-from modelstage.integrity.tally import tally_for
+from modelstage.integrity.evidence import RESTART, Evidence, no_evidence
+from modelstage.integrity.tally import IsSame, Tally, tally_for
 from modelstage.model.listing import StoredObject
 from modelstage.status.records import NO_CHECK, Verified
+from modelstage.stores.interface import Store
+from modelstage.stores.retry import note_retry
 from modelstage.system.sizes import MIB
-from modelstage.system.tasks import THREAD_PREFIX
-from modelstage_vllm.streaming.expectations import Expectations
-from modelstage_vllm.streaming.repair import Delivery, OpenCheck, Passing, Repair, Segment
+from modelstage.system.tasks import THREAD_PREFIX, BackgroundLoop
+from modelstage_vllm.streaming.expectations import Expectation, Expectations
+from modelstage_vllm.streaming.reading import Node
 from modelstage_vllm.streaming.spans import Span
 
+_READS_AT_ONCE = 8
 HELD = 64 * MIB
 """Spans wait for a check of up to this size."""
 _AHEAD = 32 * MIB  # How far the hashing may run ahead of vLLM.
@@ -27,7 +37,123 @@ _LARGEST_TO_OVERLAP = 512 * MIB  # An embedding is larger, and is not worth hold
 _BATCH = 4 * MIB  # Less than this is not worth a task of its own.
 _LARGEST_SEGMENT = 16 * MIB
 
+
+class Delivery(NamedTuple):
+    """With `damage`, the span has been delivered before, with wrong bytes."""
+
+    span: Span
+    data: Any
+    damage: ModelstageError | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Passing:
+    """A span on its way through the verifier. Once it is delivered, it has no `data`."""
+
+    span: Span
+    data: Any
+    work: list[Future[None]] = field(default_factory=list)
+
+    def wait(self) -> None:
+        while self.work:
+            self.work.pop().result()
+
+    def take(self) -> Any:
+        data, self.data = self.data, None
+        return data
+
+
+@dataclass(slots=True)
+class Segment:
+    """Bytes that a span and a check have in common, by their offsets in the shard."""
+
+    item: Passing
+    start: int
+    end: int
+    is_same: IsSame = lambda _: False
+
+
+@dataclass(slots=True, eq=False)
+class OpenCheck:
+    """A check that is not settled yet. `missing` of its bytes are still to come."""
+
+    stored: StoredObject
+    check: Check
+    tally: Tally
+    missing: int
+    segments: list[Segment] = field(default_factory=list)
+    latest: Future[None] | None = None
+
+
 _Batch = list[tuple[OpenCheck, Segment]]
+
+
+class Repair:
+    """Reads the bytes of a failed check again with our own client, one span and a few reads at a time."""
+
+    def __init__(self, store: Store, loop: BackgroundLoop, evidence: Evidence, node: Node | None) -> None:
+        self._node = node
+        self._store = store
+        self._loop = loop
+        self._evidence = evidence
+
+    def mend(self, state: OpenCheck, expectation: Expectation) -> Generator[Delivery, None, bool]:
+        """Raises if the second read fails the check too. False if the check itself turns out to be wrong."""
+        stored, check = state.stored, state.check
+        if not self._loop.submit(self._store.stands_by(stored, check)).result():
+            if self._evidence.demands:
+                raise no_evidence([stored.key])
+            return False
+        where, uri = self._store.describe(stored.key), self._store.uri(stored.key)
+        mismatch = functools.partial(self._evidence.mismatch, where, check, uri=uri, path=expectation.path)
+        damage = mismatch()
+        if self._node:
+            self._node.discard(stored, check)
+        note_retry(damage, self._store.progress)
+        tally, twice = tally_for(check), True
+        if header := expectation.header[check.start : check.end]:
+            if next(self._read(stored, [(check.start, check.start + len(header))])) != header:
+                problem = f"{damage.problem} Its staged header is not the one in the store."
+                raise damage.replace(problem, "Recreate the pod, or stage into an empty directory.")
+            tally.add(check.start, header)
+        in_order = sorted(state.segments, key=lambda segment: segment.start)
+        reads = self._read(stored, [(segment.start, segment.end) for segment in in_order])
+        for item, group in itertools.groupby(in_order, key=lambda segment: segment.item):
+            segments = list(group)
+            fresh = list(itertools.islice(reads, len(segments)))
+            for segment, data in zip(segments, fresh, strict=True):
+                tally.add(segment.start, data)
+            if not all(segment.is_same(data) for segment, data in zip(segments, fresh, strict=True)):
+                twice = False
+                yield from _replace(item, segments, fresh, damage)
+        if not tally.passed():
+            damage = mismatch(twice=twice)
+            raise damage.replace(f"{damage.problem} A second read did not match either.")
+        return True
+
+    def _read(self, stored: StoredObject, ranges: list[tuple[int, int]]) -> Iterator[bytes]:
+        ahead: deque[Future[bytes]] = deque()
+        for start, end in ranges:
+            ahead.append(self._loop.submit(self._store.read(stored, start, end)))
+            if len(ahead) == _READS_AT_ONCE:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+
+
+def _replace(
+    item: Passing, segments: list[Segment], fresh: list[bytes], damage: ModelstageError
+) -> Generator[Delivery, None, None]:
+    span, data = item.span, item.data
+    if data is None:
+        if sum(map(len, fresh)) != span.size:  # The rest is another check's, and is gone.
+            raise damage.replace(f"{damage.problem} vLLM had received them already.", RESTART)
+        data = torch.empty(span.size, dtype=torch.uint8, device="cpu")
+    for segment, part in zip(segments, fresh, strict=True):
+        at = segment.start - span.offset
+        data[at : at + len(part)] = torch.frombuffer(bytearray(part), dtype=torch.uint8)
+    if item.data is None:
+        yield Delivery(span, data, damage)
 
 
 class Verifier:

@@ -6,8 +6,7 @@ import json
 import pytest
 
 from modelstage import stage
-from modelstage.commands.check import check
-from modelstage.commands.check_report import STEPS
+from modelstage.commands.check import STEPS, check
 from modelstage_vllm.bench.measure import streamer_read
 from testbed import faults
 from testbed.checkpoints import INDEX, read_files, shard, shard_names, small_files

@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from modelstage.publishing.buffers import Buffers
+from modelstage.publishing.reader import Buffers
 from modelstage.system.sizes import GIB, MIB
 from testbed import faults
 from testbed.checkpoints import INDEX, shard, small_files, write_hub_cache

@@ -13,9 +13,9 @@ from safetensors.torch import save
 from modelstage import stage
 from modelstage.stores.s3.profile import Profile
 from modelstage.system.sizes import KIB, MIB
+from modelstage_vllm.streaming.runai import native_variables
 from modelstage_vllm.streaming.settings import StreamSettings
 from modelstage_vllm.streaming.stream import stream_model
-from modelstage_vllm.streaming.variables import native_variables
 from testbed import faults
 from testbed.checkpoints import checkpoint, hash_tensors, small_files, tensor_hashes, write_files
 from testbed.process import ROOT, Process, wait_until

@@ -10,7 +10,7 @@ import time
 import pytest
 
 from modelstage import ModelstageError, StagedModel, stage
-from modelstage.commands.check_report import STEPS
+from modelstage.commands.check import STEPS
 from testbed.checkpoints import checkpoint, read_files, small_files, write_files, write_hub_cache
 from testbed.process import MODELSTAGE, free_port, modelstage, run, start_modelstage, wait_for_http
 from tests.fetcher.confinement import needs_root, with_mounts
