@@ -229,3 +229,19 @@ def test_prefetch_refuses_what_a_load_would_for_uneven_parts(minio, bucket, rela
         load(uri, verify="require")
     flags = ["--node-cache", cache["node_cache"], "--node-cache-size", "1Gi", "--verify", "require"]
     assert modelstage("prefetch", uri, *flags, env=relay.env).reason == "evidence_missing"
+
+
+@pytest.mark.parametrize("filler", ["a load", "prefetch"])
+def test_a_crc_of_uneven_parts_does_not_stop_a_start_in_an_outage(
+    filler, minio, bucket, relay, cache, tmp_path
+):
+    files = checkpoint(shards=1, index=False, tensor_bytes=5 << 20)
+    uri = upload_with_crc(bucket, files, "composite", parts=(6 << 20, 5 << 20))
+    staged = stage(uri, tmp_path / "model", **cache)
+    if filler == "prefetch":
+        flags = ["--node-cache", cache["node_cache"], "--node-cache-size", "1Gi"]
+        assert modelstage("prefetch", uri, *flags, env=relay.env).code == 0
+    else:
+        load(staged.path, **cache)
+    relay.down()
+    assert load(staged.path, timeout=10, **cache) == tensor_hashes(files)

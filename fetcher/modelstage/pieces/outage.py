@@ -5,6 +5,7 @@ import contextlib
 import re
 import time
 from collections.abc import Awaitable
+from pathlib import Path
 
 from modelstage.errors import ModelstageError
 from modelstage.integrity.checks import CRCS, Check
@@ -13,6 +14,7 @@ from modelstage.pieces.layout import Piece
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.stores.interface import Store
+from modelstage.system.files import PRIVATE_FILE
 from modelstage.system.tasks import cancel
 
 _SECONDS = 3.0
@@ -53,9 +55,19 @@ def report_outage(source: str, cause: str, progress: Progress) -> None:
 
 def keep_checksum(cache: NodeCache, piece: Piece, check: Check) -> None:
     """The store's checksum of this piece's shard."""
-    name = f".checksum-1.{check.algorithm}.{check.value.hex()}.{check.part_size}"
     with contextlib.suppress(OSError):  # Then no piece can be written there either.
-        (cache.path / piece.identity / name).touch(0o660)
+        _checksum_file(cache, piece, check).touch(PRIVATE_FILE)
+
+
+def forget_checksum(cache: NodeCache, piece: Piece, check: Check) -> None:
+    """It has turned out to be unusable, which a start in an outage could not ask the store."""
+    with contextlib.suppress(OSError):
+        _checksum_file(cache, piece, check).unlink()
+
+
+def _checksum_file(cache: NodeCache, piece: Piece, check: Check) -> Path:
+    name = f".checksum-1.{check.algorithm}.{check.value.hex()}.{check.part_size}"
+    return cache.path / piece.identity / name
 
 
 def kept_checksum(cache: NodeCache, piece: Piece) -> Check | None:

@@ -31,7 +31,7 @@ from modelstage.pieces.budget import LOW_MEMORY
 from modelstage.pieces.cache import NodeCache
 from modelstage.pieces.folder import Claim, State, Writer
 from modelstage.pieces.layout import Piece
-from modelstage.pieces.outage import keep_checksum, kept_checksum
+from modelstage.pieces.outage import forget_checksum, keep_checksum, kept_checksum
 from modelstage.status.progress import Progress
 from modelstage.stores.connection import Connection
 from modelstage.stores.factory import open_store
@@ -149,6 +149,7 @@ async def fill_shard(store: Store, cache: NodeCache, shard: ShardFill) -> str | 
     failures: list[Check] = []
     while failed := await _fill_once(store, cache, shard, checks):
         if not await store.stands_by(shard.stored, failed):
+            forget_checksum(cache, shard.pieces[0], failed)
             return None
         for piece in shard.pieces:
             if piece.end > failed.start:  # Only the first failure is known, and more may follow it.

@@ -117,7 +117,7 @@ class FileHasher:
         sha256, *others = self._hashes.values()
 
         def update_others() -> None:
-            for each in (self._parts, self.signed, *others, *self._tallies.values()):
+            for each in [self._parts, self.signed, *others, *self._tallies.values()]:
                 each.update(data)
 
         await gather_or_cancel([in_thread(lambda: sha256.update(data)), in_thread(update_others)])
@@ -130,7 +130,7 @@ class FileHasher:
     def passes(self, check: Check) -> bool:
         if tally := self._tallies.get(check):
             return not tally.failed()
-        return self._hashes[check.algorithm].digest() == check.value
+        return bool(self._hashes[check.algorithm].digest() == check.value)
 
 
 class _Parts:

@@ -20,6 +20,7 @@ from modelstage.integrity.checks import CRCS, Check
 from modelstage.integrity.evidence import RESTART, Evidence, no_evidence
 from modelstage.integrity.tally import IsSame, Tally, tally_for
 from modelstage.model.listing import StoredObject
+from modelstage.pieces.outage import forget_checksum
 from modelstage.status.records import NO_CHECK, Verified
 from modelstage.stores.interface import Store
 from modelstage.stores.retry import note_retry
@@ -101,6 +102,8 @@ class Repair:
         """Raises if the second read fails the check too. False if the check itself turns out to be wrong."""
         stored, check = state.stored, state.check
         if not self._loop.submit(self._store.stands_by(stored, check)).result():
+            if self._node and self._node.cache:
+                forget_checksum(self._node.cache, self._node.pieces[stored][0], check)
             if self._evidence.demands:
                 raise no_evidence([stored.key])
             return False
