@@ -12,7 +12,7 @@ import blake3
 
 from modelstage.integrity.checks import CRCS
 from modelstage.integrity.digest_list import ListedFile, digest_of, encode_list, part_sizes
-from modelstage.integrity.signing import read_signing_key, sign
+from modelstage.integrity.signature import read_signing_key, sign
 from modelstage.model.headers import parse_header
 from modelstage.model.paths import DIGEST_LIST, EVIDENCE_FILES, SIGNATURE
 from modelstage.system.sizes import MIB

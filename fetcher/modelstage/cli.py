@@ -179,7 +179,7 @@ def bench(src: str, device: str, sample: int, **given: Any) -> None:
 def push(src: str, dest: str, **given: Any) -> None:
     """Publish a folder or hf://ORG/NAME[@REVISION] to a bucket, with its digests."""
     options = _read_only_own(given, src, dest)
-    from modelstage.commands.push import push
+    from modelstage.commands.publish import push
 
     push(src, dest, options, [name for name, value in given.items() if value])
 
@@ -190,7 +190,7 @@ def push(src: str, dest: str, **given: Any) -> None:
 def seal(src: str, **given: Any) -> None:
     """Add digests to a model that is already in a bucket or a folder."""
     options = _read_only_own(given, src)
-    from modelstage.commands.seal import seal
+    from modelstage.commands.publish import seal
 
     seal(src, options, [name for name, value in given.items() if value])
 

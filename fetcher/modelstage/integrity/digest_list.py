@@ -7,7 +7,7 @@ parts too, and whoever trusts it may trust them.
 import hashlib
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated
 
 import msgspec
@@ -68,18 +68,24 @@ class _List(msgspec.Struct):
 
 
 def part_sizes(header_size: int, tensors: Sequence[Tensor]) -> tuple[int, ...]:
-    """Where a safetensors file is cut: at each tensor, within a large one, and around runs of small ones."""
-    sizes, group = [header_size], 0
-    for tensor in tensors:
-        small = tensor.size < _SMALL_TENSOR
-        if group and (not small or group + tensor.size > _LARGEST_GROUP):
-            sizes.append(group)
+    """Where a safetensors file is cut."""
+    sizes = (tensor.size for tensor in tensors)
+    return header_size, *regroup(sizes, _SMALL_TENSOR, _LARGEST_GROUP, _LARGEST_PART)
+
+
+def regroup(sizes: Iterable[int], small: int, largest_group: int, largest_part: int) -> Iterator[int]:
+    """Cuts at each tensor, within a large one, and around runs of those below `small`."""
+    group = 0
+    for size in sizes:
+        if group and (size >= small or group + size > largest_group):
+            yield group
             group = 0
-        if small:
-            group += tensor.size
+        if size < small:
+            group += size
         else:
-            sizes += [min(_LARGEST_PART, tensor.size - at) for at in range(0, tensor.size, _LARGEST_PART)]
-    return (*sizes, group) if group else tuple(sizes)
+            yield from (min(largest_part, size - at) for at in range(0, size, largest_part))
+    if group:
+        yield group
 
 
 def digest_of(files: Mapping[str, ListedFile]) -> str:

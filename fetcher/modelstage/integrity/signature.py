@@ -1,36 +1,103 @@
-"""Verifies model.sig, offline: a Sigstore bundle around a DSSE envelope around a statement (OMS 1.0)."""
+"""Makes model.sig, and verifies it offline.
 
-import base64
-import codecs
+It is written in the form that the reference tool can verify: whole files, SHA-256 and a bare key.
+"""
+
 import contextlib
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import msgspec
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, utils
 
-from modelstage.errors import ModelstageError, Reason
-from modelstage.integrity import trust
+from modelstage.errors import ModelstageError, Reason, file_limit_failure
+from modelstage.integrity import pem, statement, trust
 from modelstage.integrity.checks import Check
-from modelstage.integrity.statement import WHOLE, decode, invalid, parse_statement
+from modelstage.integrity.statement import Chain, Key, from_base64, invalid
 from modelstage.model import limits
-from modelstage.model.paths import SIGNATURE
+from modelstage.model.paths import SIGNATURE, folders_of
 from modelstage.system.sizes import KIB
 
-__all__ = ["MEDIA_TYPE", "PAYLOAD_TYPE", "WHOLE", "Signed", "signed_bytes", "verify_signature"]
+# The specification excludes these, and the reference tool calls them missing if they are signed.
+NEVER_SIGNED = (".git", ".gitattributes", ".github", ".gitignore", SIGNATURE)
 
 MEDIA_TYPE = "application/vnd.dev.sigstore.bundle.v0.3+json"
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
 MAX_SIGNATURES = 8
 MAX_CERTIFICATES = 8
 MAX_CERTIFICATE_BYTES = 64 * KIB
-MAX_OBJECTS = 1000  # The files are listed in the payload, which is one string.
 _PREDICATE_BEFORE_OMS = b'"https://model_signing/Digests/v0.1"'
 _MEDIA_TYPES = (MEDIA_TYPE, *(f"application/vnd.dev.sigstore.bundle+json;version=0.{n}" for n in (1, 2, 3)))
+
+
+def read_signing_key(path: Path) -> ec.EllipticCurvePrivateKey:
+    try:
+        return _parse_key(pem.read_blocks(path))
+    except ValueError as error:
+        raise file_limit_failure(error) or ModelstageError(
+            Reason.SIGNING_KEY_INVALID,
+            f"Cannot use {pem.shown(path)} as --sign-key: {error}.",
+            "Give an ECDSA private key in PEM, without a passphrase. "
+            "`openssl genpkey -algorithm EC -pkeyopt ec_paramgen_curve:P-256 -out key.pem` makes one.",
+        ) from None
+
+
+def _parse_key(blocks: Sequence[tuple[str, str]]) -> ec.EllipticCurvePrivateKey:
+    private = [text for label, text in blocks if "PRIVATE KEY" in label]
+    if not private:
+        raise ValueError(f"it holds a {blocks[0][0].lower() if blocks else 'curve'}, and no private key")
+    if len(private) > 1:
+        raise ValueError(f"it holds {len(private)} private keys")
+    try:
+        key = serialization.load_pem_private_key(private[0].encode(), None)
+    except TypeError:
+        raise ValueError("it is encrypted (`openssl pkey -in FILE` decrypts it)") from None
+    except (ValueError, UnsupportedAlgorithm):
+        raise ValueError("its private key is damaged, or in another format, such as OpenSSH's") from None
+    trust.supported(key.public_key())
+    assert isinstance(key, ec.EllipticCurvePrivateKey)
+    return key
+
+
+def public_pem(key: ec.EllipticCurvePrivateKey) -> str:
+    return trust.key_text(key.public_key())
+
+
+def sign(
+    name: str, files: Mapping[str, str], key: ec.EllipticCurvePrivateKey, ignore_paths: Sequence[str] = ()
+) -> bytes:
+    """`files` has each path's SHA-256 in hex, and `ignore_paths` what else lies in the folder.
+
+    Files in NEVER_SIGNED are left out. A signed digest list still covers them.
+    """
+    signed = {path: digest for path, digest in files.items() if path.split("/")[0] not in NEVER_SIGNED}
+    # A verifier that is told to ignore a signed file, or its folder, calls it missing.
+    needed = {*signed, *(folder.rstrip("/") for path in signed for folder in folders_of(path))}
+    ignored = {path.rstrip("/") for path in (*NEVER_SIGNED, *ignore_paths)} - needed
+    payload = statement.encode_statement(name or "model", signed, sorted(ignored))
+    signature = key.sign(signed_bytes(payload), ec.ECDSA(trust.CURVE_HASHES[key.curve.name]))
+    data = msgspec.json.encode(  # It writes bytes as base64.
+        {
+            "mediaType": MEDIA_TYPE,
+            "verificationMaterial": {
+                "publicKey": {"hint": trust.key_hint(key.public_key())},
+                "tlogEntries": [],
+            },
+            "dsseEnvelope": {
+                "payload": payload,
+                "payloadType": PAYLOAD_TYPE,
+                "signatures": [{"sig": signature, "keyid": ""}],
+            },
+        }
+    )
+    limits.check(len(data), limits.MAX_SIGNATURE_BYTES, f"bytes in {SIGNATURE}")
+    return data
 
 
 @dataclass(frozen=True)
@@ -39,55 +106,6 @@ class Signed:
 
     signer: str
     files: dict[str, list[Check]]
-
-
-class _Key(msgspec.Struct, rename="camel"):
-    """Names the key. Before version 1.1, the reference tool wrote the key's PEM text instead of a hint."""
-
-    hint: str | None = None
-    raw_bytes: str | None = None
-
-
-class _Certificate(msgspec.Struct, rename="camel"):
-    """DER, in base64."""
-
-    raw_bytes: str
-
-
-class _Chain(msgspec.Struct):
-    """The signer's certificate comes first."""
-
-    certificates: list[_Certificate]
-
-
-class _Material(msgspec.Struct, rename="camel"):
-    """One member for each way to sign. `certificate` is that of keyless signing."""
-
-    public_key: _Key | None = None
-    x509_certificate_chain: _Chain | None = None
-    certificate: _Certificate | None = None
-
-
-class _Signature(msgspec.Struct):
-    """ECDSA, as DER in base64."""
-
-    sig: str
-
-
-class _Envelope(msgspec.Struct, rename="camel"):
-    """The payload and its type are all that is signed."""
-
-    payload: str
-    payload_type: str
-    signatures: list[_Signature]
-
-
-class _Bundle(msgspec.Struct, rename="camel"):
-    """The file."""
-
-    media_type: str
-    verification_material: _Material
-    dsse_envelope: _Envelope | None = None
 
 
 def signed_bytes(payload: bytes) -> bytes:
@@ -100,15 +118,13 @@ def verify_signature(data: bytes, trusted: str, signers: Sequence[str]) -> Signe
     try:
         claim, payload = _open_bundle(data)
         signer = trust.identify(claim, trusted, signers)
-        return Signed(signer, parse_statement(payload))
+        return Signed(signer, statement.parse_statement(payload))
     except ModelstageError as error:
         raise error.replace(path=SIGNATURE) from None
 
 
 def _open_bundle(data: bytes) -> tuple[trust.Claim, bytes]:
-    limits.check(len(data), limits.MAX_SIGNATURE_BYTES, f"bytes in {SIGNATURE}")
-    limits.check(data.count(b"{"), MAX_OBJECTS, f"JSON objects in {SIGNATURE}")
-    bundle = decode(data.removeprefix(codecs.BOM_UTF8), _Bundle, "its Sigstore bundle")
+    bundle = statement.parse_bundle(data)
     if bundle.media_type not in _MEDIA_TYPES:
         raise invalid(f"it has the unknown media type {bundle.media_type[:100]!r}")
     material, envelope = bundle.verification_material, bundle.dsse_envelope
@@ -128,8 +144,8 @@ def _open_bundle(data: bytes) -> tuple[trust.Claim, bytes]:
     if envelope.payload_type != PAYLOAD_TYPE:
         raise invalid(f"it has the unknown payload type {envelope.payload_type[:100]!r}")
     limits.check(len(envelope.signatures), MAX_SIGNATURES, f"signatures in {SIGNATURE}")
-    signatures = [_from_base64(each.sig, "signature") for each in envelope.signatures]
-    payload = _from_base64(envelope.payload, "payload")
+    signatures = [from_base64(each.sig, "signature") for each in envelope.signatures]
+    payload = from_base64(envelope.payload, "payload")
     # That version signed other bytes than DSSE's, so it would be reported as altered.
     if _PREDICATE_BEFORE_OMS in payload:
         raise invalid("it has the format of model-signing 0.2, which came before OMS 1.0")
@@ -146,33 +162,24 @@ def _open_bundle(data: bytes) -> tuple[trust.Claim, bytes]:
                 return True
         return False
 
-    return trust.Claim(_hint(material.public_key or _Key()), chain, is_signed_with), payload
+    return trust.Claim(_hint(material.public_key or Key()), chain, is_signed_with), payload
 
 
-def _hint(key: _Key) -> str:
+def _hint(key: Key) -> str:
     if key.hint or not key.raw_bytes:
         return key.hint or ""
-    return hashlib.sha256(_from_base64(key.raw_bytes, "public key")).hexdigest()
+    return hashlib.sha256(from_base64(key.raw_bytes, "public key")).hexdigest()
 
 
-def _load_chain(chain: _Chain | None) -> list[x509.Certificate]:
+def _load_chain(chain: Chain | None) -> list[x509.Certificate]:
     sent = chain.certificates if chain else []
     limits.check(len(sent), MAX_CERTIFICATES, f"certificates in {SIGNATURE}")
     loaded = []
     for each in sent:
-        der = _from_base64(each.raw_bytes, "certificate")
+        der = from_base64(each.raw_bytes, "certificate")
         limits.check(len(der), MAX_CERTIFICATE_BYTES, f"bytes in a certificate in {SIGNATURE}")
         try:
             loaded.append(trust.load_certificate(der, x509.load_der_x509_certificate))
         except ValueError as error:
             raise invalid(str(error)) from None
     return loaded
-
-
-def _from_base64(text: str, what: str) -> bytes:
-    """DSSE allows both alphabets, and Protobuf's JSON allows the padding to be left out."""
-    try:
-        standard = text.replace("-", "+").replace("_", "/")
-        return base64.b64decode(standard + "=" * (-len(text) % 4), validate=True)
-    except ValueError:
-        raise invalid(f"its {what} is not base64") from None

@@ -1,5 +1,10 @@
-"""What a model signature signs: an in-toto statement with a digest for each file, or for each range."""
+"""The format of model.sig (OMS 1.0), which can be read without cryptography.
 
+It is a Sigstore bundle around a DSSE envelope around an in-toto statement. That has a digest for each file,
+or for each range.
+"""
+
+import base64
 import codecs
 import hashlib
 import re
@@ -16,6 +21,7 @@ from modelstage.model.paths import SIGNATURE, is_safe
 
 WHOLE = sys.maxsize
 """The end of a check that covers a whole file. A statement gives no sizes."""
+_MAX_OBJECTS = 1000  # The files are listed in the payload, which is one string.
 _STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
 _PREDICATE_TYPE = "https://model_signing/signature/v1.0"
 _ALGORITHMS = ("sha256", "blake2b", "blake3")
@@ -61,25 +67,74 @@ class _Statement(msgspec.Struct):
     predicate: _Predicate
 
 
-class _Envelope(msgspec.Struct):
-    """msgspec undoes the base64."""
+class Key(msgspec.Struct, rename="camel"):
+    """Names the key. Before version 1.1, the reference tool wrote the key's PEM text instead of a hint."""
 
-    payload: bytes
+    hint: str | None = None
+    raw_bytes: str | None = None
+
+
+class _Certificate(msgspec.Struct, rename="camel"):
+    """DER, in base64."""
+
+    raw_bytes: str
+
+
+class Chain(msgspec.Struct):
+    """The signer's certificate comes first."""
+
+    certificates: list[_Certificate]
+
+
+class _Material(msgspec.Struct, rename="camel"):
+    """One member for each way to sign. `certificate` is that of keyless signing."""
+
+    public_key: Key | None = None
+    x509_certificate_chain: Chain | None = None
+    certificate: _Certificate | None = None
+
+
+class _Signature(msgspec.Struct):
+    """ECDSA, as DER in base64."""
+
+    sig: str
+
+
+class _Envelope(msgspec.Struct, rename="camel"):
+    """The payload and its type are all that is signed."""
+
+    payload: str
+    payload_type: str
+    signatures: list[_Signature]
 
 
 class _Bundle(msgspec.Struct, rename="camel"):
-    """As much of a signature as says what it claims."""
+    """The file."""
 
-    dsse_envelope: _Envelope
+    media_type: str
+    verification_material: _Material
+    dsse_envelope: _Envelope | None = None
+
+
+def parse_bundle(data: bytes) -> _Bundle:
+    limits.check(len(data), limits.MAX_SIGNATURE_BYTES, f"bytes in {SIGNATURE}")
+    limits.check(data.count(b"{"), _MAX_OBJECTS, f"JSON objects in {SIGNATURE}")
+    return _decode(data.removeprefix(codecs.BOM_UTF8), _Bundle, "its Sigstore bundle")
 
 
 def payload_of(signature: bytes) -> bytes:
-    """The statement, or nothing if it cannot be read. This does not tell who made it."""
+    """The statement. This does not tell who made it."""
+    envelope = parse_bundle(signature).dsse_envelope
+    return from_base64(envelope.payload, "payload") if envelope else b""
+
+
+def from_base64(text: str, what: str) -> bytes:
+    """DSSE allows both alphabets, and Protobuf's JSON allows the padding to be left out."""
     try:
-        bundle = msgspec.json.decode(signature.removeprefix(codecs.BOM_UTF8), type=_Bundle)
-    except (ValueError, RecursionError):
-        return b""
-    return bundle.dsse_envelope.payload
+        standard = text.replace("-", "+").replace("_", "/")
+        return base64.b64decode(standard + "=" * (-len(text) % 4), validate=True)
+    except ValueError:
+        raise invalid(f"its {what} is not base64") from None
 
 
 def invalid(fault: str) -> ModelstageError:
@@ -91,7 +146,7 @@ def invalid(fault: str) -> ModelstageError:
     )
 
 
-def decode(data: bytes, kind: type[_T], what: str) -> _T:
+def _decode(data: bytes, kind: type[_T], what: str) -> _T:
     limits.check_json(data, SIGNATURE)
     try:
         return msgspec.json.decode(data, type=kind)
@@ -103,12 +158,12 @@ def decode(data: bytes, kind: type[_T], what: str) -> _T:
 
 def parse_statement(payload: bytes) -> dict[str, list[Check]]:
     """Each file's checks, which begin at its first byte and follow each other."""
-    kind = decode(payload, _Kind, "its statement")
+    kind = _decode(payload, _Kind, "its statement")
     if kind.type != _STATEMENT_TYPE:
         raise invalid(f"its statement has the unknown type {kind.type[:100]!r}")
     if kind.predicate_type != _PREDICATE_TYPE:
         raise invalid(f"its predicate is {kind.predicate_type[:100]!r}, and not {_PREDICATE_TYPE}")
-    predicate = decode(payload, _Statement, "its statement").predicate
+    predicate = _decode(payload, _Statement, "its statement").predicate
     how = predicate.serialization
     if how.method not in ("files", "shards"):
         raise invalid(f"it has the unknown method {how.method[:100]!r}")

@@ -6,17 +6,19 @@ reserves room for them before it writes. Room is made by evicting the entries th
 
 import concurrent.futures
 import contextlib
+import fcntl
 import functools
 import itertools
 import os
 import shutil
+import struct
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Self
 
 from modelstage.pieces.folder import TRAILER_BYTES, PieceFolder
 from modelstage.pieces.layout import FORMAT, Piece, size_in
-from modelstage.pieces.locks import LOCK_SECONDS, EntryLocks
 from modelstage.status.logs import log
 from modelstage.system.files import (
     PRIVATE_FILE,
@@ -28,6 +30,9 @@ from modelstage.system.files import (
 from modelstage.system.resources import is_memory_backed, memory_headroom, writes_are_piling_up
 from modelstage.system.tasks import in_background
 
+LOCK_SECONDS = 10.0
+"""Whoever holds a lock for longer may be frozen."""
+_WHOLE_CACHE = ""
 _LOCKS = "locks"
 _RESERVED = ".reserved"
 _TRASH = ".evicted-"
@@ -37,6 +42,74 @@ ENTRY_BYTES = 2 * _BLOCK
 """An entry's folder, and the note of its reservation."""
 _FREE_SHARE = 0.2  # Of the volume, where no size is given. The kubelet evicts pods below 15%.
 _PACE_SECONDS = 0.05
+
+
+class EntryLocks:
+    """How a node's processes share the cache. The kernel releases the locks of one that dies.
+
+    Each entry has a byte of one file, so holding hundreds takes one descriptor.
+    """
+
+    def __init__(self, path: Path, mode: int) -> None:
+        self._path = path
+        self._descriptor = os.open(path, mode | os.O_NOFOLLOW)
+
+    @classmethod
+    def for_writing(cls, path: Path) -> Self:
+        if not path.exists():
+            # It appears with its mode, or a process of another user might find it closed.
+            unfinished = path.with_name(f"{path.name}.{os.urandom(8).hex()}")
+            unfinished.touch(0o600)
+            with contextlib.suppress(FileExistsError):
+                unfinished.chmod(path.parent.stat().st_mode & PRIVATE_FILE)
+                path.hardlink_to(unfinished)
+            unfinished.unlink()
+        return cls(path, os.O_RDWR)
+
+    def hold(self, entry: str, deadline: float) -> None:
+        """Waits while the entry is being evicted."""
+        self._wait_for(entry, fcntl.F_RDLCK, deadline)
+
+    def is_held_by_another(self, entry: str) -> bool:
+        return self._control(fcntl.F_OFD_GETLK, entry, fcntl.F_WRLCK) != fcntl.F_UNLCK
+
+    def seize(self, entry: str) -> bool:
+        """False if another process holds it."""
+        return self._lock(entry, fcntl.F_WRLCK)
+
+    def release(self, entry: str) -> None:
+        self._lock(entry, fcntl.F_UNLCK)
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """One process at a time makes room."""
+        if not self._wait_for(_WHOLE_CACHE, fcntl.F_WRLCK, time.monotonic() + LOCK_SECONDS):
+            raise OSError(f"another process has kept {self._path} locked")
+        try:
+            yield
+        finally:
+            self.release(_WHOLE_CACHE)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def _wait_for(self, entry: str, kind: int, deadline: float) -> bool:
+        while not self._lock(entry, kind):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.005)
+        return True
+
+    def _lock(self, entry: str, kind: int) -> bool:
+        try:
+            self._control(fcntl.F_OFD_SETLK, entry, kind)
+        except OSError:
+            return False
+        return True
+
+    def _control(self, command: int, entry: str, kind: int) -> int:
+        request = struct.pack("hhqqi", kind, os.SEEK_SET, int.from_bytes(os.fsencode(entry)[:7]), 1, 0)
+        return int(struct.unpack_from("h", fcntl.fcntl(self._descriptor, command, request))[0])
 
 
 class NodeCache(PieceFolder):
@@ -49,7 +122,7 @@ class NodeCache(PieceFolder):
         super().__init__(root / f"format-{FORMAT}", patience)
         self._size = size
         self._keep_free = memory_headroom() // 2 if keep_free is None else keep_free
-        self._in_memory = is_memory_backed(root)
+        self.is_in_memory = is_memory_backed(root)
         self._held: set[str] = set()
         self._admitted: set[str] = set()
         self._paced_at, self._keeps_up = 0.0, True
@@ -62,8 +135,8 @@ class NodeCache(PieceFolder):
             self._locks = EntryLocks.for_writing(self.path / _LOCKS)
         except OSError as error:
             self.stop_writing(error)
-            with contextlib.suppress(OSError):
-                self._locks = EntryLocks.for_reading(self.path / _LOCKS)
+            with contextlib.suppress(OSError):  # Such locks can still hold entries.
+                self._locks = EntryLocks(self.path / _LOCKS, os.O_RDONLY | os.O_NONBLOCK)
 
     def path_of(self, piece: Piece) -> Path:
         return self.path / piece.identity / piece.name
@@ -160,17 +233,13 @@ class NodeCache(PieceFolder):
         if time.monotonic() - self._paced_at > _PACE_SECONDS:
             self._paced_at = time.monotonic()
             self._keeps_up = (
-                memory_headroom() > self._keep_free if self._in_memory else not writes_are_piling_up()
+                memory_headroom() > self._keep_free if self.is_in_memory else not writes_are_piling_up()
             )
         return self._keeps_up
 
     @property
     def is_writable(self) -> bool:
         return self.failure is None
-
-    @property
-    def is_in_memory(self) -> bool:
-        return self._in_memory
 
     def stop_writing(self, error: OSError) -> None:
         if self.is_writable:
@@ -186,7 +255,8 @@ class NodeCache(PieceFolder):
     def _reserve(self, locks: EntryLocks, wanted: Mapping[str, int], whole: bool) -> dict[str, int]:
         if all(locks.is_held_by_another(e) and self._reservation(e) >= size for e, size in wanted.items()):
             return dict(wanted)  # Of a node's ranks, only the first has to count the whole cache.
-        entries = sorted((e for e in os.scandir(self.path) if e.is_dir(follow_symlinks=False)), key=_last_use)
+        entries = [entry for entry in os.scandir(self.path) if entry.is_dir(follow_symlinks=False)]
+        entries.sort(key=lambda entry: entry.stat().st_mtime_ns)  # By their last use.
         used = {entry.name: _bytes_in(Path(entry)) for entry in entries}
         freed = sum(used.pop(name) for name in list(used) if name.startswith(_TRASH))
         theirs = {name for name in used if locks.is_held_by_another(name)}
@@ -252,10 +322,6 @@ def _names(entry: Path) -> list[str]:
         return os.listdir(entry)
     except OSError:
         return []
-
-
-def _last_use(entry: os.DirEntry[str]) -> int:
-    return entry.stat().st_mtime_ns
 
 
 def _bytes_in(entry: Path) -> int:

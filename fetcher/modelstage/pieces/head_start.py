@@ -12,13 +12,18 @@ from collections.abc import Callable, Iterable, Iterator
 
 from modelstage.errors import as_failure, volume_errors
 from modelstage.options import Options
-from modelstage.pieces.budget import LOW_MEMORY, size_for_head_start
 from modelstage.pieces.cache import NodeCache
 from modelstage.pieces.completeness import shards_with, tensors_of
 from modelstage.pieces.folder import PieceFolder, State, Writer, footprint
 from modelstage.pieces.layout import LARGEST_PIECE, Piece
-from modelstage.pieces.readers import LATE_SECONDS, forget_ended_streams, has_readers
-from modelstage.pieces.window import Window
+from modelstage.pieces.window import (
+    LATE_SECONDS,
+    LOW_MEMORY,
+    Window,
+    forget_ended_streams,
+    has_readers,
+    size_for_head_start,
+)
 from modelstage.staged import StagedModel
 from modelstage.status.control import head_start_declined, loads_of, stages_of
 from modelstage.status.logs import log

@@ -6,9 +6,11 @@ as the digest list does, so a rank that skips experts or layers needs no piece o
 
 import bisect
 import hashlib
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from modelstage.integrity.digest_list import regroup
 from modelstage.manifest import Manifest
 from modelstage.model.headers import Tensor
 from modelstage.model.listing import StoredObject
@@ -57,8 +59,10 @@ def cut(staged: StagedModel, path: str, read: ShardRead | None = None) -> list[P
     """
     manifest, read = staged.manifest, read or staged.reads([path])[0]
     stored, identity = read.shard.stored, _identity(manifest, read.shard.stored)
-    ranges = _ranges(read, manifest.files[path].size)
-    return [Piece(stored, at, size, f"{identity}-{at}-{size}{SUFFIX}") for at, size in ranges]
+    start = manifest.files[path].size
+    sizes = regroup(_tensors_and_gaps(read, start), _SMALL_TENSOR, _LARGEST_GROUP, LARGEST_PIECE)
+    edges = itertools.pairwise(itertools.accumulate(sizes, initial=start))
+    return [Piece(stored, at, end - at, f"{identity}-{at}-{end - at}{SUFFIX}") for at, end in edges]
 
 
 def pieces_with(pieces: list[Piece], tensors: Iterable[Tensor]) -> list[Piece]:
@@ -84,30 +88,12 @@ def _identity(manifest: Manifest, stored: StoredObject) -> str:
     )
 
 
-def _ranges(read: ShardRead, header_size: int) -> Iterator[tuple[int, int]]:
-    group_at = group = 0
-    for offset, size in _tensors_and_gaps(read, header_size):
-        small = size < _SMALL_TENSOR
-        if group and (not small or group + size > _LARGEST_GROUP):
-            yield group_at, group
-            group = 0
-        if small:
-            group_at, group = group_at if group else offset, group + size
-        else:
-            end = offset + size
-            yield from ((at, min(LARGEST_PIECE, end - at)) for at in range(offset, end, LARGEST_PIECE))
-    if group:
-        yield group_at, group
-
-
-def _tensors_and_gaps(read: ShardRead, header_size: int) -> Iterator[tuple[int, int]]:
-    """A gap holds tensors that the index takes from elsewhere. A signature's check still needs them."""
+def _tensors_and_gaps(read: ShardRead, header_size: int) -> Iterator[int]:
+    """Their sizes. A gap holds tensors that the index takes from elsewhere, which a signature covers too."""
     at = header_size
     for tensor in read.tensors:
         if tensor.offset > at:
-            yield at, tensor.offset - at
-        if tensor.size:
-            yield tensor.offset, tensor.size
+            yield tensor.offset - at
+        yield tensor.size
         at = max(at, tensor.offset + tensor.size)
-    if at < read.shard.size:
-        yield at, read.shard.size - at
+    yield read.shard.size - at

@@ -27,11 +27,11 @@ from modelstage.integrity.evidence import Evidence
 from modelstage.integrity.tally import FileTally
 from modelstage.manifest import Manifest
 from modelstage.model.listing import StoredObject
-from modelstage.pieces.budget import LOW_MEMORY
 from modelstage.pieces.cache import NodeCache
 from modelstage.pieces.folder import Claim, State, Writer
 from modelstage.pieces.layout import Piece
 from modelstage.pieces.outage import forget_checksum, keep_checksum, kept_checksum
+from modelstage.pieces.window import LOW_MEMORY
 from modelstage.status.progress import Progress
 from modelstage.stores.connection import Connection
 from modelstage.stores.factory import open_store

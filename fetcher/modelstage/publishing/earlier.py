@@ -11,8 +11,7 @@ from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.integrity.checks import Check
 from modelstage.integrity.digest_list import ListedFile, parse_list
 from modelstage.integrity.evidence import Evidence
-from modelstage.integrity.signature import verify_signature
-from modelstage.integrity.signing import public_pem, read_signing_key, sign
+from modelstage.integrity.signature import public_pem, read_signing_key, sign, verify_signature
 from modelstage.integrity.statement import WHOLE, parse_statement, payload_of
 from modelstage.model.layout import holds_weights
 from modelstage.model.listing import Listing, StoredObject

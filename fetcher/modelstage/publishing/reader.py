@@ -115,9 +115,10 @@ class FileHasher:
     async def update(self, data: memoryview) -> None:
         """SHA-256 has a thread to itself, since it is the slowest and cannot be split."""
         sha256, *others = self._hashes.values()
+        others += [self._parts, self.signed, *self._tallies.values()]
 
         def update_others() -> None:
-            for each in [self._parts, self.signed, *others, *self._tallies.values()]:
+            for each in others:
                 each.update(data)
 
         await gather_or_cancel([in_thread(lambda: sha256.update(data)), in_thread(update_others)])

@@ -3,11 +3,9 @@
 import time
 from collections.abc import Callable
 
-from modelstage.pieces.budget import size_for_ranks
 from modelstage.pieces.folder import Claim, footprint
 from modelstage.pieces.layout import identity_of
-from modelstage.pieces.readers import Readers
-from modelstage.pieces.window import Window
+from modelstage.pieces.window import Readers, Window, size_for_ranks
 from modelstage.status.logs import log
 from modelstage.system.sizes import format_size
 from modelstage_vllm.streaming.blocks import Need

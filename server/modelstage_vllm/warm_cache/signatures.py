@@ -4,8 +4,7 @@ from dataclasses import replace
 
 from modelstage.errors import ModelstageError
 from modelstage.integrity.demand import Demand, Demands
-from modelstage.integrity.signature import verify_signature
-from modelstage.integrity.signing import public_pem, read_signing_key, sign
+from modelstage.integrity.signature import public_pem, read_signing_key, sign, verify_signature
 from modelstage.options import Options
 from modelstage.policy import Policy
 from modelstage_vllm.warm_cache.entries import Entry

@@ -19,8 +19,8 @@ from hypothesis import strategies as st
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.integrity.checks import Check
-from modelstage.integrity.signature import WHOLE, Signed, verify_signature
-from modelstage.integrity.signing import public_pem, read_signing_key, sign
+from modelstage.integrity.signature import Signed, public_pem, read_signing_key, sign, verify_signature
+from modelstage.integrity.statement import WHOLE, parse_statement, payload_of
 from modelstage.integrity.trust import read_trusted
 from modelstage.model import limits
 from modelstage.model.paths import is_safe
@@ -175,7 +175,7 @@ def test_both_directions_work_with_the_references_command(tmp_path, model):
 
 
 def test_verifying_and_signing_do_not_import_the_reference():
-    program = "import sys, modelstage.integrity.signing; sys.exit('model_signing' in sys.modules)"
+    program = "import sys, modelstage.integrity.signature; sys.exit('model_signing' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], timeout=120).returncode == 0
 
 
@@ -234,7 +234,8 @@ def test_other_writers_and_older_versions_are_accepted():
     envelope["payload"] = url_safe
     envelope["signatures"] = [{"sig": b64(b"another party's")}, envelope["signatures"][0] | {"keyid": None}]
     bundle["verificationMaterial"]["publicKey"] = {"rawBytes": b64(TRUSTED.encode()), "keyDetails": "PKIX"}
-    assert outcome(b"\xef\xbb\xbf" + json.dumps(bundle, indent=2).encode()) == expected
+    assert outcome(saved := b"\xef\xbb\xbf" + json.dumps(bundle, indent=2).encode()) == expected
+    assert parse_statement(payload_of(saved)) == expected.files  # As `seal` reads it, without a trusted key.
 
 
 def test_a_key_that_comes_in_the_bundle_is_not_trusted():
