@@ -20,8 +20,7 @@ from modelstage.integrity.tally import first_failed
 from modelstage.model.layout import HF_INDEX, MISTRAL_INDEX, Kind, holds_weights, not_part_of
 from modelstage.model.paths import DIGEST_LIST, EVIDENCE_FILES, SIGNATURE
 from modelstage.model.skip_rules import Selection
-from modelstage.model.text_files import is_standard_vocabulary, is_template
-from modelstage.model.vllm_files import may_be_read
+from modelstage.model.vllm_files import is_standard_vocabulary, is_template, may_be_read
 
 RESTART = "Start again. With digests from `modelstage seal`, damage is mended before vLLM gets it."
 _LEFT_OVER = f" If {SIGNATURE} is left over from another model, --exclude it."

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from modelstage.model.json_files import read_members
+from modelstage.model.contents import read_members
 from modelstage.model.stages import TEXT_CONFIGS, in_a_draft, loaded_by
 from modelstage.pieces.cache import NodeCache
 from modelstage.pieces.layout import Piece, cut, pieces_with
