@@ -5,8 +5,7 @@ from pathlib import Path
 import pytest
 
 from modelstage.system.sizes import GIB, parse_size
-from modelstage_vllm.streaming.host import Host
-from modelstage_vllm.streaming.tuning import tune
+from modelstage_vllm.streaming.tuning import Host, tune
 from tests.cluster.containers import options_of, parameters_of
 from tests.cluster.kube import CommandError, merged, only, render
 from tests.cluster.values import EVERYTHING, LEAST, OPENSHIFT, pod_spec
