@@ -17,6 +17,7 @@ import msgspec
 from modelstage.errors import ModelstageError, Reason, volume_errors
 from modelstage.manifest import Manifest, read_manifest
 from modelstage.model.paths import JOURNAL, MANIFEST_NAME, WORK_FOLDER, is_ours, is_safe
+from modelstage.model.vllm_files import is_standard_vocabulary, is_template, may_be_read
 from modelstage.staged import StagedModel, is_intact
 from modelstage.status.logs import log
 from modelstage.system.files import (
@@ -62,6 +63,8 @@ class Destination:
         """Move the new files in, remove what no longer belongs, and write the manifest last."""
         stale = self._owned - manifest.files.keys()
         incoming = {name: file for name, file in incoming.items() if self._may_write(name, manifest, stale)}
+        if manifest.kind != "adapter":
+            self._refuse_misleading_files(manifest)
         borrowed = manifest.files.keys() - self._owned - incoming.keys()
         manifest = dataclasses.replace(manifest, borrowed=tuple(sorted(borrowed)))
         if not incoming and not stale and self.previous and self.previous.manifest == manifest:
@@ -87,10 +90,15 @@ class Destination:
         sync_folder(self.path)
         return manifest
 
-    def foreign_files(self, manifest: Manifest) -> list[str]:
-        """Top-level files that are not ours. They stay, and vLLM may read them."""
-        names = (entry.name for entry in self.path.iterdir() if entry.is_file())
-        return sorted(name for name in names if name not in manifest.files and not is_ours(name))
+    def _refuse_misleading_files(self, manifest: Manifest) -> None:
+        """Somebody else's config, template or vocabulary would change the answers. Other files may stay."""
+        found = (*self.path.glob("*"), *self.path.glob("additional_chat_templates/*"))
+        names = {str(path.relative_to(self.path)) for path in found if path.is_file()}
+        for name in sorted(names - self._owned - manifest.files.keys()):
+            # vLLM takes a folder with such weights for Mistral's format, although it does not load them.
+            mistral = name.startswith("consolidated") and name.endswith(".safetensors")
+            if mistral or may_be_read(name) or is_template(name) or is_standard_vocabulary(name):
+                raise self._conflict(name, "would be read by vLLM as part of the model")
 
     def _may_write(self, name: str, manifest: Manifest, stale: set[str]) -> bool:
         """False if somebody else's identical file is already there. Raises if anything else of theirs is."""
@@ -133,12 +141,10 @@ class Destination:
         write_whole(self._journal, msgspec.json.encode(sorted(owned)), scratch=self.scratch, durable=True)
         sync_folder(self._journal.parent)
 
-    def _conflict(self, name: str) -> ModelstageError:
-        return ModelstageError(
-            Reason.DESTINATION_CONFLICT,
-            f"{self.path / name} is in the way, and modelstage did not write it.",
-            "Move it away, or stage into an empty directory.",
-        )
+    def _conflict(self, name: str, fault: str = "is in the way") -> ModelstageError:
+        problem = f"{self.path / name} {fault}, and modelstage did not write it."
+        remedy = "Move it away, or stage into an empty directory."
+        return ModelstageError(Reason.DESTINATION_CONFLICT, problem, remedy)
 
 
 def refuse_inside(source: Path, *written: Path | None) -> None:
@@ -148,9 +154,8 @@ def refuse_inside(source: Path, *written: Path | None) -> None:
             with contextlib.suppress(OSError):
                 if folder.samefile(source):
                     problem = f"{place} would be written to, but lies within the source {source}."
-                    raise ModelstageError(
-                        Reason.DESTINATION_CONFLICT, problem, "Choose a directory outside it."
-                    )
+                    remedy = "Choose a directory outside it."
+                    raise ModelstageError(Reason.DESTINATION_CONFLICT, problem, remedy)
 
 
 @contextlib.asynccontextmanager

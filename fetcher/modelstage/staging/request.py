@@ -1,20 +1,30 @@
-"""What to stage, from where, and what it must prove."""
+"""What to stage, from where and with what proof, and what counts as staged already."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from modelstage.manifest import Manifest
+from msgspec import UNSET
+
+from modelstage.errors import ModelstageError
+from modelstage.manifest import Manifest, StagedFile
 from modelstage.model.layout import Role
+from modelstage.model.listing import StoredObject
 from modelstage.model.skip_rules import Selection
 from modelstage.options import Options
 from modelstage.policy import Policy, selection_of
+from modelstage.proof import prove
+from modelstage.staged import StagedModel, read_intact
 from modelstage.status.progress import Progress
 from modelstage.status.records import Stages
 from modelstage.stores.connection import Connection
 from modelstage.stores.factory import connection_for, open_store
 from modelstage.stores.interface import Store
 from modelstage.stores.location import Location
+
+OnDisk = Callable[[str, StoredObject], bytes | None]
+"""Gives what an earlier run staged of an object, if that is intact."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,3 +108,36 @@ class StageRequest:
             and self.shard_key in (None, *(shard.key for shard in manifest.shards.values()))
             and all(manifest.digest in (None, each.digest) for each in self.policy.demands if each.digest)
         )
+
+
+def find_staged_model(request: StageRequest, dest: Path) -> StagedModel | None:
+    """The intact model in `dest`, if this request may have made it. The store is not asked."""
+    try:
+        staged = StagedModel.open(dest)
+        prove(staged, Policy(verify=False))
+    except ModelstageError:
+        return None
+    manifest, ours, theirs = staged.manifest, request.connection, staged.manifest.connection
+    same = request.asks_for(manifest) and manifest.demands == request.policy.demands
+    return staged if same and (not ours or not theirs or ours.has_settings_of(theirs)) else None
+
+
+def reader_of(request: StageRequest, earlier: StagedModel | None) -> OnDisk:
+    def on_disk(path: str, stored: StoredObject) -> bytes | None:
+        staged = find_staged_file(request, earlier, path, stored)
+        return read_intact(earlier.path / path, staged) if staged and earlier else None
+
+    return on_disk
+
+
+def find_staged_file(
+    request: StageRequest, earlier: StagedModel | None, path: str, stored: StoredObject
+) -> StagedFile | None:
+    """An earlier run's record of this very object. Its file may since have been damaged."""
+    if earlier is None or not request.has_source_of(earlier.manifest):
+        return None  # Not every store's ETags depend on the content alone.
+    manifest = earlier.manifest
+    staged = manifest.files.get(path)
+    origin = manifest.shards.get(path) or staged
+    same = origin and (origin.etag, origin.size) == (stored.etag, stored.size)
+    return staged if origin and same and origin.modified in (UNSET, stored.modified) else None

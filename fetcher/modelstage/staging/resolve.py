@@ -1,9 +1,13 @@
-"""From a request to exactly what the model consists of. Every command judges a model here."""
+"""From a request to exactly what the model consists of, and whether a staged one is still that."""
 
 import asyncio
+import io
+import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from enum import Enum, auto
+from itertools import starmap
 
 from msgspec import UNSET, UnsetType
 
@@ -11,33 +15,30 @@ import modelstage
 from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.manifest import Manifest, Shard, StagedFile, check_revision
 from modelstage.model import limits
+from modelstage.model.contents import check_not_placeholder
+from modelstage.model.headers import LENGTH_BYTES, Header, header_length, parse_header, parse_index
 from modelstage.model.layout import HF_INDEX, MISTRAL_INDEX, Layout, choose_layout
-from modelstage.model.listing import Listing
-from modelstage.model.litter import tool_folder
+from modelstage.model.listing import Listing, StoredObject
 from modelstage.model.paths import DIGEST_LIST, EVIDENCE_FILES, SIGNATURE, folders_of
-from modelstage.model.plan import Plan, revision_of
-from modelstage.model.skip_rules import filter_listing
+from modelstage.model.plan import Plan, main_shards, make_plan, revision_of
+from modelstage.model.skip_rules import filter_listing, tool_folder
 from modelstage.model.small_files import Read, bytes_to_check, check_small_files
 from modelstage.model.unfinished import check_finished, overwrite_under_way, unfinished_files
 from modelstage.staged import ShardRead, StagedModel, shard_read
-from modelstage.staging.causes import encoding_warnings, explained
-from modelstage.staging.etags import are_made_up, are_shown_to_follow
-from modelstage.staging.headers import read_plan
-from modelstage.staging.listing import list_model, list_tree
-from modelstage.staging.request import StageRequest
-from modelstage.staging.reuse import reader_of
-from modelstage.staging.sub_models import skip_other_models
-from modelstage.staging.suggestions import no_model
-from modelstage.staging.verifier import FileVerifier
+from modelstage.staging.causes import encoding_warnings, explained, no_model
+from modelstage.staging.listing import list_model, list_tree, skip_other_models
+from modelstage.staging.request import StageRequest, find_staged_file, reader_of
+from modelstage.staging.verifier import FileVerifier, Sink
 from modelstage.stores.connection import Connection
 from modelstage.stores.interface import Store, source_changed
 from modelstage.stores.location import Location
 from modelstage.stores.retry import note_retry
-from modelstage.system.sizes import format_size
-from modelstage.system.tasks import cancel, in_thread
+from modelstage.system.sizes import KIB, format_size
+from modelstage.system.tasks import cancel, gather_or_cancel, in_thread
 
 _LONGEST_PAUSE = 10.0
 _OF_ONE_SET = (HF_INDEX, MISTRAL_INDEX, "params.json")
+_HARMLESS_IN_A_LEFTOVER = (Reason.SHARD_CORRUPT, Reason.PLACEHOLDER_FILE, Reason.ACCESS_DENIED)
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,6 @@ class ResolvedModel:
     folder: Location
     listing: Listing
     plan: Plan
-    index: dict[str, bytes]
     revisions: tuple[str, ...]
     """The one to print, and all others that satisfy a pin: see `Manifest.revision_alias`."""
     digest: str | None
@@ -146,7 +146,8 @@ async def resolve_layout(
     earlier: StagedModel | None,
 ) -> ResolvedModel:
     async with explained(store, folder, listing, request.selection):
-        on_disk, verifier = reader_of(request, earlier), FileVerifier(store)
+        on_disk = reader_of(request, earlier)
+        verifier = FileVerifier(store, on_disk)
         if request.policy.verify:
             objects = layout.files | layout.candidates
             verifier = await FileVerifier.open(store, objects, request.policy.demands, on_disk)
@@ -154,14 +155,15 @@ async def resolve_layout(
             # What a model skips is not in its digest list, and its tokenizer has no need of it either.
             skipped = (p for p in layout.files.keys() - listed.keys() if "/" in p or p in _OF_ONE_SET)
             layout = layout.without(dict.fromkeys(skipped, "not part of the tokenizer"))
-        trial = asyncio.create_task(are_shown_to_follow(store, layout.files, verifier, on_disk))
+        trial = asyncio.create_task(verifier.etags_follow_content(layout.files))
         try:
-            plan, index = await read_plan(store, layout, on_disk, verifier)
-            made_up = bool(request.connection) and are_made_up(plan.objects.values())
+            plan = await _read_plan(layout, verifier)
+            made_up = bool(request.connection) and _has_made_up_etags(plan)
             dated = not await trial or made_up
         finally:
             await cancel(trial)
         if dated and earlier and not all(file.modified for file in earlier.manifest.files.values()):
+            # It was staged by the ETags alone, so nothing of it can be reused.
             return await resolve_layout(store, request, folder, listing, layout, None)
         unfinished = unfinished_files(listing, request.selection)
         plan.warnings.extend(check_finished(plan, unfinished, indexed=bool(layout.index)))
@@ -170,27 +172,28 @@ async def resolve_layout(
         # Hidden folders are not listed, so a file that the digest list has in one is not missed.
         found = {*listing.objects, *filter(tool_folder, verifier.evidence.listed or ())}
         digest = await in_thread(lambda: verifier.evidence.judge(sizes, plan.kind, request.selection, found))
-    # A pin of the ETags alone still holds, unless it is known to mean nothing.
-    versions = [{p: replace(s, etag=f"{s.etag}@{s.modified}") for p, s in plan.objects.items()}] * dated
+    versions = [] if made_up else [plan.objects]  # A pin of the ETags alone holds, unless it means nothing.
+    if dated:
+        versions.insert(0, {p: replace(s, etag=f"{s.etag}@{s.modified}") for p, s in plan.objects.items()})
     revisions = dict.fromkeys(
         revision_of({path: stored for path, stored in objects.items() if path not in added})
-        for objects in versions + [plan.objects] * (not made_up)
+        for objects in versions
         for added in ((), (DIGEST_LIST,), (SIGNATURE,), EVIDENCE_FILES)
     )
     ordered = sorted(revisions, key=lambda revision: not revision.startswith(request.policy.revision or ""))
     check_revision(ordered[0], request.policy.revision, folder)
     return ResolvedModel(
-        request,
-        store.connection,
-        folder,
-        listing,
-        plan,
-        index,
-        tuple(ordered),
-        digest,
-        verifier,
-        dated,
-        earlier,
+        request, store.connection, folder, listing, plan, tuple(ordered), digest, verifier, dated, earlier
+    )
+
+
+def _has_made_up_etags(plan: Plan) -> bool:
+    """Whether the listing alone proves it: they are all zeros, or one is on objects of different sizes."""
+    sizes: dict[str, int] = {}
+    return any(
+        sizes.setdefault(each.etag, each.size) != each.size or re.fullmatch(r"0+(-\d+)?", each.etag)
+        for each in plan.objects.values()
+        if each.size
     )
 
 
@@ -236,3 +239,131 @@ def _check_size(plan: Plan, limit: int) -> None:
             f"The largest files are {', '.join(f'{p} ({format_size(s.size)})' for p, s in largest)}.",
             "--exclude what the model does not need, or raise --max-staged-size.",
         )
+
+
+async def check_without_staging(store: Store, model: ResolvedModel) -> list[str]:
+    """`check_files` for a command that stages nothing. It keeps only the start of each file."""
+    plan = model.plan
+    starts: dict[str, bytes] = {}
+    header_bytes = 0
+
+    async def read_start(path: str) -> None:
+        nonlocal header_bytes
+        stored, count, kept = plan.files[path], bytes_to_check(plan, path), io.BytesIO()
+
+        def start() -> Sink:
+            kept.seek(0)
+            return lambda chunk: kept.write(chunk[: count - kept.tell()])
+
+        if model.request.policy.verify:
+            await model.verifier.copy(path, stored, start)
+        else:
+            await store.copy(stored, kept.write, 0, count)
+        starts[path] = kept.getvalue()
+        if path.endswith(".safetensors"):
+            length = header_length(starts[path], stored.size, path)
+            header_bytes += length
+            limits.check(header_bytes, limits.MAX_TOTAL_HEADER_BYTES, "header bytes in auxiliary weights")
+            starts[path] += await store.read(stored, len(starts[path]), length)
+
+    async with explained(store, model.folder, model.listing, model.request.selection):
+        await gather_or_cancel(map(read_start, plan.files))
+    return await check_files(store, model, lambda path, count: starts[path][:count])
+
+
+async def _read_plan(layout: Layout, verifier: FileVerifier) -> Plan:
+    """Reads the index and the shards' headers, within the limits."""
+    limits.check(len(layout.files) + len(layout.candidates), limits.MAX_FILES, "files in the model")
+    if layout.kind in ("adapter", "tokenizer"):
+        return Plan(layout.kind, layout.files, {}, layout.skipped, [])
+    reader = _Reader(layout, verifier)
+    await gather_or_cancel([reader.read_index(), *starmap(reader.read_header, layout.candidates.items())])
+    return await in_thread(lambda: make_plan(layout, reader.weight_map, reader.headers))
+
+
+class _Reader:
+    """Counts each header before it is read. It parses one thing at a time."""
+
+    def __init__(self, layout: Layout, verifier: FileVerifier) -> None:
+        self.headers: dict[str, Header | ModelstageError] = {}
+        self.weight_map: dict[str, str] | None = None
+        self._turn = asyncio.Lock()
+        self._layout = layout
+        self._verifier = verifier
+        self._sizes: dict[str, int] = {}
+        self._header_bytes = self._tensors = 0
+
+    async def read_index(self) -> None:
+        if not (path := self._layout.index):
+            return
+        stored = self._layout.files[path]
+        limits.check(stored.size, limits.MAX_INDEX_BYTES, f"bytes in {path}")
+        data = await self._verifier.read(path, stored)
+        check_not_placeholder(data[:KIB], path)
+        self.weight_map = parse_index(data, path)
+        main = main_shards(self._layout, self.weight_map)
+        await gather_or_cancel(self.read_header(p, main[p]) for p in main if p not in self._layout.candidates)
+
+    async def read_header(self, path: str, stored: StoredObject) -> None:
+        try:
+            raw = await self._verifier.header(path, stored, lambda size: self._count(path, size))
+            async with self._turn:  # Other reads and the routes go on between two headers.
+                await asyncio.sleep(0)
+                self.headers[path] = self._parse(raw, path, stored)
+        except ModelstageError as error:
+            if error.reason not in _HARMLESS_IN_A_LEFTOVER:
+                raise
+            self.headers[path] = error.replace()  # A copy, since its traceback holds all that was parsed.
+
+    def _count(self, path: str, size: int) -> int:
+        """A header that is read again is not counted again."""
+        self._header_bytes += size - self._sizes.get(path, 0)
+        self._sizes[path] = size
+        limits.check(self._header_bytes, limits.MAX_TOTAL_HEADER_BYTES, "header bytes in all shards")
+        return size
+
+    def _parse(self, raw: bytes, path: str, stored: StoredObject) -> Header:
+        self._count(path, LENGTH_BYTES + limits.text_size(raw[LENGTH_BYTES:]))
+        tensors = parse_header(raw, stored.size, path)
+        self._tensors += len(tensors)
+        limits.check(self._tensors, limits.MAX_TENSORS, "tensors in all shards")
+        return Header.of(raw, tensors)
+
+
+class Change(Enum):
+    """How the store differs from what was staged."""
+
+    SNAPSHOT = auto()
+    """The same objects under other keys, as when a Hub cache's `main` names another snapshot."""
+    OBJECTS = auto()
+    """The same model in other objects: its evidence was replaced, or its files were uploaded again."""
+    MODEL = auto()
+
+
+async def find_change(store: Store, request: StageRequest, staged: StagedModel) -> Change | None:
+    """From one listing, and without parsing a header where nothing has changed."""
+    manifest = staged.manifest
+    try:
+        folder, listing = await list_model(store, request, staged)
+    except ModelstageError as error:
+        if error.reason is not Reason.ACCESS_DENIED:  # Streaming needs no listing, so a role may lack it.
+            raise
+        return None
+    layout = await find_layout(store, request, folder, listing, staged)
+    objects = layout.files | layout.candidates
+    same = {
+        path for path, stored in listing.objects.items() if find_staged_file(request, staged, path, stored)
+    }
+    if objects.keys() != manifest.files.keys() or manifest.files.keys() - same:
+        model = await resolve_layout(store, request, folder, listing, layout, staged)
+        # New evidence can wait for the next pod, and so can files that are staged but no longer wanted.
+        wanted = (p for p in manifest.files if model.plan.skipped.keys().isdisjoint((p, *folders_of(p))))
+        changed = {*wanted, *(model.plan.objects.keys() - EVIDENCE_FILES)} - same
+        if changed - {*EVIDENCE_FILES} and not (staged.digest and staged.digest == model.digest):
+            return Change.MODEL
+        if changed - listing.objects.keys():  # Evidence that is gone must not leave the weights unverified.
+            return Change.MODEL
+        if changed:
+            return Change.OBJECTS
+    moved = any(shard.key != folder.prefix + path for path, shard in manifest.shards.items())
+    return Change.SNAPSHOT if moved else None

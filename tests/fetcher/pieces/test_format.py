@@ -15,8 +15,8 @@ from modelstage.options import Options
 from modelstage.pieces.layout import Piece, cut
 from modelstage.pieces.outage import kept_checksum
 from modelstage.staging.destination import Destination
-from modelstage.staging.offline import stage_from_cache
 from modelstage.staging.request import StageRequest
+from modelstage.staging.stage import stage_from_cache
 from modelstage.stores.sources import parse_source
 from modelstage.system.sizes import KIB, MIB
 from testbed.checkpoints import small_files

@@ -8,7 +8,7 @@ import pytest
 from modelstage import ModelstageError, StagedModel, stage
 from testbed import faults
 from testbed.checkpoints import INDEX, checkpoint, read_files, write_files
-from tests.fetcher.outcomes import logged, on_disk, staged_form
+from tests.fetcher.outcomes import on_disk, staged_form
 
 SHARD = "model-00001-of-00003.safetensors"
 
@@ -62,11 +62,10 @@ def test_a_header_from_another_revision_is_never_used_for_reading(uri, bucket, d
 
 
 @pytest.mark.parametrize("journal", ["kept", "lost"])
-def test_foreign_files_outlive_every_update_and_are_mentioned(uri, bucket, files, dest, caplog, journal):
-    foreign = {"notes.txt": b"mine", "sub/mine.txt": b"mine", "same.txt": b"same"}
+def test_foreign_files_outlive_every_update(uri, bucket, files, dest, journal):
+    foreign = {"notes.txt": b"mine", "sub/mine.txt": b"mine", "same.txt": b"same", "a.safetensors": b""}
     write_files(foreign, dest)
     stage(bucket.upload(checkpoint(shards=2) | {"sub/ours.txt": b"x", "same.txt": b"same"}, "other"), dest)
-    assert "notes.txt" in logged(caplog, "model_warning")[0]["message"]
     if journal == "lost":
         (dest / ".modelstage/owned.json").unlink()
     stage(uri, dest)
@@ -78,6 +77,23 @@ def test_a_foreign_file_in_the_way_is_named_and_kept(uri, bucket, dest, path):
     bucket.put("model/sub/a.txt", b"x")
     write_files({path: b"mine"}, dest)
     with pytest.raises(ModelstageError, match=f"^destination_conflict: {dest / path.split('/')[0]} "):
+        stage(uri, dest)
+    assert read_files(dest) == {path: b"mine"}
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "chat_template.jinja",
+        "additional_chat_templates/tools.jinja",
+        "hf_quant_config.json",
+        "tokenizer.model",
+        "consolidated.safetensors",
+    ],
+)
+def test_a_foreign_file_that_would_change_the_answers_is_refused(uri, dest, path):
+    write_files({path: b"mine"}, dest)
+    with pytest.raises(ModelstageError, match=f"^destination_conflict: {dest / path} would be read"):
         stage(uri, dest)
     assert read_files(dest) == {path: b"mine"}
 

@@ -7,8 +7,8 @@ import pytest
 
 from modelstage import ModelstageError
 from modelstage.options import Options
-from modelstage.staging.obtain import obtain
 from modelstage.staging.request import StageRequest
+from modelstage.staging.stage import obtain
 from modelstage.status.progress import Progress
 from modelstage.stores.sources import parse_source
 from testbed.checkpoints import checkpoint, write_files

@@ -9,8 +9,7 @@ from modelstage import StagedModel, stage
 from modelstage.options import Options
 from modelstage.policy import Policy
 from modelstage.proof import prove
-from modelstage.staging.request import StageRequest
-from modelstage.staging.reuse import find_staged_model
+from modelstage.staging.request import StageRequest, find_staged_model
 from modelstage.status.progress import Progress
 from modelstage_vllm.serve.restage import confirm_source
 from testbed import faults

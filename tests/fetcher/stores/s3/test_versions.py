@@ -30,7 +30,7 @@ def test_a_store_that_refuses_every_condition_works_without_them(uri, files, rel
     relay.inject(refusal, when=is_conditional)
     staged = stage(uri, dest)
     assert on_disk(dest) == staged_form(files)
-    assert [is_conditional(r) for r in filter(faults.reads("/config.json"), relay.requests)] == [False]
+    assert [is_conditional(r) for r in filter(faults.reads("/tokenizer.json"), relay.requests)] == [False]
     assert_streams(staged, files, relay)
 
 
