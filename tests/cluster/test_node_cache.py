@@ -117,7 +117,10 @@ def prefetched(namespace, images, node, claim, tmp_path):
 def test_after_prefetch_a_sidecar_stages_from_a_claim_without_the_store(namespace, prefetched):
     namespace.install("second", prefetched)
     pod = Pod.of_release(namespace, "second")
-    eventually(lambda: pod.read()["status"]["phase"] == "Running", "the sidecar to let the server start", 90)
+    try:
+        eventually(lambda: pod.read()["status"]["phase"] == "Running", "the server's start", 60)
+    except TimeoutError as error:
+        raise AssertionError(f"{error}.\n{pod.report()}") from None
     assert "store_outage" in pod.logs("fetcher")
     assert pod.total("modelstage_started_in_outage") == 1
     assert pod.open_to_others("/mnt/node-cache") == []
