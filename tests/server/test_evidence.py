@@ -31,6 +31,7 @@ GATEWAYS = {
     "zeros": lambda path, data: "0" * 32 + "-1",
     "the MD5 of one file": lambda path, data: md5(FILES["config.json"]),
     "from the name": lambda path, data: md5(path.encode()),
+    "from the name, in capitals": lambda path, data: md5(path.encode()).upper(),
     "from the size": lambda path, data: f"{len(data):x}",
     "zeros for large files": lambda path, data: "0" * 32 if path.endswith(".safetensors") else md5(data),
 }
