@@ -18,9 +18,9 @@ from modelstage.errors import ModelstageError, Reason, as_failure
 from modelstage.options import OPTION_NAMES, Options, flag_of, variable_of
 from modelstage.status.logs import log_to_stderr, report_failure
 from modelstage.status.terminal import is_dumb, is_terminal, screen
-from modelstage.system.descriptors import raise_file_limit
 from modelstage.system.environment import variable
 from modelstage.system.redaction import remember_secrets
+from modelstage.system.resources import raise_file_limit
 from modelstage.system.sizes import parse_size
 
 _CHECK_TIMEOUT = "10"  # Somebody is waiting for the answer.
@@ -98,7 +98,7 @@ def prefetch(sources: tuple[str, ...], **given: Any) -> None:
 def check(src: str, as_json: bool, **given: Any) -> None:
     """Check the connection and the model, and write nothing."""
     from modelstage.commands.check import check
-    from modelstage_vllm.bench.measure import streamer_read
+    from modelstage_vllm.bench.command import streamer_read
 
     if given["timeout"] is None and not variable(variable_of("timeout")):
         given["timeout"] = _CHECK_TIMEOUT

@@ -7,7 +7,7 @@ import resource
 import pytest
 
 from modelstage.errors import ModelstageError, Reason, as_failure, volume_errors
-from modelstage.system.descriptors import file_limit, free_descriptors, raise_file_limit
+from modelstage.system.resources import file_limit, free_descriptors, raise_file_limit
 
 
 @contextlib.contextmanager

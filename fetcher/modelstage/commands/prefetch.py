@@ -18,8 +18,8 @@ from modelstage.integrity.evidence import Evidence, no_evidence
 from modelstage.options import Options
 from modelstage.pieces.cache import NodeCache
 from modelstage.pieces.layout import Piece, cut
+from modelstage.pieces.outage import keep_copy
 from modelstage.pieces.shard_fill import FillWorkers, ShardFill
-from modelstage.pieces.staged_copy import keep_copy
 from modelstage.proof import Proof
 from modelstage.staging.obtain import obtain
 from modelstage.staging.offline import open_cache
@@ -103,12 +103,12 @@ async def _fill(
         while queue:
             path = queue.popleft()
             shard = await in_thread(functools.partial(_job, proof, path, taken[path], offline))
-            filled = await workers.fill(manifest, shard)
-            if proof.policy.demands and not filled.check and taken[path] == shards[path]:
+            size, check = await workers.fill(manifest, shard)
+            if proof.policy.demands and not check and taken[path] == shards[path]:
                 raise no_evidence([path])  # As a load would.
-            fetched += filled.fetched_bytes
-            progress.fetched(filled.fetched_bytes)
-            result.add(filled.check or NO_CHECK, sum(piece.size for piece in shard.pieces))
+            fetched += size
+            progress.fetched(size)
+            result.add(check or NO_CHECK, sum(piece.size for piece in shard.pieces))
             log.info("shard_prefetched", path=path, cached_bytes=sum(result.bytes_by_check.values()))
 
     async with progress_bar(_filling(cache, [piece for pieces in taken.values() for piece in pieces])):

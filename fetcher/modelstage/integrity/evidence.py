@@ -12,11 +12,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from modelstage.errors import ModelstageError, Reason, abbreviate
-from modelstage.integrity.checks import Check
+from modelstage.integrity.checks import Check, first_failed
 from modelstage.integrity.demand import Demands
 from modelstage.integrity.digest_list import PART_HASH, ListedFile, digest_of, parse_list
 from modelstage.integrity.statement import WHOLE, parse_statement, payload_of
-from modelstage.integrity.tally import first_failed
 from modelstage.model.layout import HF_INDEX, MISTRAL_INDEX, Kind, holds_weights, not_part_of
 from modelstage.model.paths import DIGEST_LIST, EVIDENCE_FILES, SIGNATURE
 from modelstage.model.skip_rules import Selection

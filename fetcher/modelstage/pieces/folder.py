@@ -16,6 +16,7 @@ from pathlib import Path
 
 from modelstage.integrity.checks import CRCS
 from modelstage.pieces.layout import Piece
+from modelstage.system.files import try_to_remove
 
 _CRC = CRCS["crc64nvme"]
 TRAILER_BYTES = _CRC.size + 1
@@ -143,8 +144,7 @@ class PieceFolder:
 
     def discard(self, piece: Piece) -> None:
         """Whoever has it open or mapped keeps its bytes."""
-        with contextlib.suppress(OSError):
-            self.path_of(piece).unlink()
+        try_to_remove(self.path_of(piece))
 
 
 def footprint(size: int) -> int:

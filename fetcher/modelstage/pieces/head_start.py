@@ -13,9 +13,8 @@ from collections.abc import Callable, Iterable, Iterator
 from modelstage.errors import as_failure, volume_errors
 from modelstage.options import Options
 from modelstage.pieces.cache import NodeCache
-from modelstage.pieces.completeness import shards_with, tensors_of
 from modelstage.pieces.folder import PieceFolder, State, Writer, footprint
-from modelstage.pieces.layout import LARGEST_PIECE, Piece
+from modelstage.pieces.layout import LARGEST_PIECE, Piece, shards_with, tensors_of
 from modelstage.pieces.window import (
     LATE_SECONDS,
     LOW_MEMORY,

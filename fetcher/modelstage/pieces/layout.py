@@ -1,22 +1,28 @@
-"""How a shard is cut into pieces. docs/node-cache.md describes the format.
+"""How a shard is cut into pieces, and which a node needs. docs/node-cache.md describes the format.
 
 The cut follows from the shard's header alone, so one copy serves any number of ranks. It follows the tensors,
 as the digest list does, so a rank that skips experts or layers needs no piece of them.
 """
 
 import bisect
+import functools
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from modelstage.integrity.digest_list import regroup
 from modelstage.manifest import Manifest
+from modelstage.model.contents import read_members
 from modelstage.model.headers import Tensor
 from modelstage.model.listing import StoredObject
+from modelstage.model.stages import TEXT_CONFIGS, in_a_draft, loaded_by
 from modelstage.staged import ShardRead, StagedModel
+from modelstage.status.records import Stages
 from modelstage.system.sizes import KIB, MIB
 
+_CONFIG = "config.json"
+_CONFIG_MEMBERS = ("num_hidden_layers", "num_nextn_predict_layers", "tie_word_embeddings", *TEXT_CONFIGS)
 FORMAT = 1
 SUFFIX = ".piece"
 # Changing one of these makes another format.
@@ -97,3 +103,38 @@ def _tensors_and_gaps(read: ShardRead, header_size: int) -> Iterator[int]:
         yield tensor.size
         at = max(at, tensor.offset + tensor.size)
     yield read.shard.size - at
+
+
+def tensors_of(
+    staged: StagedModel, stages: Stages | None, *, drafts: bool = True
+) -> Callable[[str], bool] | None:
+    """Whether these pipeline stages load a tensor. None if the config does not tell."""
+    config = functools.cache(lambda: _config(staged))
+    is_loaded: Callable[[str], bool] | None = every_tensor
+    if stages and len(stages.local) != stages.size:
+        is_loaded = loaded_by(config(), stages.size, stages.local, stages.partition)
+    if drafts or not is_loaded:
+        return is_loaded
+    is_a_drafts = in_a_draft(config())
+    return lambda name: is_loaded(name) and not is_a_drafts(name)
+
+
+def shards_with(
+    staged: StagedModel, is_loaded: Callable[[str], bool]
+) -> Iterator[tuple[list[Piece], list[Piece]]]:
+    """For each main shard that has such tensors: all of its pieces, and those that hold them."""
+    for path in staged.main_shards:
+        (read,) = staged.reads([path])
+        pieces = cut(staged, path, read)
+        if wanted := pieces_with(pieces, (tensor for tensor in read.tensors if is_loaded(tensor.name))):
+            yield pieces, wanted
+
+
+def every_tensor(_: str) -> bool:
+    return True
+
+
+def _config(staged: StagedModel) -> dict[str, Any]:
+    if _CONFIG not in staged.manifest.files:
+        return {}
+    return read_members(staged.content(_CONFIG), _CONFIG, _CONFIG_MEMBERS)

@@ -19,12 +19,11 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from modelstage.errors import ModelstageError, Reason, volume_errors
-from modelstage.integrity.checks import Check
+from modelstage.integrity.checks import Check, FileTally
 from modelstage.integrity.evidence import Evidence
-from modelstage.integrity.tally import FileTally
 from modelstage.manifest import Manifest
 from modelstage.model.listing import StoredObject
 from modelstage.pieces.cache import NodeCache
@@ -69,13 +68,6 @@ class ShardFill:
     """Whether the store's checksum is wanted, for lack of other checks."""
 
 
-class Filled(NamedTuple):
-    """What became of one shard."""
-
-    fetched_bytes: int
-    check: str | None
-
-
 class FillWorkers:
     """Make it while the process has one thread: the workers are forked, and so share what it has imported."""
 
@@ -87,8 +79,8 @@ class FillWorkers:
         self._pool = ProcessPoolExecutor(self.count, multiprocessing.get_context("fork"), _begin)
         self._pool.submit(int)  # The first job forks them all.
 
-    async def fill(self, manifest: Manifest, shard: ShardFill) -> Filled:
-        """The caller holds the shard's entry, and has reserved its room."""
+    async def fill(self, manifest: Manifest, shard: ShardFill) -> tuple[int, str | None]:
+        """Returns the bytes fetched, and what verified the shard. The caller has reserved its room."""
         store = manifest.location, manifest.connection, self._timeout
         try:
             return await asyncio.wrap_future(self._pool.submit(_fill, self._cache, store, shard))
@@ -116,13 +108,14 @@ def _begin() -> None:
     in_background(end_with_parent)
 
 
-def _fill(root: Path, where: tuple[Location, Connection | None, float], shard: ShardFill) -> Filled:
+def _fill(root: Path, where: tuple[Any, ...], shard: ShardFill) -> tuple[int, str | None]:
+    """Runs in a worker. `where` has the arguments of `_store`."""
     store = _store(*where)
     before = store.progress.snapshot().fetch_bytes
     cache = NodeCache(root, None, stall_window(where[-1]), keep_free=2 * LOW_MEMORY)
     with contextlib.closing(cache), volume_errors(root):
         check = _loop().run_until_complete(fill_shard(store, cache, shard))
-    return Filled(store.progress.snapshot().fetch_bytes - before, check)
+    return store.progress.snapshot().fetch_bytes - before, check
 
 
 @functools.cache

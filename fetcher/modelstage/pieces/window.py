@@ -21,7 +21,7 @@ import msgspec
 
 from modelstage.pieces.folder import PieceFolder, Writer, footprint, is_locked
 from modelstage.pieces.layout import size_in
-from modelstage.system.files import is_writable, make_private_folder, make_shared_folder
+from modelstage.system.files import is_writable, make_private_folder, make_shared_folder, try_to_remove
 from modelstage.system.resources import is_memory_backed, machine_available, memory_headroom
 from modelstage.system.sizes import GIB, MIB
 
@@ -93,8 +93,7 @@ class Window(PieceFolder):
         return room
 
     def remove(self, name: str) -> None:
-        with contextlib.suppress(OSError):
-            (self.path / name).unlink()
+        try_to_remove(self.path / name)
 
     def remove_what_ranks_wrote(self) -> None:
         """The streamer cannot pin a version, so only the end of its own load vouches for what a rank read."""
@@ -258,7 +257,7 @@ class Readers:
                 self._window.remove(name)
             # A rank that is still to come learns from these files that it has nobody to wait for.
             if len(self._came) >= self._expected and not has_readers(self._window):
-                _remove(_ended(self._window))
+                try_to_remove(*_ended(self._window))
 
     def _in_step(self) -> list[_Other]:
         return [other for other in self._others.values() if not other.is_left_behind]
@@ -298,7 +297,7 @@ def forget_ended_streams(window: Window) -> None:
     if ended := _ended(window):
         if not has_readers(window):
             window.remove_what_ranks_wrote()
-        _remove(ended)
+        try_to_remove(*ended)
 
 
 def _files(window: Window) -> list[Path]:
@@ -310,12 +309,6 @@ def _files(window: Window) -> list[Path]:
 
 def _ended(window: Window) -> list[Path]:
     return [path for path in _files(window) if not is_locked(path)]
-
-
-def _remove(paths: list[Path]) -> None:
-    for path in paths:
-        with contextlib.suppress(OSError):
-            path.unlink()
 
 
 def _read(path: Path, count: int) -> bytes:

@@ -6,6 +6,7 @@ import os
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.integrity.checks import Check
@@ -102,13 +103,12 @@ async def outer_evidence(
         if folder.path and not any(os.path.exists(f"/{above}{name}") for name in EVIDENCE_FILES):
             continue  # To list it would look at every file and mount there.
         try:
-            objects = {
-                stored.key.removeprefix(above): stored for stored in (await store.list_page(above)).objects
-            }
+            page = await store.list_page(above)
         except ModelstageError as error:
             if error.reason.transient:
                 raise
             continue
+        objects = {stored.key.removeprefix(above): stored for stored in page.objects}
         if objects.keys() & EVIDENCE_FILES:
             yield above, objects
 
@@ -124,9 +124,7 @@ class Earlier:
     """None also if it cannot be read, or names none of these weights, as when a quantizer copied it."""
 
     @classmethod
-    async def read(
-        cls, store: Store, objects: Mapping[str, StoredObject], *, strict: bool = True
-    ) -> "Earlier":
+    async def read(cls, store: Store, objects: Mapping[str, StoredObject], *, strict: bool = True) -> Self:
         """Unless `strict`, a list that cannot be read is no failure."""
         digest_list = await read_evidence(store, objects, DIGEST_LIST)
         signature = await read_evidence(store, objects, SIGNATURE)
@@ -135,9 +133,8 @@ class Earlier:
             listed = None if digest_list is None else parse_list(digest_list)
         with contextlib.suppress(ModelstageError):
             claims = parse_statement(payload_of(signature or b""))
-            signed = (
-                claims if DIGEST_LIST in claims or any(map(holds_weights, objects.keys() & claims)) else None
-            )
+            if DIGEST_LIST in claims or any(map(holds_weights, objects.keys() & claims)):
+                signed = claims
         return cls(digest_list, signature, listed, signed)
 
     @property

@@ -8,7 +8,7 @@ from modelstage.integrity.digest_list import ListedFile, digest_of
 from modelstage.model.listing import Listing, StoredObject
 from modelstage.model.paths import DIGEST_LIST, EVIDENCE_FILES, SIGNATURE, folders_of
 from modelstage.model.skip_rules import FOREIGN_WEIGHTS, PICKLED_WEIGHTS, Selection, filter_listing
-from modelstage.publishing.contents import Contents, read_evidence
+from modelstage.publishing.contents import Contents, for_push, read_evidence
 from modelstage.publishing.earlier import (
     Earlier,
     Signer,
@@ -17,7 +17,6 @@ from modelstage.publishing.earlier import (
     unsigned_paths,
     why_outdated,
 )
-from modelstage.publishing.private import for_push
 from modelstage.publishing.reader import Reader, for_each_file
 from modelstage.staging.listing import list_tree
 from modelstage.staging.request import StageRequest
@@ -178,9 +177,8 @@ class _Push:
 
     def _keep_signature(self, hashed: Mapping[str, ListedFile]) -> None:
         if not self._signer:
-            self._earlier.refuse_breaking(
-                self._contents, hashed, self._dest.selection, f"--exclude {SIGNATURE}"
-            )
+            selection = self._dest.selection
+            self._earlier.refuse_breaking(self._contents, hashed, selection, f"--exclude {SIGNATURE}")
 
     def _last(self, found: dict[str, StoredObject], missing: Sequence[str]) -> list[str]:
         """What keeps the folder from being a model. If a config is there already, only a shard can."""

@@ -11,9 +11,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequen
 from typing import Any
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.integrity.checks import HASHES, Check
+from modelstage.integrity.checks import HASHES, Check, FileTally, first_failed
 from modelstage.integrity.digest_list import PART_HASH, ListedFile, part_sizes
-from modelstage.integrity.tally import FileTally, first_failed
 from modelstage.model.headers import header_length, parse_header
 from modelstage.model.listing import StoredObject
 from modelstage.model.paths import DIGEST_LIST, SIGNATURE
@@ -44,7 +43,7 @@ class Buffers:
     def __init__(self, largest_file: int) -> None:
         self.part_size = max(SMALLEST_PART, -(-largest_file // (_MOST_PARTS * MIB)) * MIB)
         self.count = max(1, _MEMORY // self.part_size)
-        self._free: list[memoryview] = []
+        self._free: list[mmap.mmap] = []
         self._turns = asyncio.Semaphore(self.count)
 
     def parts_in(self, size: int) -> int:
@@ -84,14 +83,10 @@ class Buffers:
     @contextlib.asynccontextmanager
     async def _take(self) -> AsyncIterator[memoryview]:
         async with self._turns:
-            buffer = self._free.pop() if self._free else memoryview(_allocate(self.part_size))
-            yield buffer
+            # A page of a new one takes memory only once it is written.
+            buffer = self._free.pop() if self._free else mmap.mmap(-1, self.part_size, mmap.MAP_PRIVATE)
+            yield memoryview(buffer)
             self._free.append(buffer)  # Not after a failure: a thread may still be writing to it.
-
-
-def _allocate(size: int) -> mmap.mmap:
-    """A page takes memory only once it is written."""
-    return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
 
 
 class FileHasher:
@@ -102,7 +97,6 @@ class FileHasher:
     ) -> None:
         self.signed = FileTally(signed)
         self._size = size
-        self._part_sizes = part_sizes
         self._parts = _Parts(part_sizes)
         self._hashes: dict[str, Any] = {"sha256": hashlib.sha256()}
         self._tallies: dict[Check, FileTally] = {}
@@ -126,7 +120,7 @@ class FileHasher:
     @functools.cached_property
     def listed(self) -> ListedFile:
         parts = b"".join(self._parts.digests).hex()
-        return ListedFile(self._size, self._hashes["sha256"].hexdigest(), self._part_sizes, parts)
+        return ListedFile(self._size, self._hashes["sha256"].hexdigest(), self._parts.sizes, parts)
 
     def passes(self, check: Check) -> bool:
         if tally := self._tallies.get(check):
@@ -137,10 +131,11 @@ class FileHasher:
 class _Parts:
     """A digest for each run of bytes of these sizes."""
 
-    def __init__(self, sizes: Sequence[int]) -> None:
+    def __init__(self, sizes: tuple[int, ...]) -> None:
+        self.sizes = sizes
         self.digests: list[bytes] = []
-        self._sizes = iter(sizes)
-        self._current, self._left = HASHES[PART_HASH](), next(self._sizes, 0)
+        self._coming = iter(sizes)
+        self._current, self._left = HASHES[PART_HASH](), next(self._coming, 0)
 
     def update(self, data: memoryview) -> None:
         while data and self._left:
@@ -149,7 +144,7 @@ class _Parts:
             self._left -= len(piece)
             if not self._left:
                 self.digests.append(self._current.digest())
-                self._current, self._left = HASHES[PART_HASH](), next(self._sizes, 0)
+                self._current, self._left = HASHES[PART_HASH](), next(self._coming, 0)
 
 
 class Reader:

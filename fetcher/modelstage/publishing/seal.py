@@ -3,7 +3,7 @@
 from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.integrity.digest_list import digest_of
 from modelstage.model.paths import DIGEST_LIST, SIGNATURE
-from modelstage.publishing.contents import Contents, read_evidence
+from modelstage.publishing.contents import Contents, private_files, read_evidence, refuse_secrets
 from modelstage.publishing.earlier import (
     Earlier,
     Signer,
@@ -12,7 +12,6 @@ from modelstage.publishing.earlier import (
     unsigned_paths,
     why_outdated,
 )
-from modelstage.publishing.private import private_files, refuse_secrets
 from modelstage.publishing.reader import Reader, for_each_file
 from modelstage.staging.listing import list_model
 from modelstage.staging.resolve import confirm_unchanged
@@ -92,12 +91,10 @@ async def _refuse_losses(store: Store, contents: Contents, old: Earlier, *, sign
 async def _write(store: Store, contents: Contents, path: str, old: bytes | None, data: bytes | None) -> None:
     if not data or data == old:
         return
-    key = contents.model.folder.prefix + path
+    uri = store.uri(key := contents.model.folder.prefix + path)
     try:
         await store.put(key, memoryview(data), replace=old is not None)
     except KeyTaken:  # Perhaps by an attempt whose answer was lost.
         _, listing = await list_model(store, contents.model.request)
         if await read_evidence(store, listing.objects, path) != data:
-            raise source_changed(
-                f"Something else has just written {store.uri(key)}.", store.uri(key)
-            ) from None
+            raise source_changed(f"Something else has just written {uri}.", uri) from None

@@ -19,8 +19,6 @@ FILE_MODE, FOLDER_MODE = 0o664, 0o775
 # For caches and state, which hold weights or code, or steer a server.
 PRIVATE_FILE, PRIVATE_FOLDER = 0o660, 0o2770
 TEMPORARY_SUFFIX = ".tmp"
-TEMPORARY_FILES = f".{'[0-9a-f]' * 16}{TEMPORARY_SUFFIX}"
-"""A glob for what `replacing` leaves if it is killed."""
 
 
 def is_writable(path: Path) -> bool:
@@ -98,6 +96,13 @@ def write_whole(
         if durable:
             file.flush()
             os.fsync(file.fileno())
+
+
+def try_to_remove(*paths: Path) -> None:
+    """For files that others may remove too, or that may not be ours to remove."""
+    for path in paths:
+        with contextlib.suppress(OSError):
+            path.unlink()
 
 
 def sync_folder(path: Path) -> None:

@@ -1,14 +1,42 @@
-"""How much memory and how many cores this process may really use, in a container or outside one."""
+"""The memory, cores and open files that this process may really use, in a container or outside one."""
 
+import errno
 import math
 import os
 import re
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
+_ENOUGH = 65535  # A hard limit can be a billion, and some programs close every possible descriptor in turn.
 _ROOT = Path("/")
 _FREE_RUN_SHARE = 0.15  # Of the available memory, with the kernel's default ratios.
 _MARGIN = 0.85
+
+
+def file_limit() -> int:
+    """Every connection counts against it too."""
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def raise_file_limit() -> None:
+    """Take what the hard limit allows. Only for a process that is ours: a library leaves it to its caller."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _ENOUGH)), hard))
+
+
+def free_descriptors() -> int:
+    """How many more files and connections this process can open."""
+    try:
+        return max(0, file_limit() - len(os.listdir("/proc/self/fd")) + 1)  # The listing itself takes one.
+    except OSError as error:
+        if is_out_of_descriptors(error):
+            return 0
+        raise
+
+
+def is_out_of_descriptors(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
 
 
 def machine_available(root: Path = _ROOT) -> int:

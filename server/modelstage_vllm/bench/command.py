@@ -1,30 +1,111 @@
-"""`modelstage bench`: tries settings around the defaults on the user's own store, and prints the best."""
+"""Measures the streamer on the user's store: with many settings for `bench`, and one read for `check`.
 
+Each stream runs in a child process, which has its own settings and can be ended whatever the streamer does.
+"""
+
+import asyncio
+import contextlib
 import dataclasses
+import os
+import sys
 import tempfile
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from modelstage.errors import ModelstageError, Reason
+from modelstage.manifest import Manifest
 from modelstage.options import Options
 from modelstage.staged import ShardRead
 from modelstage.staging.request import StageRequest
 from modelstage.staging.resolve import resolve_model
 from modelstage.status.progress import Progress
 from modelstage.status.progress_bar import Bar, progress_bar
-from modelstage.status.records import read_records
+from modelstage.status.records import Failure, read_records
 from modelstage.status.summary import summarise
 from modelstage.status.terminal import is_terminal
 from modelstage.stores.factory import store_class
 from modelstage.stores.sources import parse_source
 from modelstage.system.sizes import MIB, format_size
 from modelstage_vllm import compat
-from modelstage_vllm.bench.measure import Measurement, StreamJob, measure_stream
 from modelstage_vllm.streaming.spans import spans_of
+from modelstage_vllm.streaming.stalls import MIN_RATE
 from modelstage_vllm.streaming.tuning import Host, Tuning, span_limit, tune
 
+_IMPORT_SECONDS = 60.0  # For torch, from a cold disk.
 _WORTH_A_CHANGE = 1.05  # Less is noise.
 _MAX_CLIENTS = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamJob:
+    """What the child is to stream, and where to."""
+
+    manifest: Manifest
+    reads: list[ShardRead]
+    timeout: float
+    device: str = "cpu"
+    device_ring: bool = False
+    hashed: bool = False
+    state_dir: str | None = None
+    """Where it records its progress, for the bar."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurement:
+    """What the child reports."""
+
+    seconds: float = 0.0
+    peak_bytes: int = 0
+    """Resident memory above what the process had before the stream."""
+    sha256: str = ""
+    failure: Failure | None = None
+
+
+async def measure_stream(job: StreamJob, environment: Mapping[str, str] | None = None) -> Measurement:
+    size = sum(tensor.size for read in job.reads for tensor in read.tensors)
+    allowed = _IMPORT_SECONDS + job.timeout + size / MIN_RATE
+    pipe = asyncio.subprocess.PIPE
+    child = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", "modelstage_vllm.bench.worker"),
+        env={**os.environ, **(environment or {})},
+        stdin=pipe,
+        stdout=pipe,
+        stderr=pipe,
+    )
+    try:
+        out, err = await asyncio.wait_for(child.communicate(msgspec.json.encode(job)), allowed)
+        outcome = msgspec.json.decode(out.splitlines()[-1], type=Measurement)
+    except TimeoutError:
+        raise _failed(job, f"did not finish in {allowed:.0f} s") from None
+    except (IndexError, ValueError):
+        last = err.decode(errors="replace").strip().rpartition("\n")[2]
+        raise _failed(job, f"exited with code {child.returncode} ({last})") from None
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            child.kill()
+        await child.wait()
+    if outcome.failure:
+        raise outcome.failure.error
+    return outcome
+
+
+async def streamer_read(manifest: Manifest, read: ShardRead, timeout: float) -> str | None:
+    """For `check`: the digest of what the streamer's own client reads, or None if it is not installed."""
+    if not all(map(compat.is_installed, compat.STREAMER)):
+        return None
+    job = StreamJob(manifest=manifest, reads=[read], timeout=timeout, hashed=True)
+    return (await measure_stream(job)).sha256
+
+
+def _failed(job: StreamJob, how: str) -> ModelstageError:
+    return ModelstageError(
+        Reason.STREAM_FAILED,
+        f"The streamer, reading {job.manifest.source}, {how}.",
+        "Check that torch and the streamer import here, and any RUNAI_STREAMER_ variables.",
+    )
 
 
 async def bench(src: str, options: Options, *, device: str, sample: int) -> None:
@@ -118,6 +199,5 @@ async def _plan(src: str, options: Options, device: str, sample: int) -> tuple[S
                 Reason.WRONG_KIND, f"There is nothing to stream from {request.source}.", "Name a whole model."
             )
         latency = (await store.probe(reads[0].shard.stored)).seconds
-    return StreamJob(
-        manifest=model.manifest({}), reads=reads, timeout=options.timeout, device=device
-    ), latency
+    job = StreamJob(manifest=model.manifest({}), reads=reads, timeout=options.timeout, device=device)
+    return job, latency

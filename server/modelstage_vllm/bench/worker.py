@@ -1,4 +1,4 @@
-"""The child process of `modelstage_vllm.bench.measure`: a job on stdin, its measurement on stdout."""
+"""The child process of `modelstage_vllm.bench.command`: a job on stdin, its measurement on stdout."""
 
 import hashlib
 import re
@@ -14,7 +14,7 @@ from modelstage.errors import as_failure
 from modelstage.options import Options
 from modelstage.status.progress import Progress
 from modelstage.status.records import Failure
-from modelstage_vllm.bench.measure import Measurement, StreamJob
+from modelstage_vllm.bench.command import Measurement, StreamJob
 from modelstage_vllm.streaming.settings import settings_for
 from modelstage_vllm.streaming.stream import stream_tensors
 

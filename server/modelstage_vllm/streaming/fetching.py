@@ -5,12 +5,13 @@ drives its binding, from one thread. There a failed read also spoils no other.
 """
 
 import functools
+import os
 import queue
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,10 +24,10 @@ from modelstage.model.listing import StoredObject
 from modelstage.pieces.folder import Claim, Writer
 from modelstage.pieces.layout import LARGEST_PIECE
 from modelstage.stores.interface import Store, StreamerAccess
-from modelstage.system.descriptors import free_descriptors
+from modelstage.system.resources import free_descriptors
 from modelstage.system.sizes import MIB
+from modelstage.system.tasks import THREAD_PREFIX
 from modelstage_vllm.streaming.blocks import Memory, Need
-from modelstage_vllm.streaming.events import Events
 from modelstage_vllm.streaming.reading import Reading
 from modelstage_vllm.streaming.runai import python_variables, streamers_turn
 
@@ -40,6 +41,42 @@ _SHRINK = 4
 Ranges = list[tuple[int, int]]
 OnEnd = Callable[[Need, bool, OSError | None], None]
 """Whether the bytes are where they were to go, and the error if the folder is to blame."""
+
+
+class Events:
+    """One thread that takes decisions, and a pool that moves the bytes.
+
+    What is posted, from any thread or from a finalizer, runs in the thread that calls `run_some`.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self._posted: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._pool = ThreadPoolExecutor(threads, f"{THREAD_PREFIX}-pieces")
+        self.in_pool = self._pool.submit
+        self._is_closed = False
+
+    def post(self, function: Callable[..., object], *arguments: Any) -> None:
+        if not self._is_closed:
+            self._posted.put(functools.partial(function, *arguments))
+
+    def when_done(self, future: Future[Any], function: Callable[..., object], *arguments: Any) -> None:
+        """The future is its last argument."""
+        future.add_done_callback(functools.partial(self.post, function, *arguments))
+
+    def run_some(self, seconds: float) -> None:
+        """All that are there, once there is one."""
+        try:
+            self._posted.get(timeout=seconds)()
+        except queue.Empty:
+            return
+        while not self._posted.empty():
+            self._posted.get()()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._pool.shutdown()
+        while not self._posted.empty():
+            self._posted.get()
 
 
 class Download(NamedTuple):
@@ -115,16 +152,11 @@ class Downloads:
                 raise RuntimeError("it ended early")
             code, number, _, _, is_last = response
             if code:
-                failures[number] = _text_of(code)
+                failures[number] = os.fsdecode(runai_response_str(code))
                 if failures[number].lower().startswith("unknown"):  # It may still write to that memory.
                     raise RuntimeError(failures[number])
             if is_last:
                 self._running.pop(number).on_end(failures.pop(number, None))
-
-
-def _text_of(code: int) -> str:
-    text = runai_response_str(code)
-    return text.decode() if isinstance(text, bytes) else str(text)
 
 
 @dataclass(eq=False)

@@ -80,9 +80,8 @@ def open_node(
     with contextlib.closing(NodeCache(settings.node_cache, settings.node_cache_size, patience)) as cache:
         used = [pieces[read.shard.stored] for read in reads if read.tensors and pieces[read.shard.stored]]
         cache.admit(used)
-        yield Node(
-            pieces, cache, cache.names_in([each[0].identity for each in used]), window, head_start, ahead
-        )
+        cached = cache.names_in([each[0].identity for each in used])
+        yield Node(pieces, cache, cached, window, head_start, ahead)
 
 
 def _may_use_pieces(settings: StreamSettings) -> bool:

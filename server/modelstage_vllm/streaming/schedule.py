@@ -17,8 +17,7 @@ from modelstage.status.records import Origin
 from modelstage.system.resources import usable_cores
 from modelstage.system.sizes import GIB, MIB
 from modelstage_vllm.streaming.blocks import Block, Memory, Need, Step
-from modelstage_vllm.streaming.events import Events
-from modelstage_vllm.streaming.fetching import Fetching
+from modelstage_vllm.streaming.fetching import Events, Fetching
 from modelstage_vllm.streaming.reading import Node, Reading
 from modelstage_vllm.streaming.sharing import Sharing
 

@@ -28,12 +28,11 @@ from modelstage.stores.interface import Store
 from modelstage.system.resources import usable_cores
 from modelstage.system.sizes import MIB
 from modelstage.system.tasks import BackgroundLoop
-from modelstage_vllm.streaming.direct_reader import read_directly
-from modelstage_vllm.streaming.expectations import Expectations, expect, store_checks
 from modelstage_vllm.streaming.piece_reader import PieceReader
 from modelstage_vllm.streaming.reading import Node, Reading, open_node
+from modelstage_vllm.streaming.runai import read_directly
 from modelstage_vllm.streaming.settings import StreamSettings
-from modelstage_vllm.streaming.spans import Span, spans_of
+from modelstage_vllm.streaming.spans import Expectations, Span, expect, spans_of, store_checks
 from modelstage_vllm.streaming.stalls import Arrivals
 from modelstage_vllm.streaming.tuning import span_limit
 from modelstage_vllm.streaming.verifier import Delivery, Repair, Verifier
@@ -88,11 +87,8 @@ def _tensors_in(span: Span, data: Any, copy_below: int = 0) -> Iterator[tuple[st
             yield name, torch.empty(shape, dtype=dtype, device=data.device)
             continue
         # Files need not align their tensors.
-        if (
-            size < copy_below
-            or (address + at) % max(least, dtype.itemsize)
-            or (position + at) % dtype.itemsize
-        ):
+        unaligned = (address + at) % max(least, dtype.itemsize) or (position + at) % dtype.itemsize
+        if size < copy_below or unaligned:
             part = part.clone()
         yield name, part.view(dtype).view(shape)
 
@@ -102,10 +98,8 @@ def stream_model(
 ) -> Tensors:
     settings = settings or StreamSettings()
     proof = prove(staged, settings.policy)
-    staged = proof.staged
-    return stream_tensors(
-        staged.manifest, staged.reads(), settings, progress or Progress(), proof, staged=staged
-    )
+    staged, progress = proof.staged, progress or Progress()
+    return stream_tensors(staged.manifest, staged.reads(), settings, progress, proof, staged=staged)
 
 
 def stream_tensors(
@@ -139,13 +133,8 @@ def stream_tensors(
         if proof and (settings.device == "cpu" or settings.policy.demands):
             crcs = _store_checks(node, reads, store, loop, proof, offline)
             reads, expectations = expect(proof, reads, crcs, span_limit())
-        checks = (check for each in expectations.values() for check in each.checks)
-        if (
-            settings.distributed
-            and proof
-            and not proof.evidence.by_list
-            and any(c.algorithm not in CRCS for c in checks)
-        ):
+        algorithms = (check.algorithm for each in expectations.values() for check in each.checks)
+        if settings.distributed and proof and not proof.evidence.by_list and set(algorithms) - CRCS.keys():
             log.warning("distributed_off", why="without a digest list, each shard must be hashed in order")
             settings = dataclasses.replace(settings, distributed=False)
         spans = list(spans_of(reads, span_limit(), node.pieces if node else None))
@@ -173,9 +162,8 @@ def _goes_on_offline(
     node: Node, reads: list[ShardRead], store: Store, loop: BackgroundLoop, source: str, proof: Proof | None
 ) -> bool:
     """Whether the cache has all that is wanted, and the store is down. A demand may need the store's CRCs."""
-    if not (reads and node.has_cached(reads)) or (
-        proof and proof.evidence.demands and not proof.evidence.method
-    ):
+    needs_store = proof and proof.evidence.demands and not proof.evidence.method
+    if needs_store or not (reads and node.has_cached(reads)):
         return False
     if cause := loop.submit(outage_cause(store.probe(reads[0].shard.stored), store)).result():
         report_outage(source, cause, store.progress)

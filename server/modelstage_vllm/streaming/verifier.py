@@ -16,9 +16,8 @@ from typing import Any, NamedTuple
 import torch
 
 from modelstage.errors import ModelstageError
-from modelstage.integrity.checks import CRCS, Check
+from modelstage.integrity.checks import CRCS, Check, IsSame, Tally, tally_for
 from modelstage.integrity.evidence import RESTART, Evidence, no_evidence
-from modelstage.integrity.tally import IsSame, Tally, tally_for
 from modelstage.model.listing import StoredObject
 from modelstage.pieces.outage import forget_checksum
 from modelstage.status.records import NO_CHECK, Verified
@@ -26,9 +25,8 @@ from modelstage.stores.interface import Store
 from modelstage.stores.retry import note_retry
 from modelstage.system.sizes import MIB
 from modelstage.system.tasks import THREAD_PREFIX, BackgroundLoop
-from modelstage_vllm.streaming.expectations import Expectation, Expectations
 from modelstage_vllm.streaming.reading import Node
-from modelstage_vllm.streaming.spans import Span
+from modelstage_vllm.streaming.spans import Expectation, Expectations, Span
 
 _READS_AT_ONCE = 8
 HELD = 64 * MIB

@@ -7,7 +7,7 @@ import pytest
 
 from modelstage import stage
 from modelstage.commands.check import STEPS, check
-from modelstage_vllm.bench.measure import streamer_read
+from modelstage_vllm.bench.command import streamer_read
 from testbed import faults
 from testbed.checkpoints import INDEX, read_files, shard, shard_names, small_files
 from testbed.process import modelstage

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from modelstage import ModelstageError, StagedModel, stage
-from modelstage.pieces.staged_copy import keep_copy
+from modelstage.pieces.outage import keep_copy
 from modelstage.status.records import FETCHER, read_records
 from testbed import faults
 from testbed.checkpoints import checkpoint, shard, small_files

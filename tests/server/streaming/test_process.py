@@ -24,9 +24,9 @@ from tests.support import accounts
 
 ON_MANY_CORES = """
 import resource, runpy
-from modelstage_vllm.streaming import host
+from modelstage_vllm.streaming import tuning
 resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
-host.usable_cores = lambda: 32
+tuning.usable_cores = lambda: 32
 runpy.run_module("tests.server.streaming.load", run_name="__main__")
 """
 
