@@ -16,8 +16,7 @@ from modelstage.model.paths import EVIDENCE_FILES, SIGNATURE
 from modelstage.options import Options
 from modelstage.staged import ShardRead
 from modelstage.staging.request import StageRequest
-from modelstage.staging.resolve import ResolvedModel, resolve_model
-from modelstage.staging.small_reads import check_without_staging
+from modelstage.staging.resolve import ResolvedModel, check_without_staging, resolve_model
 from modelstage.status.progress import Progress
 from modelstage.status.records import NO_CHECK, Verified
 from modelstage.stores.interface import Store

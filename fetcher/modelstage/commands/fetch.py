@@ -11,8 +11,7 @@ from modelstage.options import Options
 from modelstage.pieces.head_start import run_head_start
 from modelstage.proof import report_small_files
 from modelstage.staged import StagedModel
-from modelstage.staging.request import StageRequest
-from modelstage.staging.reuse import find_staged_model
+from modelstage.staging.request import StageRequest, find_staged_model
 from modelstage.staging.stage import stage_model
 from modelstage.status.logs import log
 from modelstage.status.monitor import monitored

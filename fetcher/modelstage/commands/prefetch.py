@@ -21,9 +21,8 @@ from modelstage.pieces.layout import Piece, cut
 from modelstage.pieces.outage import keep_copy
 from modelstage.pieces.shard_fill import FillWorkers, ShardFill
 from modelstage.proof import Proof
-from modelstage.staging.obtain import obtain
-from modelstage.staging.offline import open_cache
 from modelstage.staging.request import StageRequest
+from modelstage.staging.stage import obtain, open_cache
 from modelstage.status.logs import log
 from modelstage.status.monitor import monitored
 from modelstage.status.progress import Progress

@@ -20,8 +20,7 @@ from modelstage.model.paths import DIGEST_LIST, EVIDENCE_FILES, SIGNATURE, check
 from modelstage.model.skip_rules import EXCLUDED
 from modelstage.options import Options
 from modelstage.staging.request import StageRequest
-from modelstage.staging.resolve import ResolvedModel, resolve_model
-from modelstage.staging.small_reads import check_without_staging
+from modelstage.staging.resolve import ResolvedModel, check_without_staging, resolve_model
 from modelstage.status.logs import log
 from modelstage.stores.interface import Store, source_changed
 from modelstage.stores.location import Location
