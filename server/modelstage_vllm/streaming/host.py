@@ -1,3 +1,0 @@
-"""Moved."""
-
-from modelstage_vllm.streaming.tuning import Host as Host
