@@ -20,9 +20,9 @@ from modelstage.pieces.cache import NodeCache
 from modelstage.pieces.layout import Piece, cut
 from modelstage.pieces.outage import keep_copy
 from modelstage.pieces.shard_fill import FillWorkers, ShardFill
-from modelstage.proof import Proof
+from modelstage.proof import Proof, prove, report_small_files
 from modelstage.staging.request import StageRequest
-from modelstage.staging.stage import obtain, open_cache
+from modelstage.staging.stage import open_cache, stage_model
 from modelstage.status.logs import log
 from modelstage.status.monitor import monitored
 from modelstage.status.progress import Progress
@@ -68,20 +68,25 @@ async def _run(
                 with volume_errors(Path("/tmp")):
                     remove_abandoned(Path(tempfile.gettempdir()), _SCRATCH_PREFIX)
                     scratch = cleanup.enter_context(temporary_folder(None, _SCRATCH_PREFIX))
-                models = await gather_or_cancel(
-                    obtain(request, scratch / str(n), progress) for n, request in enumerate(requests)
+                proofs = await gather_or_cancel(
+                    _prove(request, scratch / str(n), progress) for n, request in enumerate(requests)
                 )
-                for request, model in zip(requests, models, strict=True):
-                    await _fill(model, request, cache, workers, progress)
+                for proof in proofs:
+                    await _fill(proof, cache, workers, progress)
+            for proof in proofs:  # Only now, because this makes a sidecar ready.
+                report_small_files(proof.staged.manifest, proof, progress)
             progress.enter("staged")
             if options.sidecar:
                 await asyncio.Event().wait()
     return 0
 
 
-async def _fill(
-    proof: Proof, request: StageRequest, cache: NodeCache, workers: FillWorkers, progress: Progress
-) -> None:
+async def _prove(request: StageRequest, dest: Path, progress: Progress) -> Proof:
+    staged = await stage_model(request, dest, progress)
+    return await in_thread(lambda: prove(staged, request.policy))
+
+
+async def _fill(proof: Proof, cache: NodeCache, workers: FillWorkers, progress: Progress) -> None:
     staged, manifest = proof.staged, proof.staged.manifest
     paths = sorted(manifest.shards, key=lambda path: manifest.shards[path].side)
     shards = await in_thread(lambda: {path: cut(staged, path) for path in paths})
