@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import click
 
 from modelstage import __version__
-from modelstage.commands.settings import log_settings
+from modelstage.commands.lifecycle import log_settings
 from modelstage.errors import ModelstageError, Reason, as_failure
 from modelstage.options import OPTION_NAMES, Options, flag_of, variable_of
 from modelstage.status.logs import log_to_stderr, report_failure
