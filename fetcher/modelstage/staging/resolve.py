@@ -112,9 +112,9 @@ async def resolve_model(
     while True:
         folder, listing = await list_model(store, request, earlier)
         on_listed()
-        layout = await find_layout(store, request, folder, listing, earlier)
+        layout = await _find_layout(store, request, folder, listing, earlier)
         on_layout(layout, folder)
-        model = await resolve_layout(store, request, folder, listing, layout, earlier)
+        model = await _resolve_layout(store, request, folder, listing, layout, earlier)
         # Each of these would show a mix of two saves, so then the files' ages do not matter.
         if DIGEST_LIST in model.plan.files or model.verifier.evidence.method or request.policy.is_pinned:
             return model
@@ -127,7 +127,7 @@ async def resolve_model(
         await asyncio.sleep(min(request.timeout - waited, 1 + waited / 2, _LONGEST_PAUSE))
 
 
-async def find_layout(
+async def _find_layout(
     store: Store, request: StageRequest, folder: Location, listing: Listing, earlier: StagedModel | None
 ) -> Layout:
     async with explained(store, folder, listing, request.selection):
@@ -137,7 +137,7 @@ async def find_layout(
     return await skip_other_models(store, listing, layout, reader_of(request, earlier))
 
 
-async def resolve_layout(
+async def _resolve_layout(
     store: Store,
     request: StageRequest,
     folder: Location,
@@ -164,7 +164,7 @@ async def resolve_layout(
             await cancel(trial)
         if dated and earlier and not all(file.modified for file in earlier.manifest.files.values()):
             # It was staged by the ETags alone, so nothing of it can be reused.
-            return await resolve_layout(store, request, folder, listing, layout, None)
+            return await _resolve_layout(store, request, folder, listing, layout, None)
         unfinished = unfinished_files(listing, request.selection)
         plan.warnings.extend(check_finished(plan, unfinished, indexed=bool(layout.index)))
         _check_size(plan, request.max_staged_size)
@@ -349,13 +349,11 @@ async def find_change(store: Store, request: StageRequest, staged: StagedModel) 
         if error.reason is not Reason.ACCESS_DENIED:  # Streaming needs no listing, so a role may lack it.
             raise
         return None
-    layout = await find_layout(store, request, folder, listing, staged)
+    layout = await _find_layout(store, request, folder, listing, staged)
     objects = layout.files | layout.candidates
-    same = {
-        path for path, stored in listing.objects.items() if find_staged_file(request, staged, path, stored)
-    }
+    same = {p for p, stored in listing.objects.items() if find_staged_file(request, staged, p, stored)}
     if objects.keys() != manifest.files.keys() or manifest.files.keys() - same:
-        model = await resolve_layout(store, request, folder, listing, layout, staged)
+        model = await _resolve_layout(store, request, folder, listing, layout, staged)
         # New evidence can wait for the next pod, and so can files that are staged but no longer wanted.
         wanted = (p for p in manifest.files if model.plan.skipped.keys().isdisjoint((p, *folders_of(p))))
         changed = {*wanted, *(model.plan.objects.keys() - EVIDENCE_FILES)} - same

@@ -6,7 +6,6 @@ import dataclasses
 import hashlib
 import os
 import shutil
-from collections import defaultdict
 from pathlib import Path
 
 from msgspec import UNSET
@@ -15,11 +14,18 @@ import modelstage
 from modelstage.errors import ModelstageError, Reason
 from modelstage.manifest import FORMAT, Manifest, StagedFile
 from modelstage.model.listing import StoredObject
-from modelstage.model.plan import Plan
 from modelstage.pieces.cache import NodeCache
-from modelstage.pieces.completeness import missing_bytes
-from modelstage.pieces.outage import is_outage, outage_cause, report_outage
-from modelstage.pieces.staged_copy import find_copies, keep_copy, origin_of, unpack_files, unpack_manifest
+from modelstage.pieces.outage import (
+    find_copies,
+    is_outage,
+    keep_copy,
+    missing_bytes,
+    origin_of,
+    outage_cause,
+    report_outage,
+    unpack_files,
+    unpack_manifest,
+)
 from modelstage.policy import Policy, own_connection
 from modelstage.proof import Proof, failed_check, prove, refuse_foreign_files, report_small_files
 from modelstage.staged import StagedModel, is_intact
@@ -31,8 +37,8 @@ from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.stores.interface import Store
 from modelstage.stores.retry import call_with_deadline, note_retry, stall_window
-from modelstage.system.descriptors import free_descriptors
 from modelstage.system.files import add_permissions
+from modelstage.system.resources import free_descriptors
 from modelstage.system.tasks import cancel, gather_or_cancel, in_thread
 
 _ATTEMPTS = 3  # A bucket that changes under each of these is being uploaded to.
@@ -42,10 +48,8 @@ _DESCRIPTORS_PER_FILE = 8  # Itself and its connection. The rest are for sources
 
 async def obtain(request: StageRequest, dest: Path, progress: Progress, *, fetched: bool = False) -> Proof:
     """Nothing loads a model by another way. If it is `fetched`, somebody else has staged `dest`."""
-    staged = await (
-        in_thread(lambda: StagedModel.open(dest)) if fetched else stage_model(request, dest, progress)
-    )
-    return await accept(staged, request.policy, progress)
+    staging = in_thread(lambda: StagedModel.open(dest)) if fetched else stage_model(request, dest, progress)
+    return await accept(await staging, request.policy, progress)
 
 
 async def accept(staged: StagedModel, policy: Policy, progress: Progress) -> Proof:
@@ -144,7 +148,13 @@ async def _stage(store: Store, request: StageRequest, destination: Destination) 
             file, header_only=path in plan.shards or UNSET, verified_by=method or UNSET
         )
     staged = _publish(destination, model.manifest(files), incoming)
-    _log_choices(plan, warnings)
+    by_reason: dict[str, list[str]] = {}
+    for path, why in plan.skipped.items():
+        by_reason.setdefault(why, []).append(path)
+    for why, paths in by_reason.items():
+        log.info("skipped", why=why, count=len(paths), paths=paths[:50])
+    for warning in warnings:
+        log.warning("model_warning", message=warning)
     _log_staged(staged, written=len(incoming))
     return staged
 
@@ -232,16 +242,6 @@ def _log_connection(store: Store) -> None:
         credentials=store.credential_source or "anonymous",
         private_certificates=connection.ca.count("BEGIN"),
     )
-
-
-def _log_choices(plan: Plan, warnings: list[str]) -> None:
-    by_reason = defaultdict(list)
-    for path, why in plan.skipped.items():
-        by_reason[why].append(path)
-    for why, paths in by_reason.items():
-        log.info("skipped", why=why, count=len(paths), paths=paths[:50])
-    for warning in warnings:
-        log.warning("model_warning", message=warning)
 
 
 def open_cache(request: StageRequest) -> contextlib.closing[NodeCache]:

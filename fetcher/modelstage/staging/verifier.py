@@ -7,10 +7,9 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeVar
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.integrity.checks import Check
+from modelstage.integrity.checks import Check, FileTally, first_failed
 from modelstage.integrity.demand import Demands
 from modelstage.integrity.evidence import Evidence, no_evidence, read_evidence
-from modelstage.integrity.tally import FileTally, first_failed
 from modelstage.model import limits
 from modelstage.model.headers import LENGTH_BYTES, header_length
 from modelstage.model.layout import holds_weights

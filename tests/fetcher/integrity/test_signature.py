@@ -24,7 +24,7 @@ from modelstage.integrity.statement import WHOLE, parse_statement, payload_of
 from modelstage.integrity.trust import read_trusted
 from modelstage.model import limits
 from modelstage.model.paths import is_safe
-from modelstage.stores.s3.tls import private_certificates
+from modelstage.stores.s3.hosts import private_certificates
 from testbed import signatures
 from testbed.signatures import P256, P384, P521, authority, key_pair, reference_sign, reference_verify
 

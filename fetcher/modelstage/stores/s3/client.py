@@ -23,11 +23,16 @@ from modelstage.stores.interface import StreamerAccess
 from modelstage.stores.retry import stall_window
 from modelstage.stores.s3.credentials import Credentials, resolve_credentials
 from modelstage.stores.s3.diagnosis import ErrorResponse
-from modelstage.stores.s3.hosts import DESCRIPTIONS, client_proxies, host_switches, streamer_proxy_variables
-from modelstage.stores.s3.tls import bundle_file
+from modelstage.stores.s3.hosts import (
+    DESCRIPTIONS,
+    bundle_file,
+    client_proxies,
+    host_switches,
+    streamer_proxy_variables,
+)
 from modelstage.stores.s3.writes import leave_payload_unsigned, send_body_at_once
-from modelstage.system.descriptors import free_descriptors
 from modelstage.system.environment import variable
+from modelstage.system.resources import free_descriptors
 from modelstage.system.tasks import in_thread
 
 _MIN_CONNECTION_RATE = 2048  # Bytes a second; below it, the streamer makes the request again.
@@ -145,13 +150,11 @@ class Clients:
                 await self._resolve(connection)
             wanted = connection, self.credentials
             if self._client is None or (self._client.connection, self._client.credentials) != wanted:
+                # The old one stays open for the requests that are still using it.
                 try:
-                    # The old one stays open for the requests that are still using it.
                     self._client = Client(await _open(self._bucket, *wanted, self._cleanup), *wanted)
                 except OSError as error:
-                    if failure := file_limit_failure(error):
-                        raise failure from None
-                    raise
+                    raise file_limit_failure(error) or error from None
             return self._client
 
     async def renew(self, refused: Client) -> bool:

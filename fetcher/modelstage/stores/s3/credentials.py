@@ -9,26 +9,20 @@ from pathlib import Path
 from typing import Any
 
 import botocore.session
+from botocore import exceptions
 from botocore.config import Config
 from botocore.credentials import ProcessProvider, ProfileProviderBuilder
-from botocore.exceptions import (
-    BotoCoreError,
-    ClientError,
-    CredentialRetrievalError,
-    HTTPClientError,
-    SSLError,
-)
-from botocore.exceptions import ConnectionError as BotoConnectionError
 
 from modelstage.errors import ModelstageError, Reason, file_limit_failure
 from modelstage.stores import kserve
 from modelstage.stores.connection import Connection
+from modelstage.stores.s3.hosts import bundle_file
 from modelstage.stores.s3.settings import Profile
-from modelstage.stores.s3.tls import bundle_file
 from modelstage.system.environment import clean, variable
 from modelstage.system.redaction import remember_secrets
 
 _BAD_ANSWER = (ValueError, KeyError, AttributeError, TypeError)  # botocore trusts what a helper prints.
+_NO_ANSWER = (exceptions.ConnectionError, exceptions.HTTPClientError)
 _REMEDY = (
     "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, a profile or a service account role. "
     "For a public bucket, pass --anonymous."
@@ -94,15 +88,12 @@ def resolve_credentials(connection: Connection) -> Credentials | None:
         found, origin = _from_chain(connection)
     access_key, secret_key, token = (clean(value) for value in found)
     remember_secrets(secret_key, token)
-    if not access_key or not secret_key or not all(map(_fits_a_header, (access_key, token or ""))):
+    in_headers = f"{access_key}{token}"
+    if not access_key or not secret_key or not (in_headers.isascii() and in_headers.isprintable()):
         raise ModelstageError(
             Reason.CREDENTIALS_MISSING, f"The credentials from {origin} are empty or malformed.", _REMEDY
         )
     return Credentials(access_key, secret_key, token, origin)
-
-
-def _fits_a_header(text: str) -> bool:
-    return text.isascii() and text.isprintable()
 
 
 def _from_chain(connection: Connection) -> tuple[tuple[str, str, str | None], str]:
@@ -111,7 +102,7 @@ def _from_chain(connection: Connection) -> tuple[tuple[str, str, str | None], st
         with contextlib.ExitStack() as cleanup:
             chain = _Session(connection, cleanup).get_credentials()
             frozen = chain.get_frozen_credentials() if chain else None
-    except (BotoCoreError, ClientError, OSError, RuntimeError, *_BAD_ANSWER) as error:
+    except (exceptions.BotoCoreError, exceptions.ClientError, OSError, RuntimeError, *_BAD_ANSWER) as error:
         raise file_limit_failure(error) or _explain(error) from None
     if frozen is None:
         raise ModelstageError(Reason.CREDENTIALS_MISSING, "No S3 credentials were found.", _REMEDY)
@@ -128,28 +119,23 @@ def _remember_identity_tokens() -> None:
 
 
 def _explain(error: Exception) -> ModelstageError:
-    problem = f"Could not get credentials: {error}."
-    provider = error.kwargs["provider"] if isinstance(error, CredentialRetrievalError) else None
+    reason, problem, remedy = Reason.CREDENTIALS_MISSING, f"Could not get credentials: {error}.", _REMEDY
+    provider = error.kwargs["provider"] if isinstance(error, exceptions.CredentialRetrievalError) else None
+    status = 0
     if provider == "custom-process" or isinstance(error, _BAD_ANSWER):
         # These quote the helper's output, which may hold a secret that we cannot recognise.
-        return ModelstageError(
-            Reason.CREDENTIALS_MISSING,
-            "The credential helper failed, or gave an answer that is not valid.",
-            "Run the profile's credential_process by hand, or check the credentials endpoint.",
-        )
-    if isinstance(error, SSLError):
-        return ModelstageError(Reason.TLS_UNTRUSTED, problem, "Pass that service's CA with --ca-bundle.")
-    if provider == "container-role" or isinstance(error, BotoConnectionError | HTTPClientError):
-        return ModelstageError(
-            Reason.STORE_UNREACHABLE, problem, "Check the route to STS or to the credentials endpoint."
-        )
-    if isinstance(error, ClientError):
+        problem = "The credential helper failed, or gave an answer that is not valid."
+        remedy = "Run the profile's credential_process by hand, or check the credentials endpoint."
+    elif isinstance(error, exceptions.SSLError):
+        reason, remedy = Reason.TLS_UNTRUSTED, "Pass that service's CA with --ca-bundle."
+    elif provider == "container-role" or isinstance(error, _NO_ANSWER):
+        reason, remedy = Reason.STORE_UNREACHABLE, "Check the route to STS or to the credentials endpoint."
+    elif isinstance(error, exceptions.ClientError):
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         code = error.response.get("Error", {}).get("Code")
         if status >= 500 or status == 429 or code in ("Throttling", "IDPCommunicationError"):
-            return ModelstageError(
-                Reason.STORE_UNAVAILABLE, problem, "Check the state of STS.", http_status=status
-            )
-        remedy = "Check the role, its trust policy and the identity token."
-        return ModelstageError(Reason.CREDENTIALS_REJECTED, problem, remedy, http_status=status)
-    return ModelstageError(Reason.CREDENTIALS_MISSING, problem, _REMEDY)
+            reason, remedy = Reason.STORE_UNAVAILABLE, "Check the state of STS."
+        else:
+            reason = Reason.CREDENTIALS_REJECTED
+            remedy = "Check the role, its trust policy and the identity token."
+    return ModelstageError(reason, problem, remedy, http_status=status)

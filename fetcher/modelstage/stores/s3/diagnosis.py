@@ -13,9 +13,8 @@ from modelstage.stores.connection import Connection
 from modelstage.stores.interface import SOURCE_CHANGED_REMEDY
 from modelstage.stores.retry import FULL, clock_ahead, explain_status, stated_wait
 from modelstage.stores.s3.credentials import Credentials
-from modelstage.stores.s3.hosts import is_aws
+from modelstage.stores.s3.hosts import is_aws, presented_certificate
 from modelstage.stores.s3.settings import is_region, verification_is_off
-from modelstage.stores.s3.tls import presented_certificate
 from modelstage.system.redaction import safe_text
 
 CONFLICT = "ConditionalRequestConflict|OperationAborted"

@@ -1,28 +1,35 @@
-"""Which host serves a bucket, by the rules that AWS gives all its SDKs, and whether through the proxy.
+"""The way to a bucket, decided once for both clients: its host, the proxy and the trusted certificates.
 
-We decide about the proxy, since each SDK reads NO_PROXY differently.
+The host follows the rules that AWS gives all its SDKs. Each SDK would read NO_PROXY differently.
 """
 
 import contextlib
 import functools
 import ipaddress
+import os
 import re
+import ssl
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import getproxies
 
 from botocore.endpoint_provider import EndpointProvider
 from botocore.exceptions import EndpointResolutionError
+from botocore.httpsession import get_cert_path
 from botocore.loaders import create_loader
 from botocore.utils import is_s3express_bucket
 
-from modelstage.errors import ModelstageError, Reason
+from modelstage.errors import ModelstageError, Reason, file_limit_failure
+from modelstage.integrity import pem
 from modelstage.stores.connection import Connection
 from modelstage.system.environment import variable
 
 DESCRIPTIONS = create_loader()  # Shared, or each client would parse megabytes of JSON again.
 # Not all of amazonaws.com: a load balancer there may front any store.
 _AWS_HOST = re.compile(r"s3[a-z0-9-]*(\.dualstack)?(\.[a-z]+(-[a-z]+)+-\d+)?\.amazonaws\.com(\.cn)?")
+_SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 
 
 def is_aws(connection: Connection) -> bool:
@@ -116,3 +123,91 @@ def _covers(entry: str, host: str, port: int) -> bool:
             return ipaddress.ip_address(host) in ipaddress.ip_network(entry.strip("[]"), strict=False)
         return False
     return f".{host.rstrip('.')}".endswith(f".{entry.lstrip('*').strip('.')}")
+
+
+def private_certificates(bundles: list[Path]) -> str:
+    """What these bundles and this machine trust beyond the public roots.
+
+    It goes into the manifest, so only certificates are taken: a PEM file may also hold a private key.
+    """
+    found = _system_certificates()
+    for bundle in bundles:
+        try:
+            data = bundle.read_bytes()
+            certificates = _certificates(data) or [ssl.DER_cert_to_PEM_cert(data)]
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata="".join(certificates))
+        except OSError as error:
+            cause = "it holds no valid certificate" if isinstance(error, ssl.SSLError) else error.strerror
+            raise file_limit_failure(error) or ModelstageError(
+                Reason.BAD_SETTING,
+                f"Cannot use the CA bundle {pem.shown(bundle)}: {cause}.",
+                "Mount a PEM file there, or correct --ca-bundle or AWS_CA_BUNDLE.",
+            ) from None
+        found += certificates
+    return "".join(sorted(set(found) - _public_certificates()))
+
+
+@contextlib.contextmanager
+def bundle_file(private: str) -> Iterator[str]:
+    """A path to all that we trust. It lives in memory, so a read-only root does no harm."""
+    everything = {*_public_certificates(), *_system_certificates(), *_certificates(private.encode())}
+    with open(os.memfd_create("modelstage-ca"), "w") as file:
+        file.write("".join(sorted(everything)))
+        file.flush()
+        yield f"/proc/self/fd/{file.fileno()}"
+
+
+def presented_certificate(url: str) -> str | None:
+    """Who issued the server's certificate, and for which names. None if the server speaks no TLS.
+
+    Nothing is sent over this connection.
+    """
+    from cryptography import x509  # Late: most starts need no cryptography.
+
+    parts = urlsplit(url)
+    port = parts.port or (443 if parts.scheme == "https" else 80)
+    try:
+        text = ssl.get_server_certificate((parts.hostname or "", port), timeout=1.5)
+    except OSError:
+        return None
+    try:
+        found = x509.load_pem_x509_certificate(text.encode())
+        issuer, values = found.issuer.rfc4514_string(), (each.value for each in found.extensions)
+        lists = (value for value in values if isinstance(value, x509.SubjectAlternativeName))
+        names = ", ".join(str(name.value) for each in lists for name in each) or "no host name"
+        return f"issued by {issuer} for {names}, valid until {found.not_valid_after_utc}"
+    except Exception:  # Its errors share no base class.
+        return "of an unknown issuer"
+
+
+@functools.cache
+def _public_certificates() -> frozenset[str]:
+    return frozenset(_certificates(Path(get_cert_path(True)).read_bytes()))
+
+
+def _system_certificates() -> list[str]:
+    """Those that are not among the public roots."""
+    found = set()
+    for name in {variable("SSL_CERT_FILE"), variable("REQUESTS_CA_BUNDLE"), *_SYSTEM_BUNDLES}:
+        with contextlib.suppress(OSError):
+            found.update(_certificates(Path(name).read_bytes()) if name else [])
+    return list(filter(_is_sound, found - _public_certificates()))
+
+
+@functools.cache
+def _is_sound(certificate: str) -> bool:
+    """One damaged certificate would make the whole bundle unusable."""
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=certificate)
+    except ssl.SSLError:
+        return False
+    return True
+
+
+def _certificates(data: bytes) -> list[str]:
+    """Each certificate in one spelling, so that equal ones compare equal."""
+    result = []
+    for _, text in pem.blocks(data):
+        with contextlib.suppress(ValueError):  # Such as a key.
+            result.append(ssl.DER_cert_to_PEM_cert(ssl.PEM_cert_to_DER_cert(text)))
+    return result

@@ -157,10 +157,7 @@ class Reads:
     async def _listed(self, client: Any, key: str) -> StoredObject | None:
         """A key sorts before all others that begin with it."""
         answer = await client.list_objects_v2(Bucket=self._bucket, Prefix=key, Delimiter="/", MaxKeys=1)
-        for item in answer.get("Contents", ()):
-            if item["Key"] == key:
-                return _listed_object(item)
-        return None
+        return next((_listed_object(item) for item in answer.get("Contents", ()) if item["Key"] == key), None)
 
 
 @dataclass

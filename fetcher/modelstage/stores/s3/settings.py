@@ -14,7 +14,7 @@ from modelstage.options import Options, bool_variable
 from modelstage.status.logs import log
 from modelstage.stores import kserve
 from modelstage.stores.connection import Connection
-from modelstage.stores.s3.tls import private_certificates
+from modelstage.stores.s3.hosts import private_certificates
 from modelstage.system.environment import tidy_environment, variable
 
 ENDPOINT_VARIABLES = (
@@ -160,9 +160,6 @@ def _is_on(setting: str, profile: Profile) -> bool:
 
 
 def _bundles(options: Options, storage: dict[str, str], profile: Profile) -> list[Path]:
-    named = [
-        storage.get("ca_bundle"),
-        variable("AWS_CA_BUNDLE") or kserve.ca_bundle(),
-        profile.get("ca_bundle"),
-    ]
+    in_variables = variable("AWS_CA_BUNDLE") or kserve.ca_bundle()
+    named = storage.get("ca_bundle"), in_variables, profile.get("ca_bundle")
     return [*options.ca_bundle, *(Path(name).expanduser() for name in named if name)]
