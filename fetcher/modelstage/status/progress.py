@@ -11,9 +11,9 @@ import msgspec
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.status.logs import log
-from modelstage.status.phases import PHASES
 from modelstage.status.records import (
     MAX_COUNT,
+    PHASES,
     Failure,
     HeadStart,
     Load,

@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +18,19 @@ SERVER = "server"
 API = "api"
 NO_CHECK = "none"
 STOPPED = "stopped"
+START_PHASES = (
+    "starting",
+    "listing",
+    "validating",
+    "staging",
+    "staged",
+    "checking",
+    "booting",
+    "loading",
+    "warming",
+)
+PHASES = (*START_PHASES, "serving", "draining", STOPPED)
+FAILED = "failed"
 _SUFFIX = ".progress.json"
 _MAX_RECORD_BYTES = 1 << 20
 _MAX_SECONDS = 1e11
@@ -201,3 +215,23 @@ def _read(path: Path) -> Record:
         raise ValueError(f"{path} is not a file")
     with path.open("rb") as file:
         return msgspec.json.decode(file.read(_MAX_RECORD_BYTES), type=Record)
+
+
+Records = Mapping[str, Record]
+
+
+def loads_of(records: Records) -> list[Load]:
+    """Head start acts on this and the next two. All else in a record is only reported.
+
+    It stops at the first load, and tops up the node cache after the last.
+    """
+    return [record.load for record in records.values() if record.load]
+
+
+def head_start_declined(records: Records) -> bool:
+    return not all(record.wants_head_start for record in records.values())
+
+
+def stages_of(records: Records) -> Stages | None:
+    """Head start fetches only their layers."""
+    return next((record.stages for record in records.values() if record.stages), None)

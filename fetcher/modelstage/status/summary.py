@@ -6,14 +6,26 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from modelstage.model.names import lasting_name
-from modelstage.status.control import loads_of
-from modelstage.status.estimate import estimate
-from modelstage.status.phases import FAILED, PHASES, START_PHASES, lengths, phase_starts
-from modelstage.status.records import FETCHER, SERVER, STOPPED, Load, Origin, Record, Verified
+from modelstage.status.records import (
+    FAILED,
+    FETCHER,
+    PHASES,
+    SERVER,
+    START_PHASES,
+    STOPPED,
+    HeadStart,
+    Load,
+    Origin,
+    Record,
+    Records,
+    Verified,
+    loads_of,
+)
 
 BOOT_STEPS = ("import", "wait", "plugins", "configure", "engine", "workers", "model")
 BOOT_METHODS = ("fork", "mixed", "spawn")
 _SHORTEST_LOAD = 1e-9  # Dividing by less could give infinity, which JSON lacks.
+_WORTH_OF_ARRIVAL = 0.95  # Only delivery completes a load.
 
 
 @dataclass(frozen=True)
@@ -87,7 +99,7 @@ class Status:
     last_error: dict[str, str] | None
 
 
-def summarise(records: Mapping[str, Record]) -> Status:
+def summarise(records: Records) -> Status:
     # The fetcher goes first, so that a server which staged again overrules it. A reload overrules both.
     ordered = [records[n] for n in sorted(records, key=lambda n: (n != FETCHER, bool(records[n].reloaded)))]
     loads = loads_of(records)
@@ -97,29 +109,28 @@ def summarise(records: Mapping[str, Record]) -> Status:
     failures = sorted((r.failure for r in ordered if r.failure), key=lambda failure: failure.at)
     final = next((each for each in failures if each.final), None)  # It brought the other ranks down.
     last = final or next(reversed(failures), None)
-    began = phase_starts(records)
+    began = _phase_starts(records)
     now = final.at if final else began.get(STOPPED, time.monotonic())
-    ahead = estimate(records, began.get("loading"))
+    progress, seconds_left = _estimate(records, began.get("loading"))
     models = {source: revision for record in ordered for source, revision in record.models.items()}
     base_model = _base_model(records, models)
     if base_model and (reloaded := ordered[-1].reloaded) and reloaded[1] in models:
         base_model |= {"source": reloaded[1], "revision": models[reloaded[1]]}
-        models = {
-            source: models[source] for source in models if source != reloaded[0] or source == reloaded[1]
-        }
+        if reloaded[0] != reloaded[1]:
+            models.pop(reloaded[0], None)
     return Status(
         phase=FAILED if final else next(reversed(began), PHASES[0]),
         staged=any(record.staged for record in ordered),
         models=[{"source": source, "revision": revision} for source, revision in models.items()],
         base_model=base_model,
         integrity=[found for source in models.items() if (found := _integrity(*source, ordered))],
-        phase_seconds={phase: took for phase, took in lengths(began, now).items() if phase in START_PHASES},
+        phase_seconds={phase: took for phase, took in _lengths(began, now).items() if phase in START_PHASES},
         fetch_bytes=sum(record.fetch_bytes for record in ordered),
         head_start_bytes=sum(record.head_start_bytes for record in ordered),
         loaded_bytes=loaded,
         expected_bytes=expected,
-        progress=ahead.progress,
-        eta_seconds=None if final or STOPPED in began else ahead.eta_seconds,
+        progress=progress,
+        eta_seconds=None if final or STOPPED in began else seconds_left,
         ranks=ranks,
         retries=dict(sum((Counter(record.retries) for record in ordered), Counter[str]())),
         errors=dict(sum((Counter(record.errors) for record in ordered), Counter[str]())),
@@ -143,7 +154,7 @@ def _integrity(source: str, revision: str, records: list[Record]) -> Integrity |
     return Integrity.of(source, files, weights) if files else None
 
 
-def _base_model(records: Mapping[str, Record], models: Mapping[str, str]) -> dict[str, str] | None:
+def _base_model(records: Records, models: Mapping[str, str]) -> dict[str, str] | None:
     """Each process names it before its companions. Only `serve` knows what clients call it."""
     server = records.get(SERVER) or Record()
     if (source := next(iter(server.models or models), None)) is None:
@@ -161,7 +172,7 @@ def _boot_status(records: list[Record], end: float) -> BootStatus:
     methods = {record.boot_method for record in records if record.boot_method}
     return BootStatus(
         method="mixed" if len(methods) > 1 else next(iter(methods), None),
-        step_seconds=lengths(began, end),
+        step_seconds=_lengths(began, end),
         fallbacks=sum(record.boot_fallbacks for record in records),
     )
 
@@ -177,3 +188,76 @@ def _rank_status(load: Load) -> RankStatus:
     return RankStatus(
         load.loaded_bytes, load.expected_bytes, load.head_start_bytes, load.seconds, rate, origins
     )
+
+
+def _phase_starts(records: Records) -> dict[str, float]:
+    """A phase begins with the first process to enter it, except that loading lasts until all ranks end it.
+
+    What came before a restart of the server belongs to an earlier start.
+    """
+    since = max((record.restarted for record in records.values()), default=0.0)
+    if FETCHER in records and not records[FETCHER].staged:  # The server still waits for that one.
+        since = 0.0
+    loads, began = loads_of(records), {}
+    for phase in PHASES:
+        times = [at for record in records.values() if (at := record.phases.get(phase, -1)) >= since]
+        if times and phase != "warming":
+            began[phase] = min(times)
+        elif times and all(not load.active and load.local_ranks <= len(times) for load in loads):
+            began[phase] = max(times)
+    return began
+
+
+def _lengths(began: Mapping[str, float], end: float) -> dict[str, float]:
+    """Each lasts until the next begins."""
+    ends = [*list(began.values())[1:], end]
+    return {
+        name: round(max(0.0, to - since), 3) for (name, since), to in zip(began.items(), ends, strict=False)
+    }
+
+
+def _estimate(records: Records, loading_began: float | None) -> tuple[float, float | None]:
+    """How far the weights have come, from 0 to 1, and the seconds left, once something has moved.
+
+    Tensors are delivered late and in bursts: the streamer reads many at once, and head start reads before
+    vLLM asks for any. So bytes count from the moment that they arrive.
+    """
+    loads = loads_of(records)
+    heads = (record.head_start for record in records.values() if record.head_start)
+    # With all of the model on the node, delivery is all there is to measure.
+    head = next((each for each in heads if each.held_bytes < each.expected_bytes), HeadStart(0, 0, 0))
+    begun = _share(len(loads), max((load.local_ranks for load in loads), default=1))
+    needed = _needed(loads, begun, head)
+    received = head.received_bytes + sum(load.received_bytes for load in loads)
+    arrived = _share(head.held_bytes + received, needed) if needed else 0.0
+    # A full window waits for vLLM's boot, which says nothing about the link.
+    ahead = max(0.0, min(head.latest, loading_began or head.latest) - head.began)
+
+    def rest_of_transfer(seconds: float) -> float | None:
+        return round((1 - arrived) * needed * (ahead + seconds) / received, 1) if received else None
+
+    def rest_of(load: Load) -> float | None:
+        done = _share(load.loaded_bytes, load.expected_bytes)
+        if arrived == 1 and done:  # Only the copying is left.
+            return _rest(done, load.seconds)
+        return _rest(done, ahead + load.seconds) if done > arrived else rest_of_transfer(load.seconds)
+
+    expected = sum(load.expected_bytes for load in loads)
+    delivered = begun * _share(sum(load.loaded_bytes for load in loads), expected) if expected else 0.0
+    rests = [rest_of(load) for load in loads] + ([rest_of_transfer(0)] if not loads else [])
+    progress = delivered + _WORTH_OF_ARRIVAL * max(0.0, arrived - delivered)
+    return progress, None if None in rests else max(rest or 0.0 for rest in rests)
+
+
+def _needed(loads: list[Load], begun: float, head: HeadStart) -> float:
+    """What the pod must fetch. Ranks that read the same shards together need them once."""
+    alone = sum(load.expected_bytes for load in loads if not load.shared_bytes)
+    return max(head.expected_bytes, sum({load.shared_bytes for load in loads}) + (alone and alone / begun))
+
+
+def _rest(share: float, seconds: float) -> float:
+    return round((1 - share) * seconds / share, 1)
+
+
+def _share(part: float, whole: float) -> float:
+    return 1.0 if part >= whole else part / whole

@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 from modelstage import StagedModel
-from modelstage.status.control import head_start_declined
-from modelstage.status.records import read_records
+from modelstage.status.records import head_start_declined, read_records
 from testbed import faults
 from testbed.checkpoints import checkpoint, inside, shard, shard_names, small_files
 from testbed.engine import engine_environment
