@@ -8,8 +8,8 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, TypedDict, Unpack, cast
 
-from modelstage.system.descriptors import file_limit, is_out_of_descriptors
 from modelstage.system.redaction import safe_text
+from modelstage.system.resources import file_limit, is_out_of_descriptors
 
 
 class Reason(Enum):

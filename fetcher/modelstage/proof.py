@@ -6,21 +6,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from modelstage.errors import ModelstageError, Reason, abbreviate
-from modelstage.integrity.checks import CRCS, Check
+from modelstage.integrity.checks import CRCS, Check, first_failed
 from modelstage.integrity.demand import Demands
 from modelstage.integrity.evidence import Evidence, no_evidence, read_evidence
-from modelstage.integrity.tally import first_failed
 from modelstage.manifest import RESTAGE, Manifest, StagedFile
 from modelstage.model import limits
-from modelstage.model.headers import parse_header
-from modelstage.model.json_files import read_modules
+from modelstage.model.contents import read_modules
+from modelstage.model.headers import Header, parse_header, parse_index
 from modelstage.model.layout import Role, choose_layout, holds_weights
 from modelstage.model.listing import Listing, StoredObject
 from modelstage.model.paths import DIGEST_LIST, EVIDENCE_FILES, MANIFEST_NAME, SIGNATURE, WORK_FOLDER
 from modelstage.model.plan import make_plan
 from modelstage.model.skip_rules import Selection
 from modelstage.model.small_files import check_modules
-from modelstage.model.tensor_index import Header, parse_index
 from modelstage.policy import Policy, own_connection
 from modelstage.staged import StagedModel
 from modelstage.status.progress import Progress
