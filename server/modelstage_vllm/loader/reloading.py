@@ -20,7 +20,7 @@ from modelstage.stores.factory import open_store
 from modelstage.system.tasks import gather_or_cancel
 from modelstage_vllm.boot.steps import ENGINE_PROCESS, WORKER_PROCESS
 from modelstage_vllm.boot.wording import describe
-from modelstage_vllm.streaming.expectations import store_checks
+from modelstage_vllm.streaming.spans import store_checks
 
 Load = Callable[[Iterator[tuple[str, Any]]], Any]
 Reload = Callable[[Load], Any]
