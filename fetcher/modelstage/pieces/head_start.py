@@ -24,10 +24,9 @@ from modelstage.pieces.window import (
     size_for_head_start,
 )
 from modelstage.staged import StagedModel
-from modelstage.status.control import head_start_declined, loads_of, stages_of
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
-from modelstage.status.records import Stages
+from modelstage.status.records import Stages, head_start_declined, loads_of, stages_of
 from modelstage.status.summary import summarise
 from modelstage.stores.factory import open_store
 from modelstage.stores.interface import Store
