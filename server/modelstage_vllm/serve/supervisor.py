@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.options import Options
-from modelstage.status.phases import FAILED
 from modelstage.status.progress import Progress
+from modelstage.status.records import FAILED
 from modelstage.status.summary import summarise
 from modelstage_vllm.engine.channel import Channel, Event
 from modelstage_vllm.serve.child import STOP_SECONDS, VllmProcess
