@@ -195,7 +195,10 @@ def read_records(state_dir: Path | None) -> dict[str, Record]:
     with contextlib.suppress(OSError):
         for path in sorted(state_dir.glob(f"*{_SUFFIX}")) if state_dir else ():
             with contextlib.suppress(OSError, ValueError, RecursionError):
-                records[path.name.removesuffix(_SUFFIX)] = _read(path)
+                if path.is_file():  # Opening a pipe would wait for its writer.
+                    with path.open("rb") as file:
+                        data = file.read(_MAX_RECORD_BYTES)
+                    records[path.name.removesuffix(_SUFFIX)] = msgspec.json.decode(data, type=Record)
     for name, record in records.items():
         if state_dir and record.holds_lock and _is_free(lock_path(state_dir, name)):
             # It was killed. That cannot have been before the last sign of life.
@@ -208,13 +211,6 @@ def _is_free(lock: Path) -> bool:
     with contextlib.suppress(OSError), try_lock(lock, shared=True) as free:
         return free
     return False
-
-
-def _read(path: Path) -> Record:
-    if not path.is_file():  # Opening a pipe would wait for its writer.
-        raise ValueError(f"{path} is not a file")
-    with path.open("rb") as file:
-        return msgspec.json.decode(file.read(_MAX_RECORD_BYTES), type=Record)
 
 
 Records = Mapping[str, Record]

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save
 
 from modelstage import stage
-from modelstage.stores.s3.profile import Profile
+from modelstage.stores.s3.settings import Profile
 from modelstage.system.sizes import KIB, MIB
 from modelstage_vllm.streaming.runai import native_variables
 from modelstage_vllm.streaming.settings import StreamSettings

@@ -22,16 +22,9 @@ KMS_REMEDY = (
     "Check that the object's KMS key is enabled, and that its policy grants the reader kms:Decrypt "
     "(a writer, kms:GenerateDataKey). That takes credentials and TLS."
 )
-_BAD_CREDENTIALS = (
-    "InvalidAccessKeyId",
-    "SignatureDoesNotMatch",
-    "ExpiredToken",
-    "InvalidToken",
-    "InvalidTokenId",
-    "InvalidClientTokenId",
-    "InvalidSecurity",
-    "TokenRefreshRequired",
-    "Unauthorized",
+_BAD_CREDENTIALS = re.compile(
+    r"Invalid(AccessKeyId|Token|TokenId|ClientTokenId|Security)|SignatureDoesNotMatch"
+    r"|ExpiredToken|TokenRefreshRequired|Unauthorized"
 )
 # S3 passes on the codes of other services, such as KMS.ThrottlingException, and not always under a 503.
 _THROTTLED = re.compile(r"SlowDown(?!Read|Write)|Throttl|TooManyRequests|(Request|Rate)LimitExceeded")
@@ -143,7 +136,7 @@ def _classify(
             "That answer is not S3's: a proxy, a firewall or a CDN blocks the request, or wants a login. "
             "Have it let this client through, or bypass it."
         )
-    if code in _BAD_CREDENTIALS or status == 401:
+    if _BAD_CREDENTIALS.fullmatch(code) or status == 401:
         return Reason.CREDENTIALS_REJECTED, (
             "Check the access key, the secret and the session token, "
             "and that no proxy rewrites the host or the path."
