@@ -23,7 +23,7 @@ def test_small_files_are_staged_whole_and_shards_as_headers(store, bucket, relay
     assert on_disk(dest) == staged_form(files)
     manifest = json.loads((dest / "modelstage.json").read_text())
     assert json.loads(result.stdout) == {"source": uri, "dest": str(dest), "revision": manifest["revision"]}
-    assert (manifest["format"], manifest["source"], manifest["name"]) == (1, uri, "llama")
+    assert (manifest["format"], manifest["source"], manifest["name"]) == (3, uri, "llama")
     connection = {"endpoint": relay.endpoint, "region": "us-east-1", "addressing": "path"}
     assert manifest["connection"] == connection | {"anonymous": False, "ca": ""}
     assert {path: (entry["size"], entry["sha256"]) for path, entry in manifest["files"].items()} == {
