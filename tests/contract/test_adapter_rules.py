@@ -6,9 +6,14 @@ import typing
 import pytest
 
 from modelstage import ModelstageError, stage
-from modelstage.model.adapter_base import ARGUMENTS, BaseModel
-from modelstage.model.adapter_config import DEFAULT_MAX_RANK, MAX_RANKS, scale_of
-from modelstage.model.adapter_fit import check_fit
+from modelstage.model.adapter_fit import (
+    ARGUMENTS,
+    DEFAULT_MAX_RANK,
+    MAX_RANKS,
+    BaseModel,
+    check_fit,
+    scale_of,
+)
 from modelstage.model.headers import Tensor
 from modelstage_vllm.engine.adapter_checks import check_adapters
 from testbed import architectures, models, quantized

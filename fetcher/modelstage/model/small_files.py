@@ -12,7 +12,7 @@ from typing import Any
 
 from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.model import contents, vllm_files
-from modelstage.model.adapter_config import ADAPTER_WEIGHTS, check_not_empty
+from modelstage.model.adapter_fit import ADAPTER_WEIGHTS, check_not_empty
 from modelstage.model.headers import header_length, parse_header
 from modelstage.model.layout import HF_INDEX, MISTRAL_INDEX
 from modelstage.model.limits import MAX_CHECKED_BYTES

@@ -1,22 +1,31 @@
-"""From a name to a verified copy on disk. All that can be judged from headers is, before the download."""
+"""From a name to a verified copy on disk. All that can be judged from headers is, before the download.
+
+The store's answers are remembered, so a client that insists on a wrong name costs it next to nothing.
+"""
 
 import asyncio
 import contextlib
 import dataclasses
 import functools
 import os
+import re
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.model import limits
-from modelstage.model.adapter_base import BaseModel
-from modelstage.model.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, check_not_empty, parse_config
-from modelstage.model.adapter_fit import check_fit
+from modelstage.model.adapter_fit import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    BaseModel,
+    check_fit,
+    check_not_empty,
+    parse_config,
+)
 from modelstage.model.headers import Tensor, header_length, parse_header
 from modelstage.model.listing import Page, StoredObject
 from modelstage.proof import Proof
@@ -24,17 +33,24 @@ from modelstage.staged import StagedModel
 from modelstage.staging.obtain import obtain
 from modelstage.staging.request import StageRequest
 from modelstage.staging.resolve import resolve_model
+from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.stores.factory import open_store
 from modelstage.stores.interface import Store
+from modelstage.stores.location import Location
 from modelstage.stores.retry import call_with_deadline
 from modelstage.system.sizes import KIB, MIB, format_size
 from modelstage.system.tasks import in_background, in_thread
-from modelstage_vllm.adapters.catalog import Catalog
-from modelstage_vllm.adapters.refusals import Refusals, is_refusal
 from modelstage_vllm.adapters.settings import AdapterSettings
 from modelstage_vllm.engine.adapter_checks import base_model, check_adapter
 
+FRESH_SECONDS = 2.0
+"""How long an answer of the store is relied on, for each page of it. A failure is an answer too."""
+# Nothing in a name means anything in a path, a URL, a glob, a log or vLLM's lists of names in its metrics.
+_NAME = re.compile(r"\w[\w.@:-]{0,127}")
+KEPT_SECONDS = 60.0
+"""How long a refusal holds while the folder stays the same. Bytes may have been damaged only on their way."""
+_UNSETTLED = (Reason.SOURCE_CHANGED, Reason.REVISION_MISMATCH, Reason.UPLOAD_UNFINISHED)
 # vLLM applies a loaded adapter with one of these names to every chat message with a part of that type.
 RESERVED_NAMES = frozenset(
     ("text", "image", "audio", "video", "input", "output", "prompt", "thinking", "refusal", "tool")
@@ -42,6 +58,109 @@ RESERVED_NAMES = frozenset(
 _DOWNLOADS = 4
 _STORE_LIFETIME = 600.0
 _MAX_CONFIG_BYTES = 16 * MIB
+
+
+class Catalog:
+    """Which names there are. The listing is repeated only for a name that it lacks, and once it is stale."""
+
+    def __init__(self, source: Location) -> None:
+        self._source = source
+        self._names: frozenset[str] = frozenset()
+        self._failure: ModelstageError | None = None
+        self._fresh_until = 0.0
+        self._listing = asyncio.Lock()
+
+    def rules_out(self, name: str) -> bool:
+        """Whether the name is unknown, without asking the store. Any thread may call it."""
+        fresh = time.monotonic() < self._fresh_until and not self._failure
+        return not _NAME.fullmatch(name) or (fresh and name not in self._names)
+
+    async def has(self, store: Store, name: str) -> bool:
+        """In an outage, a name that was not seen before may well exist, so this raises."""
+        if not _NAME.fullmatch(name):
+            return False
+        if name not in self._names:
+            await self.update(store)
+        if name not in self._names and self._failure:
+            raise self._failure.replace()  # A copy, or its traceback would grow with each request.
+        return name in self._names
+
+    async def update(self, store: Store) -> None:
+        async with self._listing:
+            if time.monotonic() < self._fresh_until:
+                return
+            try:
+                self._names, pages = await self._list(store)
+                self._failure = None
+            except ModelstageError as error:
+                self._failure, pages = error, 1
+                log.warning("adapters_unlisted", reason=error.reason.slug, message=error.message)
+            self._fresh_until = time.monotonic() + FRESH_SECONDS * pages
+
+    @property
+    def in_outage(self) -> bool:
+        return bool(self._failure and self._failure.reason.transient)
+
+    def forget(self, name: str) -> None:
+        self._names -= {name}
+
+    async def _list(self, store: Store) -> tuple[frozenset[str], int]:
+        """The folders directly below the source that have usable names, and how many requests that took."""
+        source, names = self._source, set[str]()
+        token, pages = None, 0
+        while token or not pages:
+            page = await store.list_page(source.prefix, token)
+            names.update(folder.removeprefix(source.prefix).removesuffix("/") for folder in page.folders)
+            token, pages = page.token, pages + 1
+            limits.check(len(names), limits.MAX_KEYS, f"folders in {source}")
+            limits.check(pages, limits.MAX_PAGES, f"listing requests for {source}")
+        return frozenset(filter(_NAME.fullmatch, names)), pages
+
+
+def is_refusal(error: ModelstageError) -> bool:
+    """Whether the adapter itself is at fault, rather than the store, the disk or the moment."""
+    return error.reason.about_the_model and error.reason not in _UNSETTLED
+
+
+@dataclass
+class _Outcome:
+    """An error, the files that it was about, when it arose, and when they were last seen unchanged."""
+
+    error: ModelstageError
+    page: Page | None
+    at: float
+    confirmed: float
+
+
+class Refusals:
+    """Why each adapter could not be had. Only listed names come here, so clients cannot make it grow."""
+
+    def __init__(self) -> None:
+        self._outcomes: dict[str, _Outcome] = {}
+
+    @contextlib.contextmanager
+    def noting(self, name: str, page: Page | None) -> Iterator[None]:
+        """Logs and remembers a failure of the block. `page` is the folder's listing, where there is one."""
+        try:
+            yield
+        except ModelstageError as error:
+            refused, now = is_refusal(error), time.monotonic()
+            event = "adapter_refused" if refused else "adapter_failed"
+            log.warning(event, adapter=name, reason=error.reason.slug, message=error.message)
+            recent = {key: old for key, old in self._outcomes.items() if now - old.at < KEPT_SECONDS}
+            # A new dict, as two threads come here. A copy of the error, whose traceback holds the headers.
+            self._outcomes = recent | {name: _Outcome(error.replace(), page if refused else None, now, now)}
+            raise
+
+    def repeat(self, name: str, page: Page | None = None) -> None:
+        """Raises the last error if it is fresh, or if it is a refusal of the very files in `page`."""
+        if not (last := self._outcomes.get(name)):
+            return
+        now = time.monotonic()
+        if page and page == last.page and now - last.at < KEPT_SECONDS:
+            last.confirmed = now
+        if now - last.confirmed < FRESH_SECONDS:
+            raise last.error.replace()
 
 
 @dataclass(frozen=True)
@@ -104,16 +223,24 @@ class Finder:
     async def find(self, name: str) -> Found | None:
         """None if there is no such adapter."""
         async with self._store.use() as store:
-            return await self._find(store, name) if await self.catalog.has(store, name) else None
+            if not await self.catalog.has(store, name):
+                return None
+            self.refusals.repeat(name)
+            with self.refusals.noting(name, None):
+                page = await self._list(store, name)
+            if not page.objects:
+                self.catalog.forget(name)
+                return None
+            self.refusals.repeat(name, page)
+            with self.refusals.noting(name, page):
+                return await self._examine(store, name, page)
 
     async def stage(self, found: Found, dest: Path) -> Proof:
-        try:
+        with self.refusals.noting(found.name, found.page):
             async with self._downloads:
                 proof = await obtain(found.request, dest, Progress())
                 await in_thread(lambda: check_adapter(found.name, dest, self.base, self._settings.max_rank))
-            return proof
-        except ModelstageError as error:
-            raise self.refusals.remember(found.name, found.page, error) from None
+        return proof
 
     async def change_of(self, found: Found) -> Literal["replaced", "deleted"] | None:
         """Only an answer of the store is a change. An outage or a refused credential is none."""
@@ -130,21 +257,6 @@ class Finder:
         with contextlib.suppress(ModelstageError):  # The next lookup reports a store that does not open.
             async with self._store.use() as store:
                 await self.catalog.update(store)
-
-    async def _find(self, store: Store, name: str) -> Found | None:
-        self.refusals.repeat(name)
-        try:
-            page = await self._list(store, name)
-        except ModelstageError as error:
-            raise self.refusals.remember(name, None, error) from None
-        if not page.objects:
-            self.catalog.forget(name)
-            return None
-        self.refusals.repeat(name, page)
-        try:
-            return await self._examine(store, name, page)
-        except ModelstageError as error:
-            raise self.refusals.remember(name, page, error) from None
 
     async def _list(self, store: Store, name: str) -> Page:
         source, timeout = self._settings.source, self._settings.timeout
@@ -165,9 +277,8 @@ class Finder:
         # With this file, staging takes the folder itself, and looks for no model below or beside it.
         if not any(item.key == folder.prefix + ADAPTER_CONFIG for item in page.objects):
             problem = f"The folder {name!r} has no {ADAPTER_CONFIG}, so it is no adapter."
-            raise ModelstageError(
-                Reason.FILE_MISSING, problem, "Put the adapter's files directly in it, or finish its upload."
-            )
+            remedy = "Put the adapter's files directly in it, or finish its upload."
+            raise ModelstageError(Reason.FILE_MISSING, problem, remedy)
         request = StageRequest(
             source=folder,
             connection=store.connection,
@@ -220,11 +331,8 @@ def _refuse_links_out(adapter: Path, root: Path) -> None:
     for folder, folders, files in os.walk(adapter, followlinks=True):
         for path in (Path(folder, name) for name in (*folders, *files)):
             if path.is_symlink() and _leads_out(path, root):
-                raise ModelstageError(
-                    Reason.KEY_UNSAFE,
-                    f"{path.relative_to(adapter)} is a link that leads out of the adapters' folder.",
-                    "Put the file itself there.",
-                )
+                problem = f"{path.relative_to(adapter)} is a link that leads out of the adapters' folder."
+                raise ModelstageError(Reason.KEY_UNSAFE, problem, "Put the file itself there.")
         seen.add(os.path.realpath(folder))
         limits.check(len(seen), limits.MAX_KEYS, f"folders in {adapter.name}")
         folders[:] = [name for name in folders if os.path.realpath(os.path.join(folder, name)) not in seen]

@@ -32,11 +32,17 @@ class AdapterMiddleware:
             await self._app(scope, receive, self._following_lifespan(scope, send))
             return
         has_key.set(_has_key(scope))
-        if scope["type"] == "http" and self._adapters:
-            with self._adapters.usage.watching(scope, receive) as watched:
-                await self._app(scope, watched, self._following_vllm(self._adapters, send))
-        else:
+        if scope["type"] != "http" or not (adapters := self._adapters):
             await self._app(scope, receive, send)
+            return
+
+        async def answer(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                adapters.follow_vllm()  # So that /metrics agrees with an answer once its client has it.
+            await send(message)
+
+        with adapters.usage.watching(scope, receive) as watched:
+            await self._app(scope, watched, answer)
 
     def _following_lifespan(self, scope: Message, send: Send) -> Send:
         async def wrapped(message: Message) -> None:
@@ -47,16 +53,6 @@ class AdapterMiddleware:
                 LoRAResolverRegistry.get_resolver(PLUGIN).adapters = self._adapters
             elif message["type"] == "lifespan.shutdown.complete" and self._adapters:
                 await self._adapters.close()
-            await send(message)
-
-        return wrapped
-
-    def _following_vllm(self, adapters: OnDemand, send: Send) -> Send:
-        """So that /metrics agrees with an answer by the time that its client has it."""
-
-        async def wrapped(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                adapters.follow_vllm()
             await send(message)
 
         return wrapped

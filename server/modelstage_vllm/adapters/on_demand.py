@@ -1,28 +1,34 @@
 """The life of an adapter in the API server: found, given room, staged, tried, listed by vLLM, and evicted."""
 
 import asyncio
+import itertools
+import shutil
 import time
-from collections.abc import Coroutine
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from fastapi import HTTPException
+from vllm.exceptions import GracefulHTTPError
 
-from modelstage.errors import ModelstageError, as_failure
+from modelstage.errors import ModelstageError, Reason, as_failure
 from modelstage.model.adapter_fit import incompatible
 from modelstage.proof import Proof, report_small_files
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
-from modelstage.system.tasks import BackgroundLoop, cancel
+from modelstage.system.tasks import BackgroundLoop, cancel, in_thread
 from modelstage_vllm.adapters.api_server import ApiServer
-from modelstage_vllm.adapters.finder import Finder, Found
-from modelstage_vllm.adapters.refusals import is_refusal
+from modelstage_vllm.adapters.finder import Finder, Found, is_refusal
 from modelstage_vllm.adapters.settings import AdapterSettings
-from modelstage_vllm.adapters.space import Slot, Space
 from modelstage_vllm.adapters.usage import Usage
 
+MAX_ADAPTERS = 1000
+"""However small they are. Each is a few series in /metrics, and a few lines of a bounded record."""
+WAIT_SECONDS = 10.0
+_TICK = 0.1
+_NAME_CHARACTERS = 48  # At four bytes each, that still makes a file name.
 T = TypeVar("T")
 
 _TIDY_SECONDS = 1.0
@@ -32,6 +38,84 @@ _CHECK_SECONDS = 20.0
 _TRUSTED_SECONDS = 45.0
 """When the last comparison is older, a request waits for the next."""
 _REPLACE_SECONDS = 300.0  # How long a request waits for those that use the version before.
+_SEE_LOG = "The server's log says why."
+
+
+@dataclass(eq=False)
+class Slot:
+    """The room of one adapter. Its path is never used again, because vLLM keys cached prefixes by it."""
+
+    name: str
+    path: Path
+    size: int
+    used_at: float = field(default_factory=time.monotonic)
+
+
+class Space:
+    """The disk that staged adapters share. Room is taken before a download, so the limit always holds.
+
+    `release` has vLLM let go of a slot that is not busy. Only then are its files removed.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        limit: int,
+        is_busy: Callable[[Slot], bool],
+        release: Callable[[Slot], Awaitable[None]],
+        *,
+        wait: float = WAIT_SECONDS,
+    ) -> None:
+        self.slots: dict[str, Slot] = {}
+        self._folder, self._limit, self._wait = folder, limit, wait
+        self._is_busy, self._release = is_busy, release
+        self._numbers = itertools.count(1)
+        self._changing = asyncio.Lock()
+
+    async def reserve(self, name: str, size: int) -> Slot:
+        """Evicts the adapters that have been idle for longest. Busy ones are waited for, but not for long."""
+        deadline = time.monotonic() + self._wait
+        while True:
+            async with self._changing:
+                while victim := self._next_to_evict(name, size):
+                    await self._remove(victim)
+                    log.info("adapter_evicted", adapter=victim.name, to_make_room_for=name)
+                if name not in self.slots and self._fits(size):
+                    path = self._folder / f"{next(self._numbers)}-{name[:_NAME_CHARACTERS]}"
+                    self.slots[name] = Slot(name, path, size)
+                    return self.slots[name]
+            if time.monotonic() > deadline:
+                problem = f"There is no room for the adapter {name!r}, because requests are using the others."
+                raise ModelstageError(Reason.VOLUME_FULL, problem, "Try again, or raise --adapters-size.")
+            await asyncio.sleep(_TICK)
+
+    async def free(self, slot: Slot) -> None:
+        """The caller knows that nothing uses it, and that nothing can begin to."""
+        async with self._changing:
+            if self.slots.get(slot.name) is slot:
+                await self._remove(slot)
+
+    def _next_to_evict(self, name: str, size: int) -> Slot | None:
+        """None if there is room, or if evicting all that is idle would not make enough."""
+        if earlier := self.slots.get(name):  # vLLM 0.32 fails on a batch with two adapters of one name.
+            return None if self._is_busy(earlier) else earlier
+        victims: list[Slot] = []
+        oldest_first = sorted(self.slots.values(), key=lambda slot: slot.used_at)
+        idle = (slot for slot in oldest_first if not self._is_busy(slot))  # Lazily, since asking takes time.
+        while not self._fits(size, without=victims):
+            if not (victim := next(idle, None)):
+                return None
+            victims.append(victim)
+        return victims[0] if victims else None
+
+    def _fits(self, size: int, without: Sequence[Slot] = ()) -> bool:
+        taken = sum(slot.size for slot in self.slots.values()) - sum(slot.size for slot in without)
+        return len(self.slots) - len(without) < MAX_ADAPTERS and taken + size <= self._limit
+
+    async def _remove(self, slot: Slot) -> None:
+        await self._release(slot)
+        await in_thread(lambda: shutil.rmtree(slot.path, ignore_errors=True))
+        del self.slots[slot.name]
 
 
 @dataclass
@@ -67,7 +151,7 @@ class OnDemand:
         self._progress.close()
 
     async def path_of(self, name: str, *, may_load: bool) -> Path | None:
-        """None if there is no such adapter. Raises ModelstageError."""
+        """None if there is no such adapter. Raises the answer for the client."""
         if not may_load:
             self._server.give_back_id()
             return None
@@ -89,7 +173,7 @@ class OnDemand:
             self._progress.adapter_lookup_was("unknown")
             return None
         self._progress.adapter_lookup_was("refused" if is_refusal(outcome) else "failed")
-        raise outcome.replace()
+        raise _answer(name, outcome)
 
     def follow_vllm(self) -> None:
         """Bring our record up to what vLLM lists. It tells nobody of a change."""
@@ -125,7 +209,7 @@ class OnDemand:
             if time.monotonic() > deadline:
                 text = f"The adapter {name!r} is being replaced. Try again."
                 raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, text)
-            await asyncio.sleep(_TIDY_SECONDS / 10)
+            await asyncio.sleep(_TICK)
 
     def _check(self, ready: _Ready) -> asyncio.Task[None]:
         async def check() -> None:
@@ -162,27 +246,20 @@ class OnDemand:
             del self._preparing[name]
 
     async def _stage(self, found: Found) -> Slot:
-        try:
+        with self._finder.refusals.noting(found.name, found.page):
             slot = await self._space.reserve(found.name, found.size)
-        except ModelstageError as error:
-            raise await self._remember(found, error) from None
         try:
             proof = await self._in_background(self._finder.stage(found, slot.path))
             whole = not self._finder.base.takes_parts
             if problem := await self._server.try_adapter(found.name, slot.path, whole=whole):
                 remedy = "Check that it is a LoRA of this base model, as PEFT saves one."
-                raise await self._remember(found, incompatible(found.name, problem, remedy))
+                with self._finder.refusals.noting(found.name, found.page):
+                    raise incompatible(found.name, problem, remedy)
         except Exception:
             await self._space.free(slot)
             raise
         self._ready[slot], slot.used_at = _Ready(proof, found, slot.used_at), time.monotonic()
         return slot
-
-    async def _remember(self, found: Found, error: ModelstageError) -> ModelstageError:
-        async def remember() -> ModelstageError:
-            return self._finder.refusals.remember(found.name, found.page, error)
-
-        return await self._in_background(remember())
 
     async def _in_background(self, work: Coroutine[Any, Any, T]) -> T:
         return await asyncio.wrap_future(self._loop.submit(work))
@@ -234,3 +311,15 @@ class OnDemand:
             for slot, ready in list(self._ready.items()):
                 if ready.state != "current" and not self._is_busy(slot):
                     await self._space.free(slot)
+
+
+def _answer(name: str, error: ModelstageError) -> Any:
+    """A client learns what is wrong with its adapter. Where that is kept is for the log alone."""
+    if is_refusal(error):
+        # Every URI, URL and path has a slash. Cutting one out could leave a part, as it may have spaces.
+        told = next((text for text in (error.message, error.problem) if "/" not in text), _SEE_LOG)
+        named = "" if repr(name) in told else f"The adapter {name!r} is refused. "
+        return GracefulHTTPError(f"{error.reason.slug}: {named}{told}", HTTPStatus.BAD_REQUEST)
+    why = "There is no room for it." if error.reason is Reason.VOLUME_FULL else _SEE_LOG
+    text = f"{error.reason.slug}: The adapter {name!r} cannot be loaded now. {why} Try again."
+    return GracefulHTTPError(text, HTTPStatus.SERVICE_UNAVAILABLE)

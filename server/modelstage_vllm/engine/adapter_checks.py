@@ -10,16 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from modelstage.errors import ModelstageError
-from modelstage.model.adapter_base import EMBEDDING_SWITCH, BaseModel
-from modelstage.model.adapter_config import (
+from modelstage.model.adapter_fit import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     DEFAULT_MAX_RANK,
+    EMBEDDING_SWITCH,
+    BaseModel,
+    check_effect,
+    check_fit,
     check_not_empty,
     declared_rank,
+    incompatible,
     parse_config,
 )
-from modelstage.model.adapter_fit import check_effect, check_fit, incompatible
 from modelstage.model.headers import Tensor, header_length, parse_header
 from modelstage.staged import StagedModel
 from modelstage.status.logs import log
@@ -81,9 +84,8 @@ def check_adapter(name: str, folder: Path, base: BaseModel, max_rank: int | None
         raise error.replace(f"In the adapter {name!r}: {error.problem}") from None
     except (OSError, ValueError) as error:
         why = error.strerror if isinstance(error, OSError) else error
-        raise incompatible(
-            name, f"Its files cannot be read: {why}.", f"Save it as {ADAPTER_WEIGHTS}."
-        ) from None
+        remedy = f"Save it as {ADAPTER_WEIGHTS}."
+        raise incompatible(name, f"Its files cannot be read: {why}.", remedy) from None
     check_fit(name, config, tensors, base, max_rank)
     check_effect(name, config, lengths, base)
     if max_rank is None and (rank := declared_rank(config)) > DEFAULT_MAX_RANK:

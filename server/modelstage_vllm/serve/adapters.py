@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from modelstage.errors import ModelstageError, Reason, volume_errors
-from modelstage.model.adapter_base import ARGUMENTS
-from modelstage.model.adapter_config import ADAPTER_CONFIG, DEFAULT_MAX_RANK
+from modelstage.model.adapter_fit import ADAPTER_CONFIG, ARGUMENTS, DEFAULT_MAX_RANK
 from modelstage.options import Options
 from modelstage.proof import Proof
 from modelstage.staged import StagedModel
@@ -114,10 +113,8 @@ def _obstacle(flags: Flags) -> tuple[str, str] | None:
         or flags.count("data-parallel-size-local", replicas) < replicas
         or backends & {"ray", "external_launcher"}
     ):
-        return (
-            "with workers that may be on other nodes, since each reads an adapter from its own disk",
-            _FIXED,
-        )
+        why = "with workers that may be on other nodes, since each reads an adapter from its own disk"
+        return why, _FIXED
     if (variable("VLLM_SKIP_MODEL_NAME_VALIDATION") or "").lower() in ("1", "true"):
         return "with VLLM_SKIP_MODEL_NAME_VALIDATION, which gives every name the base model", "Unset it."
     return None
@@ -137,11 +134,8 @@ async def _check_source(settings: AdapterSettings) -> None:
         log.warning("adapters_unlisted", reason=error.reason.slug, message=error.message)
         return
     if any(item.key == source.prefix + ADAPTER_CONFIG for item in page.objects):
-        raise _bad_source(
-            source,
-            "is one adapter, but --adapters takes a folder of them",
-            "Name the folder that holds it.",
-        )
+        fault = "is one adapter, but --adapters takes a folder of them"
+        raise _bad_source(source, fault, "Name the folder that holds it.")
     if not (page.folders or page.token):
         log.warning("adapters_empty", message=f"There is no adapter in {source} yet.")
 

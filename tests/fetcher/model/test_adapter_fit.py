@@ -3,8 +3,7 @@
 import pytest
 
 from modelstage import ModelstageError, Reason
-from modelstage.model.adapter_base import BaseModel
-from modelstage.model.adapter_fit import check_fit
+from modelstage.model.adapter_fit import BaseModel, check_fit
 from modelstage.model.headers import Tensor
 
 CONFIG = {"peft_type": "LORA", "r": 8, "lora_alpha": 16, "target_modules": ["q_proj"]}

@@ -14,9 +14,7 @@ from modelstage.policy import Policy
 from modelstage.stores.factory import connection_for
 from modelstage.stores.sources import parse_source
 from modelstage.system.tasks import BackgroundLoop
-from modelstage_vllm.adapters.catalog import FRESH_SECONDS
-from modelstage_vllm.adapters.finder import Finder, SharedStore
-from modelstage_vllm.adapters.refusals import is_refusal
+from modelstage_vllm.adapters.finder import FRESH_SECONDS, Finder, SharedStore, is_refusal
 from modelstage_vllm.adapters.settings import STORE_SECONDS, AdapterSettings
 from testbed import faults, models
 from testbed.checkpoints import checkpoint, inside, write_files, write_hub_cache

@@ -7,7 +7,7 @@ import pytest
 import safetensors.numpy
 
 from modelstage import ModelstageError, Reason, stage
-from modelstage.model.adapter_base import EMBEDDING_SWITCH
+from modelstage.model.adapter_fit import EMBEDDING_SWITCH
 from modelstage_vllm.engine.adapter_checks import check_adapters
 from testbed import models
 from testbed.checkpoints import write_files

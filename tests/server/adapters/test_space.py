@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from modelstage import ModelstageError
-from modelstage_vllm.adapters.space import MAX_ADAPTERS, Space
+from modelstage_vllm.adapters.on_demand import MAX_ADAPTERS, Space
 
 
 class Disk:
