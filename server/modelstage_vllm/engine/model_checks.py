@@ -6,7 +6,7 @@ from pathlib import Path
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.model.layout import has_tokenizer, rank_of
-from modelstage.model.prompts import prompt_faults, template_fault
+from modelstage.model.small_files import prompt_faults, template_fault
 from modelstage.model.vllm_files import has_mistral_tokenizer
 from modelstage.staged import StagedModel
 

@@ -12,8 +12,8 @@ from modelstage.policy import Policy
 from modelstage.proof import Proof
 from modelstage.staged import StagedModel, is_staged
 from modelstage.staging.cache_dir import default_destination
-from modelstage.staging.obtain import accept, obtain
 from modelstage.staging.request import StageRequest
+from modelstage.staging.stage import accept, obtain
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.stores.connection import Connection

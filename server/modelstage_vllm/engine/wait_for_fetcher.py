@@ -11,8 +11,8 @@ from modelstage.model.paths import JOURNAL
 from modelstage.options import Options, StrPath
 from modelstage.policy import Policy
 from modelstage.staged import StagedModel, is_staged
+from modelstage.staging.causes import no_model
 from modelstage.staging.request import StageRequest
-from modelstage.staging.suggestions import no_model
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.stores.retry import call_with_deadline

@@ -7,9 +7,8 @@ from modelstage.errors import ModelstageError, Reason
 from modelstage.options import Options
 from modelstage.policy import Policy
 from modelstage.staged import StagedModel
-from modelstage.staging.obtain import obtain
-from modelstage.staging.request import StageRequest
-from modelstage.staging.reuse import find_staged_model
+from modelstage.staging.request import StageRequest, find_staged_model
+from modelstage.staging.stage import obtain
 from modelstage.status.progress import Progress
 from modelstage.system.tasks import in_thread
 

@@ -6,15 +6,13 @@ from pathlib import Path
 from modelstage.errors import ModelstageError, Reason
 from modelstage.model.paths import WORK_FOLDER
 from modelstage.options import Options
-from modelstage.pieces.completeness import missing_bytes
 from modelstage.pieces.layout import shard_entries
-from modelstage.pieces.outage import outage_cause, report_outage
+from modelstage.pieces.outage import missing_bytes, outage_cause, report_outage
 from modelstage.proof import Proof
 from modelstage.staged import StagedModel
-from modelstage.staging.current import Change, find_change
-from modelstage.staging.obtain import obtain
-from modelstage.staging.offline import keep_in_cache, open_cache
 from modelstage.staging.request import StageRequest
+from modelstage.staging.resolve import Change, find_change
+from modelstage.staging.stage import keep_in_cache, obtain, open_cache
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.stores.interface import Store
