@@ -1,4 +1,4 @@
-"""Updating a staged directory so that, at any instant, it has no manifest or a whole revision.
+"""The directory that a model is staged in. At any instant, it has no manifest or a whole revision.
 
 The directory is often a mount point, so it cannot be swapped. New files wait in a scratch folder, and
 a journal of the paths that are ours tells the next run what a killed one may have left.
@@ -7,8 +7,11 @@ a journal of the paths that are ours tells the next run what a killed one may ha
 import asyncio
 import contextlib
 import dataclasses
+import hashlib
 import os
+import re
 import shutil
+import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -18,12 +21,18 @@ from modelstage.errors import ModelstageError, Reason, volume_errors
 from modelstage.manifest import Manifest, read_manifest
 from modelstage.model.paths import JOURNAL, MANIFEST_NAME, WORK_FOLDER, is_ours, is_safe
 from modelstage.model.vllm_files import is_standard_vocabulary, is_template, may_be_read
+from modelstage.options import Options
 from modelstage.staged import StagedModel, is_intact
+from modelstage.staging.request import StageRequest
 from modelstage.status.logs import log
+from modelstage.system.environment import variable
 from modelstage.system.files import (
     FOLDER_MODE,
+    PRIVATE_FOLDER,
     add_permissions,
+    is_writable,
     make_folder,
+    make_private_folder,
     sync_folder,
     try_lock,
     write_whole,
@@ -178,3 +187,39 @@ async def locked_destination(path: Path) -> AsyncIterator[Destination]:
                 log.info("waiting_for_other_fetcher", dest=path)
             waiting = True
             await asyncio.sleep(0.05)
+
+
+def default_destination(request: StageRequest, options: Options, companion: str = "") -> Path:
+    """The same path on every start, node and release, since vLLM keys its compile cache by it."""
+    main = Options() if companion else options  # The choice of files is the main model's alone.
+    choices = main.include, main.exclude, main.weights, main.ignore_index, companion
+    digest = hashlib.sha256(repr((str(request.source), request.endpoint, choices)).encode()).hexdigest()
+    name = re.sub(r"[^A-Za-z0-9._-]", "_", request.source.name)[:80]
+    models = cache_directory(options) / "models"
+    if not (request.source.path and models.is_relative_to(request.source.path)):  # Staging refuses that.
+        with volume_errors(models):
+            make_private_folder(models)  # Adapters and some other weights are staged whole.
+    return models / f"{name}-{digest[:12]}"
+
+
+def cache_directory(options: Options) -> Path:
+    if options.cache_dir:
+        return options.cache_dir
+    folder = Path(variable("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "modelstage"
+    try:
+        if folder.is_absolute():
+            make_folder(folder, PRIVATE_FOLDER)
+            if is_writable(folder):
+                return folder
+    except OSError:
+        pass  # No home, or a read-only one, as under OpenShift's arbitrary UIDs.
+    with volume_errors(Path("/tmp")):
+        folder = Path(tempfile.gettempdir()) / f"modelstage-{os.getuid()}"
+        folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():
+        raise ModelstageError(
+            Reason.VOLUME_UNWRITABLE,
+            f"{folder} belongs to another user.",
+            "Choose a folder with --cache-dir.",
+        )
+    return folder

@@ -6,8 +6,8 @@ import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
+from modelstage.status.logs import is_terminal, screen
 from modelstage.status.summary import Status
-from modelstage.status.terminal import is_terminal, screen
 from modelstage.system.sizes import MIB, format_duration, format_size
 from modelstage.system.tasks import cancel
 

@@ -66,7 +66,7 @@ def test_a_pinned_sidecar_turns_ready_without_the_store(uri, files, relay, cache
 
 def test_an_init_container_keeps_what_its_pod_had_staged(uri, relay, cache, first_pod, tmp_path):
     first = first_pod(uri)
-    relay.inject(faults.error(503))
+    relay.inject(faults.error(503, "ServiceUnavailable"))
     flags = ["--node-cache", cache, "--state-dir", tmp_path / "state", "--timeout", 1]
     result = modelstage("fetch", uri, first.path, *flags, env=relay.env)
     assert (result.code, len(result.named("store_outage"))) == (0, 1), result
@@ -75,7 +75,7 @@ def test_an_init_container_keeps_what_its_pod_had_staged(uri, relay, cache, firs
 
 def test_an_outage_that_begins_during_staging_is_one_too(uri, files, relay, first_pod, second_pod):
     revision = first_pod(uri).revision
-    relay.inject(faults.error(503), when=faults.reads("tokenizer.json"))
+    relay.inject(faults.error(503, "ServiceUnavailable"), when=faults.reads("tokenizer.json"))
     assert on_disk(second_pod(uri, expect_revision=revision).path) == staged_form(files)
 
 
@@ -197,7 +197,7 @@ def test_under_a_demand_the_copy_must_prove_itself(
     relay.down()
     pin = {"expect_revision": first.revision}
     manifest = second_pod(uri, signed_by=public, **pin).manifest
-    assert (manifest.format, len(manifest.demands), manifest.signer[:4]) == (2, 1, "key:")
+    assert (manifest.format, len(manifest.demands), manifest.signer[:4]) == (3, 1, "key:")
     shutil.rmtree(dest)
     assert "--signed-by has" in waits(uri, signed_by=stranger, **pin)
 
@@ -211,7 +211,7 @@ def test_the_copy_has_no_say_in_how_the_store_is_reached(uri, relay, cache, firs
     relay.down()
     connection = first.manifest.connection
     replace_copy(cache, first, connection=dataclasses.replace(connection, region="a/b"))
-    assert "connection" in waits(uri, expect_revision=first.revision)
+    assert "a region or an addressing" in waits(uri, expect_revision=first.revision)
     replace_copy(cache, first, connection=dataclasses.replace(connection, anonymous=True))
     assert second_pod(uri, expect_revision=first.revision).manifest.connection == connection
 

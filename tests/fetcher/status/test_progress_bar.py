@@ -45,7 +45,7 @@ def test_the_estimate_goes_by_what_this_run_has_moved():
 
 
 def test_a_result_is_one_write_so_that_nothing_comes_before_its_newline():
-    script = "from modelstage.status.terminal import screen; screen.print_result('result')"
+    script = "from modelstage.status.logs import screen; screen.print_result('result')"
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)  # It keeps writes apart.
     with ours, theirs:
         subprocess.run([sys.executable, "-u", "-c", script], stdout=theirs, check=True)

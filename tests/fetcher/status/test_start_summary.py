@@ -2,7 +2,7 @@
 
 import sys
 
-from modelstage.status.start_summary import report_start
+from modelstage.status.monitor import report_start
 from modelstage.status.summary import summarise
 from tests.fetcher.outcomes import logged
 from tests.support.terminal import seen
@@ -10,7 +10,7 @@ from tests.support.terminal import seen
 REPORT = """
 import dataclasses
 from modelstage.status.records import Load, Record, Verified
-from modelstage.status.start_summary import report_start
+from modelstage.status.monitor import report_start
 from modelstage.status.summary import summarise
 GIB, digest = 1 << 30, "sha256:0f"
 models = {"s3://b/tokenizer": "aa", "s3://b/llama": "bb"}

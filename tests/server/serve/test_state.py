@@ -24,7 +24,7 @@ with state_directory(None) as folder:
 CHOOSER = """
 import pathlib, sys
 from modelstage.options import Options
-from modelstage.staging.cache_dir import cache_directory
+from modelstage.staging.destination import cache_directory
 from modelstage_vllm.serve.state_dir import state_directory
 with state_directory(pathlib.Path(sys.argv[1])) as folder:
     print(folder, cache_directory(Options()))
