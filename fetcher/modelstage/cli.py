@@ -16,8 +16,7 @@ from modelstage import __version__
 from modelstage.commands.lifecycle import log_settings
 from modelstage.errors import ModelstageError, Reason, as_failure
 from modelstage.options import OPTION_NAMES, Options, flag_of, variable_of
-from modelstage.status.logs import log_to_stderr, report_failure
-from modelstage.status.terminal import is_dumb, is_terminal, screen
+from modelstage.status.logs import is_dumb, is_terminal, log_to_stderr, report_failure, screen
 from modelstage.system.environment import variable
 from modelstage.system.redaction import remember_secrets
 from modelstage.system.resources import raise_file_limit

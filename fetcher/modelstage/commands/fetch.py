@@ -13,11 +13,10 @@ from modelstage.proof import report_small_files
 from modelstage.staged import StagedModel
 from modelstage.staging.request import StageRequest, find_staged_model
 from modelstage.staging.stage import stage_model
-from modelstage.status.logs import log
+from modelstage.status.logs import log, screen
 from modelstage.status.monitor import monitored
 from modelstage.status.progress import Progress
 from modelstage.status.records import FETCHER, read_records
-from modelstage.status.terminal import screen
 from modelstage.stores.factory import store_class
 from modelstage.stores.location import Location
 from modelstage.stores.sources import parse_source

@@ -12,9 +12,8 @@ from typing import Any, NoReturn
 
 from modelstage.errors import as_failure
 from modelstage.options import Options
-from modelstage.status.logs import log, report_failure
+from modelstage.status.logs import is_terminal, log, report_failure, screen
 from modelstage.status.progress import Progress
-from modelstage.status.terminal import is_terminal, screen
 from modelstage.system.redaction import MASK, remember_secrets
 
 # Only those that decide where requests go and how they are made. No variable of credentials is among them.

@@ -23,12 +23,11 @@ from modelstage.pieces.shard_fill import FillWorkers, ShardFill
 from modelstage.proof import Proof, prove, report_small_files
 from modelstage.staging.request import StageRequest
 from modelstage.staging.stage import open_cache, stage_model
-from modelstage.status.logs import log
+from modelstage.status.logs import log, screen
 from modelstage.status.monitor import monitored
 from modelstage.status.progress import Progress
 from modelstage.status.progress_bar import Bar, Describe, progress_bar
 from modelstage.status.records import NO_CHECK, Verified
-from modelstage.status.terminal import screen
 from modelstage.stores.sources import parse_source
 from modelstage.system.files import remove_abandoned, temporary_folder
 from modelstage.system.sizes import format_size

@@ -18,9 +18,8 @@ from modelstage.model.listing import StoredObject
 from modelstage.model.paths import DIGEST_LIST, SIGNATURE
 from modelstage.publishing.contents import Contents
 from modelstage.publishing.earlier import RESTORE, RESTORE_SIGNED, Earlier
-from modelstage.status.logs import log
+from modelstage.status.logs import is_terminal, log
 from modelstage.status.progress_bar import Bar, progress_bar
-from modelstage.status.terminal import is_terminal
 from modelstage.stores.interface import GIT_BLOB, Send, Store
 from modelstage.system.sizes import KIB, MIB
 from modelstage.system.tasks import cancel, gather_or_cancel, in_thread

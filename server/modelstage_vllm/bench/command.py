@@ -21,11 +21,11 @@ from modelstage.options import Options
 from modelstage.staged import ShardRead
 from modelstage.staging.request import StageRequest
 from modelstage.staging.resolve import resolve_model
+from modelstage.status.logs import is_terminal
 from modelstage.status.progress import Progress
 from modelstage.status.progress_bar import Bar, progress_bar
 from modelstage.status.records import Failure, read_records
 from modelstage.status.summary import summarise
-from modelstage.status.terminal import is_terminal
 from modelstage.stores.factory import store_class
 from modelstage.stores.sources import parse_source
 from modelstage.system.sizes import MIB, format_size
