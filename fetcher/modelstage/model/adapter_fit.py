@@ -35,6 +35,7 @@ _FEATURES = {
 }
 # Any other way to initialise an adapter, such as PiSSA, also changes the base model's weights.
 _PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "lora_ga")
+
 PROJECTIONS = {f"{name}_proj" for name in ("q", "k", "v", "o", "qkv", "gate", "up", "down", "gate_up")}
 """Each of these has the width of its model on one side."""
 EMBEDDING, HEAD = "embed_tokens", "lm_head"
@@ -53,8 +54,6 @@ _PARTS = ("lora_target_modules", "language_model_only")
 ARGUMENTS = ("dtype", "lora_dtype", "runner", "convert", "hf_overrides", *_PARTS, *_SWITCHES)
 """Those of vLLM's engine arguments that bear on an adapter."""
 
-Shape = tuple[int, int]
-"""Outputs and inputs."""
 _MATRIX = re.compile(r"(?:base_model\.model\.)*(.+)\.lora_(?:([AB])\.weight|(embedding)_([AB]))")
 # vLLM skips copies of base weights and, for some models, the draft's layers. Fused experts are stacked.
 _SKIPPED = re.compile(r"\.(embed_tokens|lm_head)\.base_layer\.weight$|(^|\.)mtp\.")
@@ -67,6 +66,8 @@ _UNWRAP = "Save it from the model itself, without a wrapper such as torch.compil
 _MERGE = "Save it as a plain LoRA, or merge it into its base model and publish that."
 
 Config = Mapping[str, Any]
+Shape = tuple[int, int]
+"""Outputs and inputs."""
 Problem = tuple[str, str]
 """A sentence, and what to do about it."""
 
@@ -138,7 +139,7 @@ def declared_rank(config: Config) -> int:
 
 
 class BaseModel:
-    """One checkpoint, run with the engine's `arguments`. `whole` is false for pre-sharded slices."""
+    """What a model's headers prove, with the engine's `arguments`. Pre-sharded slices are not `whole`."""
 
     def __init__(
         self,

@@ -34,6 +34,7 @@ _ADAPTER_WEIGHTS = {"adapter_model.safetensors", "adapter_model.bin", "adapter_m
 _OF_AN_ADAPTER = {"adapter_config.json", *_ADAPTER_WEIGHTS, *EVIDENCE_FILES}
 _TENSORRT = re.compile(r"rank\d+\.safetensors")
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|gguf|ckpt|h5|msgpack|onnx)")
+
 _ORIGINAL = "Upload the Hugging Face model that it was made from."
 _CONVERT = "Convert it to Hugging Face safetensors with {}, and upload the result."
 _BY_ZERO = _CONVERT.format("zero_to_fp32.py")

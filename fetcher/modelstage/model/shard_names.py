@@ -14,9 +14,10 @@ from modelstage.errors import ModelstageError, Reason
 from modelstage.model import stages
 from modelstage.model.headers import Header
 
+VARIANT = "another variant of the weights"
+
 _NUMBERED = re.compile(r"(.*)[-_.](\d+)[-_]of[-_](\d+)(\.\w+)?\.safetensors")
 _TOTAL_SIZE = re.compile(rb'"total_size"\s*:\s*(\d{1,20})')
-VARIANT = "another variant of the weights"
 
 _PRECISION = re.compile(r"(b?fp?|b?float|int|[mn][xv]fp|nf|q)\d+(_\w+)?|\d+bit|half", re.IGNORECASE)
 _STEM = r"(?P<stem>(?:.*/)?(?:adapter_model|model|consolidated))"

@@ -28,6 +28,7 @@ _CODE = re.compile(r"[^/]+\.py")
 _OTHER_TEXT = (".json", ".jsonl", ".txt", ".jinja", ".py", ".yaml", ".yml", ".model", ".tiktoken")
 _RELATIVE_IMPORT = re.compile(rb"(?:from|import)[ \t]+\.(\w{1,255})")
 _QUOTED_NAME = re.compile(rb"""["']([\w.-]{1,255})(?=["'])""")
+
 _KNOWN = re.compile(
     r"(|adapter_|generation_|tokenizer_|(video_)?preprocessor_|processor_|quantize_|hf_quant_)config\.json"
     r"|(params|tokenizer|tekken|vocab|special_tokens_map|added_tokens|chat_template|modules)\.json"

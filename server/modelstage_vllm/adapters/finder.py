@@ -30,9 +30,9 @@ from modelstage.model.headers import Tensor, header_length, parse_header
 from modelstage.model.listing import Page, StoredObject
 from modelstage.proof import Proof
 from modelstage.staged import StagedModel
-from modelstage.staging.obtain import obtain
 from modelstage.staging.request import StageRequest
 from modelstage.staging.resolve import resolve_model
+from modelstage.staging.stage import obtain
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.stores.factory import open_store

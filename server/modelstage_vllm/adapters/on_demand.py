@@ -19,10 +19,9 @@ from modelstage.proof import Proof, report_small_files
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.system.tasks import BackgroundLoop, cancel, in_thread
-from modelstage_vllm.adapters.api_server import ApiServer
+from modelstage_vllm.adapters.api_server import ApiServer, Usage
 from modelstage_vllm.adapters.finder import Finder, Found, is_refusal
 from modelstage_vllm.adapters.settings import AdapterSettings
-from modelstage_vllm.adapters.usage import Usage
 
 MAX_ADAPTERS = 1000
 """However small they are. Each is a few series in /metrics, and a few lines of a bounded record."""

@@ -12,8 +12,7 @@ from modelstage.model.adapter_fit import ADAPTER_CONFIG, ARGUMENTS, DEFAULT_MAX_
 from modelstage.options import Options
 from modelstage.proof import Proof
 from modelstage.staged import StagedModel
-from modelstage.staging.cache_dir import cache_directory
-from modelstage.staging.destination import refuse_inside
+from modelstage.staging.destination import cache_directory, refuse_inside
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.stores.factory import connection_for, open_store

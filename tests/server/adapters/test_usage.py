@@ -6,7 +6,7 @@ import time
 import pytest
 from urllib3 import encode_multipart_formdata
 
-from modelstage_vllm.adapters.usage import Usage
+from modelstage_vllm.adapters.api_server import Usage
 
 JSON = [(b"content-type", b"application/json")]
 FORM, FORM_TYPE = encode_multipart_formdata([("file", ("a.wav", bytes(5000))), ("model", "sql"), ("n", "1")])
