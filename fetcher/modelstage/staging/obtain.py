@@ -1,5 +1,0 @@
-"""Moved to modelstage.staging.stage."""
-
-from modelstage.staging.stage import accept, obtain
-
-__all__ = ["accept", "obtain"]
