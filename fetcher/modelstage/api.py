@@ -26,7 +26,7 @@ async def stage_async(
 ) -> StagedModel:
     """`stage`, to be awaited."""
     # Late, because every vLLM process imports this package.
-    from modelstage.staging.cache_dir import default_destination
+    from modelstage.staging.destination import default_destination
     from modelstage.staging.request import StageRequest
     from modelstage.staging.stage import stage_model
     from modelstage.status.progress import Progress

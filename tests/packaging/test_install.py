@@ -89,7 +89,7 @@ def test_fetch_stages_a_model_with_neither_torch_nor_vllm(request, bucket, tmp_p
     staged = read_files(tmp_path / "staged")
     expected = files | {name: header_of(files[name]) for name in shard_names(files)}
     assert {name: staged[name] for name in files} == expected
-    assert json.loads(staged["modelstage.json"])["format"] == 1
+    assert json.loads(staged["modelstage.json"])["format"] == 3
 
     report = run([command, "check", bucket.uri("model"), "--json"], env=bucket.store.env)
     assert json.loads(report.stdout)["steps"][-1]["detail"] == "not installed here"
