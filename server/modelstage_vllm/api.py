@@ -12,18 +12,17 @@ from modelstage.options import OPTION_NAMES, Options, StageOptions, StreamOption
 from modelstage.policy import Policy
 from modelstage.system.tasks import run_blocking
 from modelstage_vllm import compat
-from modelstage_vllm.engine.model_checks import check_ranks
+from modelstage_vllm.engine.model_checks import check_ranks, default_name
 from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY, LOAD_FORMAT
-from modelstage_vllm.engine.served_name import default_name
 from modelstage_vllm.engine.setup import (
     check_keeps_demands,
     check_load_format,
     expected_local_ranks,
+    lengthen_timeouts,
     loader_options,
     prepare_environment,
     uses_our_loader,
 )
-from modelstage_vllm.engine.timeouts import lengthen_timeouts
 
 if TYPE_CHECKING:
     from modelstage.proof import Proof
@@ -123,13 +122,10 @@ def lora_request(
         raise ModelstageError(Reason.BAD_SETTING, problem, "Pass its result, or leave engine out.")
     settings = read_keywords(options, StageOptions.__optional_keys__)
     # The variables pin the base model, so only these two keywords pin the adapter.
-    policy = (
-        Policy.of(settings)
-        .for_companion()
-        .pinned_to(options.get("expect_revision") and settings.expect_revision)
-    )
+    own = Policy.of(settings)
+    policy = own.for_companion().pinned_to(options.get("expect_revision") and own.revision)
     if options.get("expect_digest"):
-        policy = policy.joined(Policy.of(settings).demands)
+        policy = policy.joined(own.demands)
     connection = None
     for each in engines:
         policy = policy.joined(each.proof.policy.for_companion().demands)

@@ -19,16 +19,12 @@ class ModelstageMiddleware:
         self._state_dir = Options.read().state_dir
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        is_metrics = scope.get("path", "").rstrip("/").endswith("/metrics")
         if scope["type"] == "lifespan":
             send = self._noting_startup(send)
-        elif (
-            scope.get("path", "").rstrip("/").endswith("/metrics")
-            and "PROMETHEUS_MULTIPROC_DIR" in os.environ
-        ):
+        elif is_metrics and "PROMETHEUS_MULTIPROC_DIR" in os.environ:
             # Only the plain, uncompressed text format can be appended to.
-            scope["headers"] = [
-                pair for pair in scope["headers"] if pair[0] not in (b"accept", b"accept-encoding")
-            ]
+            scope["headers"] = _without(scope["headers"], b"accept", b"accept-encoding")
             send = self._adding_metrics(send)
         await self._app(scope, receive, send)
 
@@ -50,11 +46,13 @@ class ModelstageMiddleware:
             nonlocal ours
             if message["type"] == "http.response.start" and message["status"] == 200:
                 ours = StatusCollector(lambda: read_records(self._state_dir)).exposition()
-                message["headers"] = [
-                    pair for pair in message["headers"] if pair[0].lower() != b"content-length"
-                ]
+                message["headers"] = _without(message["headers"], b"content-length")
             elif message["type"] == "http.response.body" and not message.get("more_body"):
                 message["body"] = message.get("body", b"") + ours
             await send(message)
 
         return wrapped
+
+
+def _without(headers: list[tuple[bytes, bytes]], *names: bytes) -> list[tuple[bytes, bytes]]:
+    return [pair for pair in headers if pair[0].lower() not in names]

@@ -32,15 +32,11 @@ def register() -> None:
     if variable(channel.VARIABLE):  # Without the fast boot, this is the first of our code to run.
         listen_for_errors()
     if settings.VARIABLE in os.environ:
-        _register_resolver()
+        from vllm.lora.resolver import LoRAResolverRegistry
 
+        from modelstage_vllm.adapters.resolver import AdapterResolver
 
-def _register_resolver() -> None:
-    from vllm.lora.resolver import LoRAResolverRegistry
-
-    from modelstage_vllm.adapters.resolver import AdapterResolver
-
-    LoRAResolverRegistry.register_resolver(PLUGIN, AdapterResolver())
+        LoRAResolverRegistry.register_resolver(PLUGIN, AdapterResolver())
 
 
 def _private_state_dir() -> Path:

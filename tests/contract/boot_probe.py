@@ -38,7 +38,7 @@ def main():
 
     from vllm.platforms import current_platform
 
-    from modelstage_vllm.boot.hazards import discourages_fork
+    from modelstage_vllm.boot.forks import discourages_fork
 
     found["platform"] = type(current_platform).__name__
     found["flags"] = {line: discourages_fork(Flags(line.split())) for line in sys.argv[1:]}

@@ -75,7 +75,7 @@ def test_no_variable_that_vllm_sets_for_its_children_was_read_too_early_unnotice
     written = set(re.findall(r'os\.environ(?:\[|\.setdefault\(\s*)"(\w+)"(?:\] = |,)', text))
     assert {"VLLM_USE_DEEP_GEMM_E8M0", "NCCL_GRAPH_REGISTER"} <= written
     handled = {
-        "VLLM_USE_BREAKABLE_CUDAGRAPH",  # hazards.py
+        "VLLM_USE_BREAKABLE_CUDAGRAPH",  # forks.py
         "LD_PRELOAD",  # cpu.py, as is the next.
         "TORCHINDUCTOR_CPP_DYNAMIC_THREADS",
         "TORCHINDUCTOR_COMPILE_THREADS",  # `import vllm` has set the same value.
@@ -88,7 +88,7 @@ def test_nothing_is_forked_where_attention_was_imported_without_its_graph_breaks
     script = """if True:
         import os, vllm
         from vllm.compilation.breakable_cudagraph import eager_break_during_capture
-        from modelstage_vllm.boot import hazards, inspection
+        from modelstage_vllm.boot import forks, inspection
         from modelstage_vllm.boot.method import method
 
         decided_at_import = eager_break_during_capture(len) is len
@@ -97,11 +97,11 @@ def test_nothing_is_forked_where_attention_was_imported_without_its_graph_breaks
         method.choose("fork", "for the test")
         inspection.inspect_models_in_a_fork()
         vllm.ModelRegistry.models["Qwen3ForCausalLM"].inspect_model_cls()
-        assert method.forks and not hazards.forbids_fork()
+        assert method.forks and not forks.forbids_fork()
         vllm.ModelRegistry.models["KimiLinearForCausalLM"].inspect_model_cls()
         assert method.forks != decided_at_import
-        os.environ[hazards.GRAPH_BREAKS] = "1"
-        assert bool(hazards.forbids_fork()) == decided_at_import
+        os.environ[forks.GRAPH_BREAKS] = "1"
+        assert bool(forks.forbids_fork()) == decided_at_import
     """
     result = run([sys.executable, "-c", script], timeout=300)
     assert result.code == 0, result

@@ -11,8 +11,7 @@ from modelstage_vllm import engine_args
 from modelstage_vllm.boot.handover import USAGE_ERROR
 from modelstage_vllm.engine.flag_names import NAMES
 from modelstage_vllm.engine.flags import Flags
-from modelstage_vllm.engine.setup import expected_local_ranks
-from modelstage_vllm.engine.timeouts import lengthen_timeouts
+from modelstage_vllm.engine.setup import expected_local_ranks, lengthen_timeouts
 from testbed import models
 
 pytestmark = [pytest.mark.contract, pytest.mark.engine]
@@ -34,7 +33,7 @@ def test_no_flag_of_ours_is_one_of_vllms(parser):
 
 
 def test_the_flags_that_decide_the_boot_exist(parser):
-    from modelstage_vllm.boot.hazards import FORKING_VALUES, SPAWNING_FLAGS
+    from modelstage_vllm.boot.forks import FORKING_VALUES, SPAWNING_FLAGS
 
     names = [*SPAWNING_FLAGS, *FORKING_VALUES, "no-numa-bind", "uds"]
     assert {f"--{name}" for name in names} <= parser._option_string_actions.keys() & NAMES.keys()

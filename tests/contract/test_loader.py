@@ -99,7 +99,7 @@ def test_vllms_own_check_finds_a_parameter_that_nothing_filled(staged):
 def test_a_small_last_part_of_a_fused_layer_may_be_padding(last, missing):
     from vllm.model_executor.layers.linear import ColumnParallelLinear
 
-    from modelstage_vllm.loader.filling import Slot
+    from modelstage_vllm.loader.completeness import Slot
 
     assert "self.output_partition_sizes = " in inspect.getsource(ColumnParallelLinear.__init__)
     on_eight_ranks = types.SimpleNamespace(

@@ -56,7 +56,7 @@ def load(model):
     """The names that we would skip, and the parameters that vLLM fills when it is given all."""
     import torch
 
-    from modelstage_vllm.loader.routes import dropped_by
+    from modelstage_vllm.loader.filters import dropped_by
 
     skipped = set(filter(dropped_by(model), NAMES))
     return skipped, model.load_weights((name, torch.ones(1, 1)) for name in sorted(NAMES))
@@ -76,7 +76,7 @@ def test_nothing_is_skipped_for_a_model_that_can_get_round_its_mapper(classes, n
 def test_vllm_still_has_the_drafts_that_we_know():
     import vllm
 
-    from modelstage_vllm.loader.drafts import NAMED, NUMBERED
+    from modelstage_vllm.loader.filters import NAMED, NUMBERED
 
     root = Path(vllm.__file__).parent
     files = [path for folder in ("models", "model_executor/models") for path in (root / folder).rglob("*.py")]

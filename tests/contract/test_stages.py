@@ -5,8 +5,7 @@ import itertools
 import pytest
 
 from modelstage.model.stages import layers_of_stages, loaded_by
-from modelstage_vllm.engine.flags import Flags
-from modelstage_vllm.engine.stages import local_stages
+from modelstage_vllm.engine.flags import Flags, local_stages
 from testbed import models
 from testbed.engine import on_gpu
 

@@ -14,7 +14,7 @@ import sys
 
 from modelstage_vllm.boot import handover, steps
 from modelstage_vllm.boot.method import VARIABLE, method
-from modelstage_vllm.boot.wording import complaint_of
+from modelstage_vllm.engine.channel import Event, tell
 
 _CLI = "vllm.entrypoints.cli.main"
 # By the start of the process's name. Each is what that process would go on to import in any case.
@@ -46,7 +46,7 @@ def main(boot: str, descriptor: int) -> None:
     try:
         importlib.import_module("modelstage_vllm.plugin")
     except ImportError:  # vLLM would go on without it, and fail later for an unknown load format.
-        steps.blame("settings")
+        tell(Event.SETTINGS_AT_FAULT)
         raise
     if boot == "spawn" and method.asked == "spawn":
         method.choose("spawn", method.asked_by)
@@ -56,7 +56,7 @@ def main(boot: str, descriptor: int) -> None:
     try:
         importlib.import_module(_CLI).main()
     except SystemExit as error:
-        if complaint := complaint_of(error):
+        if complaint := steps.complaint_of(error):
             steps.note_error(complaint)
         raise
 
@@ -78,14 +78,14 @@ def import_vllm() -> None:
 def _prepare_forks(arguments: list[str]) -> None:
     from vllm.plugins import load_general_plugins
 
-    from modelstage_vllm.boot import forks, hazards, inspection
+    from modelstage_vllm.boot import forks, inspection
     from modelstage_vllm.engine.flags import Flags
 
     flags = Flags(arguments[1:])
     load_general_plugins()  # First: they may add models, start threads or initialise CUDA.
     if method.asked == "spawn":
         method.choose("spawn", method.asked_by)
-    elif why := hazards.forbids_fork() or (method.asked == "auto" and hazards.discourages_fork(flags)):
+    elif why := forks.forbids_fork() or (method.asked == "auto" and forks.discourages_fork(flags)):
         method.choose("spawn", why)
     else:
         method.choose("fork", "nothing speaks against it" if method.asked == "auto" else method.asked_by)

@@ -1,22 +1,115 @@
-"""Guards each fork that vLLM makes for an engine or a worker, and tidies up in the child."""
+"""When a fork is safe, and the guard around each one that vLLM makes for an engine or a worker.
+
+Each reason not to fork is a phrase for the log. tests/contract holds what they say of vLLM.
+"""
 
 import contextlib
 import gc
 import os
+import shutil
 import signal
 import socket
 import stat
 import sys
 from types import FrameType
 
+from vllm import envs
+from vllm.compilation.breakable_cudagraph import eager_break_during_capture
+from vllm.config import ParallelConfig
+from vllm.config.vllm import DEFAULT_BREAKABLE_CUDAGRAPH_ARCHITECTURES
 from vllm.platforms import current_platform
+from vllm.platforms.interface import in_wsl
+from vllm.utils import numa_utils
 
 from modelstage.commands.lifecycle import exit_now
 from modelstage.status.logs import log
-from modelstage_vllm.boot import hazards, process, steps
+from modelstage.system.tasks import THREAD_PREFIX
+from modelstage_vllm.boot import process, steps
 from modelstage_vllm.boot.method import method
+from modelstage_vllm.engine.channel import Event, tell
+from modelstage_vllm.engine.flags import Flags
 
+_CONNECTOR = "a connector may start native threads or CUDA before the fork"
+_NUMA = "only a spawned process can be bound"
+SPAWNING_FLAGS = {
+    "numa-bind": _NUMA,
+    "numa-bind-nodes": _NUMA,
+    "numa-bind-cpus": _NUMA,
+    "data-parallel-multi-port-external-lb": "each of its servers would fork out of our sight",
+    "grpc": "gRPC does not survive a fork",
+    "otlp-traces-endpoint": "the exporter of traces does not survive a fork",
+    "kv-transfer-config": _CONNECTOR,
+    "ec-transfer-config": _CONNECTOR,
+    "kv-offloading-size": _CONNECTOR,
+}
+FORKING_VALUES = {
+    "distributed-executor-backend": ("mp", "uni"),
+    "data-parallel-backend": ("mp",),
+    "mm-tensor-ipc": ("direct_rpc",),
+}
+
+# vLLM 0.32 turns this on for some models while it configures itself, for its children to read when they
+# import attention. Our loader has imported that before, so a forked worker would capture wrong CUDA graphs.
+GRAPH_BREAKS = "VLLM_USE_BREAKABLE_CUDAGRAPH"
+_IMPORTED_WITHOUT_BREAKS = eager_break_during_capture(len) is len
+TOO_LATE_FOR_BREAKS = f"this vLLM sets {GRAPH_BREAKS} too late for a forked worker"
 LAUNCHING_PACKAGES = ("vllm.v1.engine.", "vllm.v1.executor.")
+
+
+def forbids_fork() -> str | None:
+    """What rules a fork out, whoever asks for it."""
+    if process.cuda_is_initialised():
+        return "the CUDA driver is initialised"
+    if ours := [name for name in process.other_threads() if name.startswith(THREAD_PREFIX)]:
+        return f"the thread {ours[0]} is running"
+    if _IMPORTED_WITHOUT_BREAKS and envs.VLLM_USE_BREAKABLE_CUDAGRAPH:
+        return TOO_LATE_FOR_BREAKS
+    return None
+
+
+def architectures_that_miss_breaks() -> frozenset[str] | None:
+    """Those for which vLLM is going to set GRAPH_BREAKS too late. None if it may do so for any."""
+    if not _IMPORTED_WITHOUT_BREAKS or GRAPH_BREAKS in os.environ:
+        return frozenset()
+    return None if envs.VLLM_BATCH_INVARIANT else frozenset(DEFAULT_BREAKABLE_CUDAGRAPH_ARCHITECTURES)
+
+
+def is_known_platform() -> bool:
+    """On any other, there is no telling whether an import has opened the device."""
+    return bool(current_platform.is_cuda() or current_platform.is_cpu())
+
+
+def discourages_fork(flags: Flags) -> str | None:
+    """What makes `auto` spawn: the fork is not known to be safe, or serving would be slower after it."""
+    if not is_known_platform():
+        return f"a fork is not known to be safe on {type(current_platform).__name__}"
+    if current_platform.is_cpu() and not getattr(current_platform, "can_fork", False):
+        return f"{type(current_platform).__name__} always spawns"
+    if in_wsl():
+        return "NVML does not survive a fork on WSL"
+    if threads := process.other_threads():
+        return f"the thread {threads[0]} is running, and a forked process would lack it"
+    if envs.VLLM_ENABLE_CUDA_COMPATIBILITY:
+        return "only a spawned process finds the libraries of VLLM_ENABLE_CUDA_COMPATIBILITY"
+    for name, why in SPAWNING_FLAGS.items():
+        if flags.has(name):
+            return f"--{name} is set, and {why}"
+    for name, values in FORKING_VALUES.items():
+        if flags.value(name) not in (None, *values):
+            return f"--{name} is {flags.value(name)}"
+    if _binds_by_default(flags):
+        return (
+            f"vLLM binds each worker to its GPU's NUMA node here, and {_NUMA}; --no-numa-bind turns that off"
+        )
+    return None
+
+
+def _binds_by_default(flags: Flags) -> bool:
+    """vLLM 0.35 does so unasked where it can, and silently does not after a fork."""
+    undecided = ParallelConfig.numa_bind is None and not flags.has("no-numa-bind")
+    if not undecided or not shutil.which("numactl"):
+        return False
+    return bool(numa_utils._is_auto_numa_available(verbose=False, require_unbound_process=True))
 
 
 def watch_forks(address: str) -> None:
@@ -47,9 +140,9 @@ def _name_of_child(frame: FrameType | None) -> str | None:
 def _prepare_parent(child: str) -> None:
     # Whatever vLLM has imported since the choice may have changed things. Nothing can call a fork off from
     # here, so this process ends, and the supervisor starts vLLM again.
-    if why := hazards.forbids_fork():
+    if why := forbids_fork():
         log.error("fork_refused", process=child, why=why)
-        steps.blame("fork")
+        tell(Event.FORK_UNSAFE)
         exit_now(1)
     process.end_openmp_threads()
     gc.freeze()

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from vllm.model_executor.models.registry import ModelRegistry, _LazyRegisteredModel, _ModelInfo
 
 from modelstage.status.logs import log
-from modelstage_vllm.boot import hazards, process
+from modelstage_vllm.boot import forks, process
 from modelstage_vllm.boot.method import method
 
 _CHILD_SECONDS = 120.0
@@ -35,12 +35,12 @@ class ForkInspectedModel(_LazyRegisteredModel):  # type: ignore[misc]
     def inspect_model_cls(self) -> Any:
         name = f"{self.module_name}.{self.class_name}"
         theirs = _LazyRegisteredModel(self.module_name, self.class_name)
-        late = hazards.architectures_that_miss_breaks()
+        late = forks.architectures_that_miss_breaks()
         if late is None or self in map(ModelRegistry.models.get, late):
-            method.rule_out_fork(hazards.TOO_LATE_FOR_BREAKS)
+            method.rule_out_fork(forks.TOO_LATE_FOR_BREAKS)
         if not method.forks and (self._get_cache_dir() / self._get_cache_filename()).exists():
             return theirs.inspect_model_cls()  # Nothing depends on what the import does.
-        may_fork = hazards.is_known_platform() and not (
+        may_fork = forks.is_known_platform() and not (
             process.cuda_is_initialised() or process.other_threads()
         )
         findings = self._ask_a_child() if may_fork else None

@@ -1,13 +1,14 @@
-"""vLLM's flags, read as far as we need them, without the ten seconds that importing its parser takes."""
+"""vLLM's flags and --config file, read without the ten seconds that importing its parser takes."""
 
 import contextlib
 import json
+import math
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage_vllm.engine.config_file import read_config
 from modelstage_vllm.engine.flag_names import NAMES, NO_NEGATION
 from modelstage_vllm.engine.setup import expected_local_ranks
 
@@ -165,3 +166,72 @@ def _member(text: str) -> Any:
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(text)
     return text
+
+
+def local_stages(flags: Flags) -> range | None:
+    """The pipeline stages with a rank here. None where Ray or a launcher places them, or vLLM refuses."""
+    backends = {flags.value("distributed-executor-backend"), flags.value("data-parallel-backend")}
+    if backends - {None, "mp", "uni"}:
+        return None
+    size, replicas = flags.count("pipeline-parallel-size"), flags.count("data-parallel-size")
+    nodes, node = flags.count("nnodes"), flags.count("node-rank", 0)
+    if min(size, replicas, nodes) < 1 or not 0 <= node < nodes:
+        return None
+    local_replicas = flags.count("data-parallel-size-local", max(1, replicas // nodes))
+    if not 1 <= local_replicas <= replicas:
+        return None  # With 0, this node has only the API server.
+    # A replica's ranks are numbered stage by stage, and each of its nodes takes an equal run of them.
+    spanned = max(1, nodes // (replicas // local_replicas))
+    place = node % spanned
+    return range(place * size // spanned, math.ceil((place + 1) * size / spanned))
+
+
+def read_config(path: str) -> tuple[list[str], dict[str, bool]]:
+    """What vLLM puts before the command line, and the file's switches."""
+    result, config = [], _read_yaml(path)
+    for key, value in config.items():
+        if key == "config":
+            raise _unreadable(path, "vLLM would ignore the file that it names", "Merge the two.")
+        if key in ("api-key", "api_key") and value == []:
+            raise _unreadable(path, "its list of API keys is empty", "Give a key, or leave the list out.")
+        if isinstance(value, bool) and "." in str(key):
+            raise _unreadable(path, f"vLLM would not pass on the value of {key}", "Put it in quotes.")
+        try:
+            if value is not False and value != []:
+                result += ["--" + key, *_config_values(value)]
+        except (TypeError, ValueError, RecursionError):
+            cause = f"YAML takes something in {key} for a date or another type that vLLM cannot pass on"
+            raise _unreadable(path, cause, "Put it in quotes.") from None
+    return result, {str(key).replace("_", "-"): on for key, on in config.items() if isinstance(on, bool)}
+
+
+def _config_values(value: object) -> list[str]:
+    if isinstance(value, list):
+        return list(map(str, value))
+    if isinstance(value, dict):
+        return [json.dumps(value)]
+    return [] if value is True else [str(value)]
+
+
+def _read_yaml(path: str) -> dict[Any, Any]:
+    import yaml  # vLLM depends on it.
+
+    if not path.endswith((".yaml", ".yml")):
+        raise _unreadable(path, "vLLM needs a name that ends in .yaml or .yml")
+    try:
+        config = yaml.safe_load(Path(path).read_text())
+    except OSError as error:
+        raise _unreadable(path, error.strerror) from None
+    except Exception as error:  # A bad date or tag raises whatever its constructor does.
+        # A parser's message quotes the file, which may hold an API key.
+        mark = getattr(error, "problem_mark", None)
+        raise _unreadable(
+            path, "it is not valid YAML" + (f" at line {mark.line + 1}" if mark else "")
+        ) from None
+    if not isinstance(config, dict):
+        raise _unreadable(path, "it is not a YAML mapping")
+    return config
+
+
+def _unreadable(path: str, cause: str | None, remedy: str = "Correct --config.") -> ModelstageError:
+    return ModelstageError(Reason.BAD_SETTING, f"Cannot read {path}: {cause}.", remedy)

@@ -6,9 +6,11 @@ from pathlib import Path
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.model.layout import has_tokenizer, rank_of
+from modelstage.model.names import is_a_version
 from modelstage.model.small_files import prompt_faults, template_fault
 from modelstage.model.vllm_files import has_mistral_tokenizer
 from modelstage.staged import StagedModel
+from modelstage.status.logs import log
 
 _NAMES = {
     "model": "a whole model",
@@ -76,3 +78,16 @@ def check_ranks(staged: StagedModel, *, stages: int, ranks: int) -> None:
             f"{saved_stages} pipeline stages, but the engine has {ranks} and {stages}.",
             f"Pass --tensor-parallel-size {saved_ranks} --pipeline-parallel-size {saved_stages}.",
         )
+
+
+def default_name(staged: StagedModel) -> str:
+    """The folder's name, with a warning if the next revision's folder will most likely have another."""
+    name, source = staged.manifest.name, staged.manifest.source
+    if is_a_version(name):
+        log.warning(
+            "name_is_a_version",
+            source=source,
+            message=f"Clients must call this model {name!r}, and will break when the next version has "
+            "another folder. Give it a lasting name with --served-model-name (the chart's model.servedName).",
+        )
+    return name

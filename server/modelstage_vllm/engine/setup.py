@@ -13,6 +13,10 @@ from modelstage.policy import Policy
 from modelstage.system.environment import tidy_environment, variable
 from modelstage_vllm.engine.names import LOAD_FORMAT, PLUGIN
 
+# A week. ZeroMQ counts the wait in milliseconds, in 32 bits.
+_LONG_SECONDS = 7 * 24 * 3600
+_READY_TIMEOUT = "VLLM_ENGINE_READY_TIMEOUT_S"
+_BROADCAST_TIMEOUT = "RUNAI_STREAMER_DIST_TIMEOUT"
 _LOADER_OPTIONS = (
     "timeout",
     "state_dir",
@@ -114,3 +118,31 @@ def expected_local_ranks(setting: Callable[[str], int | None]) -> int:
 def with_our_plugin(allowed: str) -> str:
     """A value for VLLM_PLUGINS."""
     return ",".join(dict.fromkeys(filter(None, [*allowed.split(","), PLUGIN])))
+
+
+def lengthen_timeouts(setting: Callable[[str], Any], *, separate_front_end: bool = False) -> dict[str, int]:
+    """Lengthens the waits for a loading rank, and returns the arguments to add. `setting` gives the user's.
+
+    A rank that is only slow must be left to finish, and the loader's own deadlines end one that has stalled.
+    Each is set only where it can expire, since vLLM keys its compile cache by some, and others also bound
+    a collective that hangs while serving.
+    """
+    replicated = (setting("data_parallel_size") or 1) > 1
+    split = any((setting(f"{kind}_parallel_size") or 1) > 1 for kind in ("tensor", "pipeline"))
+    names = []
+    if replicated or separate_front_end:
+        _lengthen(_READY_TIMEOUT)
+    if replicated or split:
+        _lengthen(_BROADCAST_TIMEOUT)
+        # Ranks wait for each other on gloo when they have loaded. Fault tolerance finds a dead one by this.
+        if not setting("enable_fault_tolerance"):
+            names.append("cpu_distributed_timeout_seconds")
+    if replicated and any(map(setting, ("speculative_config", "spec_model", "spec_method"))):
+        # They do not after a draft, so one replica may go on to a collective on the GPUs.
+        names.append("distributed_timeout_seconds")
+    return {name: _LONG_SECONDS for name in names if setting(name) is None}
+
+
+def _lengthen(name: str) -> None:
+    if not variable(name):
+        os.environ[name] = str(_LONG_SECONDS)

@@ -27,7 +27,7 @@ from modelstage_vllm.engine.header_cache import open_cached
 from modelstage_vllm.engine.model_checks import check_kind, unverifiable
 from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY
 from modelstage_vllm.engine.setup import read_loader_options
-from modelstage_vllm.loader import completeness, filling, filters, presharded, reloading, weight_files
+from modelstage_vllm.loader import completeness, filters, reloading, weight_files
 from modelstage_vllm.loader.ranks import Ranks
 from modelstage_vllm.loader.redelivery import Redelivery
 from modelstage_vllm.loader.reloading import Checkpoint, Load, Reload
@@ -105,7 +105,7 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
             staged = self._ranks.agree(lambda: self._open(model_config))
             with self._ranks.finishing_together(streaming_together=self._streams_together(staged)):
                 if staged.manifest.kind == "presharded":
-                    presharded.load(staged, model, model_config, self.load_config, self._stream)
+                    weight_files.load_presharded(staged, model, model_config, self.load_config, self._stream)
                 else:
                     self._fill(staged, model, model_config)
         assert self._proof
@@ -199,7 +199,7 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
     def _fill(self, staged: StagedModel, model: Any, model_config: Any) -> None:
         again = Redelivery(model)
         unused = filters.in_first_load(staged, model, model_config, self.load_config, draft=self._is_draft)
-        with again.naming_failures(), filling.watching(model) as slots:
+        with again.naming_failures(), completeness.watching(model) as slots:
             loaded = self._hand_over(
                 self._weights(staged, model_config, model, again, unused), model.load_weights
             )

@@ -18,8 +18,7 @@ from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.stores.factory import open_store
 from modelstage.system.tasks import gather_or_cancel
-from modelstage_vllm.boot.steps import ENGINE_PROCESS, WORKER_PROCESS
-from modelstage_vllm.boot.wording import describe
+from modelstage_vllm.boot.steps import ENGINE_PROCESS, WORKER_PROCESS, describe
 from modelstage_vllm.streaming.spans import store_checks
 
 Load = Callable[[Iterator[tuple[str, Any]]], Any]
@@ -133,9 +132,8 @@ def _small_files(staged: StagedModel) -> set[tuple[str, Any]]:
 
 
 def _tensors(staged: StagedModel) -> set[tuple[str, Any]]:
-    return {
-        (t.name, tuple(t.shape)) for read in staged.reads([*staged.manifest.shards]) for t in read.tensors
-    }
+    reads = staged.reads([*staged.manifest.shards])
+    return {(tensor.name, tuple(tensor.shape)) for read in reads for tensor in read.tensors}
 
 
 @contextlib.contextmanager

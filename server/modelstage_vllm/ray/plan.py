@@ -1,6 +1,7 @@
 """Decides once, where the application or the job is built, what every node will load."""
 
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +10,12 @@ from modelstage.errors import ModelstageError, Reason
 from modelstage.proof import prove
 from modelstage.staged import StagedModel, is_staged
 from modelstage.stores.sources import is_uri
+from modelstage_vllm import compat
 from modelstage_vllm.api import prepare_engine
 from modelstage_vllm.engine.model_checks import unverifiable
 from modelstage_vllm.engine.prepare import was_fetched
 from modelstage_vllm.engine.setup import with_our_plugin
-from modelstage_vllm.ray.pins import PinnedModel
+from modelstage_vllm.ray.nodes import PinnedModel
 
 _SECRETS = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_CONTAINER_AUTHORIZATION_TOKEN")
 _NOT_FOR_RAY = {
@@ -102,3 +104,11 @@ def _allowing_our_plugin(runtime_env: dict[str, Any] | None) -> dict[str, Any] |
     if allowed is None:
         return runtime_env
     return {**(runtime_env or {}), "env_vars": {**variables, "VLLM_PLUGINS": with_our_plugin(allowed)}}
+
+
+def warn_if_untested() -> None:
+    """Call it before importing Ray's LLM libraries, where a wrong pair fails with no word of versions."""
+    if not compat.is_tested_on_ray():
+        pairs = (f"Ray 2.{ray[1]} with vLLM 0.{vllm[1]}" for ray, vllm in compat.VLLM_BY_RAY.items())
+        found = f"Ray {compat.version_of('ray')} with vLLM {compat.version_of('vllm')}"
+        warnings.warn(f"modelstage is tested on {' and '.join(pairs)}, and found {found}.", stacklevel=1)

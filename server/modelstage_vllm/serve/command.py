@@ -12,11 +12,9 @@ from modelstage.system.environment import variable
 from modelstage_vllm import compat
 from modelstage_vllm.boot.handover import PLAIN
 from modelstage_vllm.boot.method import VARIABLE
-from modelstage_vllm.engine.flags import Flags
+from modelstage_vllm.engine.flags import Flags, local_stages
 from modelstage_vllm.engine.names import EXTRA_CONFIG_FLAG
-from modelstage_vllm.engine.setup import check_load_format, prepare_environment
-from modelstage_vllm.engine.stages import local_stages
-from modelstage_vllm.engine.timeouts import lengthen_timeouts
+from modelstage_vllm.engine.setup import check_load_format, lengthen_timeouts, prepare_environment
 from modelstage_vllm.serve.child import VllmProcess
 from modelstage_vllm.serve.front_end import settle_front_end, uses_rust
 from modelstage_vllm.serve.state_dir import forget_earlier_run, showing_life, state_directory

@@ -18,8 +18,7 @@ from modelstage_vllm.engine.channel import Event
 from modelstage_vllm.engine.draining import ENGINE_DEAD, IDLE, SUPERVISOR_VARIABLE
 from modelstage_vllm.engine.flags import Flags
 from modelstage_vllm.serve.child import STOP_SECONDS, VllmProcess
-from modelstage_vllm.serve.front_end import takes_middleware
-from modelstage_vllm.serve.headless import wait_for_leaders_end
+from modelstage_vllm.serve.front_end import takes_middleware, wait_for_leaders_end
 
 _LAST_SECONDS = 1.0  # With answers still open, vLLM would not end by itself.
 _LONGEST_TIMEOUT = 7 * 24 * 3600  # vLLM has no value for "never", and its waits overflow within a month.

@@ -1,4 +1,7 @@
-"""Which of vLLM's front ends serves. Those in Rust and for gRPC run no middleware of ours."""
+"""Which of vLLM's front ends serves, and how its port shows that it has begun or ended.
+
+Those in Rust and for gRPC run no middleware of ours. A headless node has none, and watches its leader's.
+"""
 
 import asyncio
 import os
@@ -8,6 +11,8 @@ from modelstage.system.environment import variable
 from modelstage_vllm.engine.channel import Channel, Event
 from modelstage_vllm.engine.flags import Flags
 
+_LEADER_TICK = 1.0
+_REFUSALS = 5
 _RUST = "VLLM_USE_RUST_FRONTEND"
 _API_KEY = "VLLM_API_KEY"
 _TICK = 0.2
@@ -62,14 +67,14 @@ def _address(flags: Flags) -> str | tuple[str, int]:
 async def watch_port(flags: Flags, channel: Channel) -> None:
     """It serves once the port opens. Both listen only once their engines are ready."""
     address = _address(flags)
-    while not await connection_error(address):  # vLLM has hardly begun, so that is another server.
+    while not await _connection_error(address):  # vLLM has hardly begun, so that is another server.
         await asyncio.sleep(_TICK)
-    while await connection_error(address) or channel.silences:
+    while await _connection_error(address) or channel.silences:
         await asyncio.sleep(_TICK)
     channel.events.add(Event.SERVING)
 
 
-async def connection_error(address: str | tuple[str, int]) -> OSError | None:
+async def _connection_error(address: str | tuple[str, int]) -> OSError | None:
     """Why a socket file, or a host's port, cannot be reached, if it cannot."""
     opening = (
         asyncio.open_unix_connection(address)
@@ -82,3 +87,38 @@ async def connection_error(address: str | tuple[str, int]) -> OSError | None:
         return error
     writer.close()
     return None
+
+
+async def follow_leader(flags: Flags, channel: Channel) -> None:
+    """It serves once our ranks have loaded and the leader's port is open. It fails once it has closed."""
+    host, port = _leader(flags)
+    while Event.LOADED not in channel.events or channel.silences or await _connection_error((host, port)):
+        await asyncio.sleep(_LEADER_TICK)
+    channel.events.add(Event.SERVING)
+
+    # vLLM's own workers would wait for a dead leader for ever, and hold their GPUs. Only a refusal
+    # counts, since a slow network or DNS must not end a healthy group.
+    refusals = 0
+    while refusals < _REFUSALS:
+        await asyncio.sleep(_LEADER_TICK)
+        error = await _connection_error((host, port))
+        refusals = refusals + 1 if isinstance(error, ConnectionRefusedError) else 0
+    channel.failure = channel.failure or ModelstageError(
+        Reason.VLLM_FAILED,
+        f"The leader at {host}:{port} has stopped serving.",
+        "Its log has the cause. Start the whole group again.",
+    )
+
+
+async def wait_for_leaders_end(flags: Flags) -> None:
+    """Our ranks compute the answers that the leader is still finishing. Its address may go with its pod."""
+    failures = 0
+    while failures < _REFUSALS:
+        if isinstance(error := await _connection_error(_leader(flags)), ConnectionRefusedError):
+            return
+        failures = failures + 1 if error else 0
+        await asyncio.sleep(_LEADER_TICK)
+
+
+def _leader(flags: Flags) -> tuple[str, int]:
+    return flags.value("master-addr") or flags.value("data-parallel-address") or "127.0.0.1", flags.port

@@ -11,10 +11,9 @@ from modelstage.pieces.head_start import run_head_start
 from modelstage.proof import Proof
 from modelstage.staged import StagedModel
 from modelstage.status.logs import log
-from modelstage.status.monitor import monitored
+from modelstage.status.monitor import monitored, report_start
 from modelstage.status.progress import Progress
 from modelstage.status.records import NO_CHECK, SERVER, Verified
-from modelstage.status.start_summary import report_start
 from modelstage.status.summary import summarise
 from modelstage.stores.factory import store_class
 from modelstage.system.sizes import GIB
@@ -23,21 +22,17 @@ from modelstage_vllm.boot.handover import PLAIN, Handover
 from modelstage_vllm.engine.companions import stage_companions_in_flags
 from modelstage_vllm.engine.flags import Flags
 from modelstage_vllm.engine.header_cache import open_cached
-from modelstage_vllm.engine.model_checks import check_ranks
+from modelstage_vllm.engine.model_checks import check_ranks, default_name
 from modelstage_vllm.engine.names import EXTRA_CONFIG_FLAG, EXTRA_CONFIG_KEY, LOAD_FORMAT, MIDDLEWARE
 from modelstage_vllm.engine.prepare import check_tokenizer, prepare_companion, prepare_model, was_fetched
-from modelstage_vllm.engine.served_name import default_name
 from modelstage_vllm.engine.setup import check_keeps_demands, loader_options, uses_our_loader
 from modelstage_vllm.serve.adapters import adapters_on_demand, check_adapter_flags, check_named_adapters
 from modelstage_vllm.serve.child import VllmProcess
 from modelstage_vllm.serve.drain import Drain
-from modelstage_vllm.serve.ending import exit_code
-from modelstage_vllm.serve.fallback import fast_boot_to_blame, may_try_again
-from modelstage_vllm.serve.front_end import takes_middleware, url_of, watch_port
-from modelstage_vllm.serve.headless import follow_leader
+from modelstage_vllm.serve.front_end import follow_leader, takes_middleware, url_of, watch_port
 from modelstage_vllm.serve.restage import confirm_source
 from modelstage_vllm.serve.state_dir import forget_earlier_run
-from modelstage_vllm.serve.supervisor import VllmExit, supervise
+from modelstage_vllm.serve.supervisor import VllmExit, exit_code, fast_boot_to_blame, may_try_again, supervise
 from modelstage_vllm.streaming.tuning import Host, check_ring, tune
 from modelstage_vllm.warm_cache.cache import WarmCache
 

@@ -1,15 +1,20 @@
-"""Watches vLLM's processes until they end, and finds out why."""
+"""Watches vLLM's processes until they end, and says why they did and whether a second try may help."""
 
 import asyncio
+import signal
+import textwrap
 import time
 from collections.abc import Awaitable, Callable, Set
 from dataclasses import dataclass
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.options import Options
+from modelstage.status.logs import is_terminal, report_failure
 from modelstage.status.progress import Progress
 from modelstage.status.records import FAILED
 from modelstage.status.summary import summarise
+from modelstage_vllm import compat
+from modelstage_vllm.boot.handover import USAGE_ERROR
 from modelstage_vllm.engine.channel import Channel, Event
 from modelstage_vllm.serve.child import STOP_SECONDS, VllmProcess
 
@@ -18,6 +23,9 @@ _SERVING_TICK = 1.0
 _RECENT_SECONDS = 120.0  # vLLM has survived an older error.
 _MIN_SILENCE = 10.0
 _LONGEST_TICK = 1.0  # After a longer one, we were paused ourselves, and the ranks most likely with us.
+_KILLED = 128 + signal.SIGKILL
+_MAX_CAUSE = 1500
+_SIGNALS = {128 + each: each for each in signal.Signals}
 
 
 @dataclass(frozen=True)
@@ -95,3 +103,53 @@ class _Watchdog:
                     f"Rank {rank} has been frozen in its load for {silences[rank]:.0f} s.",
                     "Check the node's memory pressure and the GPU driver's log, or raise --timeout.",
                 )
+
+
+def may_try_again(ending: VllmExit, *, headless: bool) -> bool:
+    """Not for a named failure or a mistyped flag. A headless node ends with 0 when its workers die."""
+    failed = bool(ending.code) or headless
+    return failed and not (ending.served or ending.error or ending.code == USAGE_ERROR)
+
+
+def fast_boot_to_blame(ending: VllmExit, *, in_group: bool) -> str | None:
+    """Why the fast boot may be the cause. None if vLLM would have failed just so without it."""
+    if not compat.is_tested():  # It had no fast boot.
+        return None
+    if Event.FORK_UNSAFE in ending.events:
+        return "a fork would not have been safe"
+    if Event.SETTINGS_AT_FAULT in ending.events or ending.code == _KILLED:
+        return None
+    if in_group and Event.RANKS_MET in ending.events:
+        return None  # Its ranks have met those of the other nodes, which would not wait for it again.
+    if Event.READING_FLAGS not in ending.events:
+        return f"vLLM exited with code {ending.code} before it read its flags"
+    if Event.FORKED in ending.events:
+        return f"vLLM exited with code {ending.code} after it had forked"
+    return None
+
+
+def exit_code(
+    ending: VllmExit, cause: str | None, options: Options, progress: Progress, *, only_help: bool
+) -> int:
+    if ending.error:  # It has been counted.
+        return report_failure(ending.error, options.termination_log)
+    # When an engine or a worker dies, vLLM shuts down in good order, with 0. Nobody asked it to.
+    code = ending.code or int(not only_help)
+    if code:
+        problem = f"vLLM exited with code {ending.code} while {summarise(progress.all_records()).phase}."
+        if _SIGNALS.get(ending.code) is signal.SIGKILL:
+            problem += " Something killed it, most often for lack of memory."
+        elif ending.code in _SIGNALS:
+            problem += f" It got {_SIGNALS[ending.code].name}."
+        elif not (ending.code or cause):
+            problem += " Its engine ended without an error, as when it is killed for lack of memory."
+        if cause:
+            problem += f" Its error was: {textwrap.shorten(cause, _MAX_CAUSE).rstrip('.')}."
+        remedy = "The container's log has the rest (kubectl logs --previous)."
+        if is_terminal():
+            remedy = "Its own log, above, has the rest."
+        if ending.code == USAGE_ERROR:
+            remedy = "Correct the flag. `modelstage serve --help` leads to those of vLLM."
+        progress.failed(error := ModelstageError(Reason.VLLM_FAILED, problem, remedy))
+        report_failure(error, options.termination_log)
+    return code

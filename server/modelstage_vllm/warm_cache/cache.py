@@ -17,8 +17,7 @@ from modelstage.model.listing import StoredObject
 from modelstage.options import Options
 from modelstage.policy import Policy
 from modelstage.staged import StagedModel
-from modelstage.staging.cache_dir import cache_directory
-from modelstage.staging.destination import refuse_inside
+from modelstage.staging.destination import cache_directory, refuse_inside
 from modelstage.staging.listing import list_tree
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
@@ -30,10 +29,21 @@ from modelstage.system.environment import variable
 from modelstage.system.files import sha256_of, temporary_folder
 from modelstage.system.tasks import in_stoppable_thread, in_thread
 from modelstage_vllm.engine.flags import Flags
-from modelstage_vllm.warm_cache.archive import MAX_ARCHIVE_BYTES, pack
-from modelstage_vllm.warm_cache.entries import Entry, differences_from_nearest, download_archive, read_entry
-from modelstage_vllm.warm_cache.folder import SCRATCH_PREFIX, CacheFolder, UnusableError
-from modelstage_vllm.warm_cache.key import gather_facts, key_of
+from modelstage_vllm.warm_cache.entries import (
+    Entry,
+    differences_from_nearest,
+    download_archive,
+    gather_facts,
+    key_of,
+    read_entry,
+)
+from modelstage_vllm.warm_cache.folder import (
+    MAX_ARCHIVE_BYTES,
+    SCRATCH_PREFIX,
+    CacheFolder,
+    UnusableError,
+    pack,
+)
 
 _FOLDERS = {
     "VLLM_CACHE_ROOT": "vllm",

@@ -7,8 +7,7 @@ from modelstage.integrity.demand import Demand, Demands
 from modelstage.integrity.signature import public_pem, read_signing_key, sign, verify_signature
 from modelstage.options import Options
 from modelstage.policy import Policy
-from modelstage_vllm.warm_cache.entries import Entry
-from modelstage_vllm.warm_cache.key import key_of
+from modelstage_vllm.warm_cache.entries import Entry, key_of
 
 
 class Signatures:

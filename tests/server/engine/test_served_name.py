@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from modelstage_vllm.engine.served_name import default_name
+from modelstage_vllm.engine.model_checks import default_name
 
 VERSIONS = (
     "v1 V2.1 3 1.0.0-rc1 2026-12-01 20261201T101500Z rev-7 checkpoint-500 version=3 9f2c1ab latest main"

@@ -13,7 +13,7 @@ import pytest
 from modelstage import ModelstageError, StagedModel, stage
 from modelstage.options import Options
 from modelstage.policy import Policy
-from modelstage_vllm.ray.pins import PinnedModel
+from modelstage_vllm.ray.nodes import PinnedModel
 from modelstage_vllm.ray.plan import make_plan
 from testbed.checkpoints import checkpoint, read_files, shard_names, small_files, write_files
 from testbed.evidence import digest, sealed

@@ -5,7 +5,7 @@ import argparse
 import pydantic
 import pytest
 
-from modelstage_vllm.boot.wording import complaint_of, describe, masked
+from modelstage_vllm.boot.steps import complaint_of, describe, masked
 
 
 def test_secrets_from_flags_and_variables_are_masked(monkeypatch):

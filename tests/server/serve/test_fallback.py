@@ -2,8 +2,7 @@ import pytest
 
 from modelstage import ModelstageError, Reason
 from modelstage_vllm.engine.channel import Event
-from modelstage_vllm.serve.fallback import fast_boot_to_blame, may_try_again
-from modelstage_vllm.serve.supervisor import VllmExit
+from modelstage_vllm.serve.supervisor import VllmExit, fast_boot_to_blame, may_try_again
 
 CONFIGURING, FORKED = Event.READING_FLAGS, Event.FORKED
 

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from modelstage.system.sizes import GIB, MIB
-from modelstage_vllm.warm_cache.archive import pack, unpack
+from modelstage_vllm.warm_cache.folder import pack, unpack
 from testbed.checkpoints import read_files, write_files
 
 
