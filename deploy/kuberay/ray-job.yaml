@@ -36,6 +36,8 @@ spec:
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: "2.61.0"
+    # KubeRay (1.5.1 or later) makes a token for this cluster. Ray 2.61 does not start without one.
+    authOptions: {mode: token}
     headGroupSpec:
       rayStartParams: {num-cpus: "0", num-gpus: "0"}
       template:

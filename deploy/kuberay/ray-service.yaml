@@ -19,6 +19,8 @@ spec:
                 autoscaling_config: {min_replicas: 1, max_replicas: 1}
   rayClusterConfig:
     rayVersion: "2.61.0"
+    # KubeRay (1.5.1 or later) makes a token for this cluster. Ray 2.61 does not start without one.
+    authOptions: {mode: token}
     headGroupSpec:
       rayStartParams: {num-gpus: "0"}
       template:

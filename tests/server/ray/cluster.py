@@ -7,6 +7,7 @@ def test_something(home, engine_env):
 """
 
 import contextlib
+import secrets
 import signal
 import tempfile
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from tests.support.pod import with_own_folders
 HEAD = "127.0.0.2"
 _SETTINGS = {
     "RAY_ADDRESS": f"{HEAD}:6379",
+    "RAY_AUTH_MODE": "token",  # The default from Ray 2.61 on.
     "RAY_USAGE_STATS_ENABLED": "0",
     # It would start an interpreter for each CPU that a node claims.
     "RAY_prestart_worker_first_driver": "0",
@@ -66,7 +68,7 @@ def ray_cluster(home: Path, env: dict[str, str], *, workers: int = 1) -> Iterato
     # Without this file, Ray asks the clouds' metadata addresses where it runs.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     (home / ".cache").mkdir(exist_ok=True)
-    env = env | _SETTINGS | {"HOME": str(home)}
+    env = env | _SETTINGS | {"HOME": str(home), "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     start = ["ray", "start", "--block", "--object-store-memory=200000000"]
     own_disk = with_own_folders([home / ".cache"], [])
 

@@ -18,12 +18,13 @@ def test_this_environment_is_a_tested_pair_and_has_what_we_need_of_ray():
     assert compat.missing("ray") == []
 
 
-def test_the_manifests_and_the_image_have_the_newest_tested_ray():
+def test_the_manifests_and_the_image_have_the_newest_tested_ray_and_the_token_that_it_needs():
     service = kuberay("ray-service.yaml")["RayService"]["spec"]["rayClusterConfig"]
     job = kuberay("ray-job.yaml")["RayJob"]["spec"]["rayClusterSpec"]
     image = re.search("RAY_VERSION=(.*)", (ROOT / "Dockerfile.ray").read_text())[1]
     assert service["rayVersion"] == job["rayVersion"] == image
     assert image.startswith("{}.{}.".format(*max(compat.VLLM_BY_RAY)))
+    assert service["authOptions"] == job["authOptions"] == {"mode": "token"}
 
 
 @pytest.mark.parametrize("builder", [build_openai_app, build_processor, llm_config])
