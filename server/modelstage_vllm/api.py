@@ -10,8 +10,10 @@ from modelstage.api import read_keywords
 from modelstage.errors import ModelstageError, Reason
 from modelstage.options import OPTION_NAMES, Options, StageOptions, StreamOptions, StrPath
 from modelstage.policy import Policy
+from modelstage.status.progress import Progress
 from modelstage.system.tasks import run_blocking
 from modelstage_vllm import compat
+from modelstage_vllm.boot.method import VARIABLE
 from modelstage_vllm.engine.model_checks import check_ranks, default_name
 from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY, LOAD_FORMAT
 from modelstage_vllm.engine.setup import (
@@ -111,7 +113,6 @@ def lora_request(
     """
     from vllm.lora.request import LoRARequest
 
-    from modelstage.status.progress import Progress
     from modelstage_vllm.engine.adapter_checks import check_adapters
     from modelstage_vllm.engine.adapter_ids import identify
     from modelstage_vllm.engine.prepare import stage_companion
@@ -153,8 +154,6 @@ def _is_same(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
 
 def _shorten_boot(boot: str) -> None:
     """The caller's process is theirs: its garbage collector, its imports and, unless they ask, its forks."""
-    from modelstage_vllm.boot.method import VARIABLE
-
     compat.warn_if_untested()
     boot = boot if compat.is_tested() else "spawn"
     if boot != "auto":
@@ -169,7 +168,6 @@ async def _prepare(
     model: str, ours: Mapping[str, Any], options: Options, arguments: dict[str, Any]
 ) -> Engine:
     # Late, because every vLLM process imports this package.
-    from modelstage.status.progress import Progress
     from modelstage_vllm.engine.adapter_checks import check_adapters
     from modelstage_vllm.engine.companions import stage_companions
     from modelstage_vllm.engine.prepare import check_tokenizer, prepare_companion, prepare_model

@@ -1,6 +1,5 @@
 """The stream for any Python program, without vLLM."""
 
-import contextlib
 import dataclasses
 import threading
 from collections.abc import Generator
@@ -10,6 +9,7 @@ from modelstage.api import read_keywords
 from modelstage.errors import ModelstageError, Reason
 from modelstage.options import Options, StreamOptions, StrPath
 from modelstage.staged import StagedModel
+from modelstage.status.progress import Progress
 from modelstage.system.environment import tidy_environment
 from modelstage.system.tasks import run_blocking
 from modelstage_vllm import compat
@@ -46,7 +46,6 @@ def stream_weights(
     compat.require("torch", *compat.STREAMER)
     tidy_environment()
     # Late, because every vLLM process imports this package.
-    from modelstage.status.progress import Progress
     from modelstage_vllm.engine.prepare import prepare_model
     from modelstage_vllm.streaming.settings import settings_for
 
@@ -70,7 +69,6 @@ def stream_weights(
 def _stream(
     staged: StagedModel, how: "StreamSettings", options: Options
 ) -> Generator[tuple[str, Any], None, None]:
-    from modelstage.status.progress import Progress
     from modelstage_vllm.streaming.stream import stream_model
 
     # A process has one streamer. Another thread waits for its turn, but this one would wait for itself.
@@ -80,13 +78,13 @@ def _stream(
             "Another stream of weights is still open.",
             "Read it to its end or close it first.",
         )
+    progress = Progress(options.state_dir, f"rank-{how.rank}")
     _streaming_threads.add(thread)
     try:
-        with contextlib.closing(Progress(options.state_dir, f"rank-{how.rank}")) as progress:
-            try:
-                yield from stream_model(staged, how, progress)
-            except ModelstageError as error:
-                progress.failed(error)
-                raise
+        yield from stream_model(staged, how, progress)
+    except ModelstageError as error:
+        progress.failed(error)
+        raise
     finally:
         _streaming_threads.discard(thread)
+        progress.close()

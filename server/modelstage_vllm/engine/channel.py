@@ -2,6 +2,9 @@
 
 Each message is a datagram to an abstract Unix socket, which needs no volume. The pod's other containers can
 reach such a socket too, so a message counts only if the kernel says that a process of ours sent it.
+
+For a drain, each API server keeps a connection to a second socket. The supervisor sends the routes that must
+go on answering, and ends its half. The API server answers IDLE, or says why it cannot tell.
 """
 
 import contextlib
@@ -22,6 +25,10 @@ from modelstage.system.environment import variable
 
 VARIABLE = "MODELSTAGE_CHANNEL"
 """The socket's name. Only the processes of `serve` have it."""
+SUPERVISOR_VARIABLE = "MODELSTAGE_SUPERVISOR"
+"""The name of the socket for drains."""
+IDLE = b"idle"
+ENGINE_DEAD = b"the engine has died"
 _CREDENTIALS = struct.Struct("iII")  # The sender's PID, UID and GID.
 _MAX_BYTES = 1 << 18
 _SEND_SECONDS = 10.0

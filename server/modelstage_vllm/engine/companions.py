@@ -41,7 +41,7 @@ async def stage_companions(arguments: Mapping[str, Any], prepare: Prepare) -> di
 
 async def stage_companions_in_flags(flags: Flags, prepare: Prepare) -> None:
     """The same on a command line, which changes only where a name does."""
-    items = flags.values("lora-modules") or []
+    items = list(flags.values("lora-modules") or ())
     adapters = list(map(_adapter, items))
     given: dict[str, Any] = {name: flags.value(_flag(name)) for name in _PLAIN}
     given |= {name: flags.members(_flag(name)) for name in _MAPPINGS if name != "lora_modules"}
@@ -49,18 +49,16 @@ async def stage_companions_in_flags(flags: Flags, prepare: Prepare) -> None:
     for name, staged in (await stage_companions(given, prepare)).items():
         if staged == given[name]:
             continue
-        if name == "lora_modules":
-            flags.replace(
-                "lora-modules",
-                [
-                    item if staged[n] == given[name][n] else json.dumps(adapters[n] | {"path": staged[n]})
-                    for n, item in enumerate(items)
-                ],
-            )
-        elif name in _PLAIN:
+        if name in _PLAIN:
             flags.replace(_flag(name), [staged])
+            continue
+        moved = [key for key in staged if staged[key] != given[name][key]]
+        if name == "lora_modules":
+            for number in moved:
+                items[number] = json.dumps(adapters[number] | {"path": staged[number]})
+            flags.replace("lora-modules", items)
         else:
-            for key in (key for key in staged if staged[key] != given[name][key]):
+            for key in moved:
                 flags.replace_member(_flag(name), key, staged[key])
 
 

@@ -55,7 +55,7 @@ class Flags:
                 raise ModelstageError(Reason.BAD_SETTING, "--config takes one file.", "Give exactly one.")
             # vLLM accepts --config=FILE too, and then does not read the file.
             self._typed[self._typed.index(given[0])] = _Flag.parse(["--config", *given[0].values])
-            from_file, self._switches = read_config(given[0].values[0])
+            from_file, self._switches = _read_config(given[0].values[0])
             self._config = _split(from_file)
 
     @property
@@ -160,9 +160,8 @@ def _split(arguments: list[str]) -> list[_Flag]:
 def _member(text: str) -> Any:
     """JSON, a size or else text. In a size, a small letter counts in 1000s and a capital in 1024s."""
     if size := _SIZE.fullmatch(text):
-        return int(
-            float(size[1]) * (1000 if size[2].islower() else 1024) ** ("kmgt".index(size[2].lower()) + 1)
-        )
+        base, power = 1000 if size[2].islower() else 1024, "kmgt".index(size[2].lower()) + 1
+        return int(float(size[1]) * base**power)
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(text)
     return text
@@ -186,7 +185,7 @@ def local_stages(flags: Flags) -> range | None:
     return range(place * size // spanned, math.ceil((place + 1) * size / spanned))
 
 
-def read_config(path: str) -> tuple[list[str], dict[str, bool]]:
+def _read_config(path: str) -> tuple[list[str], dict[str, bool]]:
     """What vLLM puts before the command line, and the file's switches."""
     result, config = [], _read_yaml(path)
     for key, value in config.items():
@@ -225,9 +224,8 @@ def _read_yaml(path: str) -> dict[Any, Any]:
     except Exception as error:  # A bad date or tag raises whatever its constructor does.
         # A parser's message quotes the file, which may hold an API key.
         mark = getattr(error, "problem_mark", None)
-        raise _unreadable(
-            path, "it is not valid YAML" + (f" at line {mark.line + 1}" if mark else "")
-        ) from None
+        where = f" at line {mark.line + 1}" if mark else ""
+        raise _unreadable(path, f"it is not valid YAML{where}") from None
     if not isinstance(config, dict):
         raise _unreadable(path, "it is not a YAML mapping")
     return config

@@ -26,9 +26,8 @@ _REMEDIES = {
 
 def check_kind(staged: StagedModel, wanted: str) -> None:
     kind = staged.manifest.kind
-    if not (
-        has_tokenizer(staged.manifest.files) if wanted == "tokenizer" else _NAMES[kind] == _NAMES[wanted]
-    ):
+    fits = has_tokenizer(staged.manifest.files) if wanted == "tokenizer" else _NAMES[kind] == _NAMES[wanted]
+    if not fits:
         raise ModelstageError(
             Reason.WRONG_KIND,
             f"{staged.manifest.source} is {_NAMES[kind]}, where {_NAMES[wanted]} is needed.",

@@ -21,7 +21,7 @@ from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.staged import StagedModel
 
-LAYERS = (LinearBase, VocabParallelEmbedding, RoutedExperts)
+_LAYERS = (LinearBase, VocabParallelEmbedding, RoutedExperts)
 _ALIGNMENT = 128  # The most rows that vLLM pads to.
 _GATE_AND_UP = {"w1", "w3"}
 _PROJECTIONS = {"w1": "gate", "w2": "down", "w3": "up"}
@@ -61,11 +61,7 @@ class Slot:
         if not shards <= _PROJECTIONS.keys():
             return []
         # Some formats give one scale for both.
-        if (
-            config.is_act_and_mul
-            and shards & _GATE_AND_UP
-            and "scale" not in self.names[0].rpartition(".")[2]
-        ):
+        if config.is_act_and_mul and shards & _GATE_AND_UP and "scale" not in _name(self):
             shards |= _GATE_AND_UP
         count = config.num_logical_experts  # Those beyond are copies, or shared experts.
         local = [n for n in range(count) if self.layer._map_global_expert_id_to_local_expert_id(n) != -1]
@@ -87,7 +83,7 @@ def watching(model: Any) -> Iterator[list[Slot]]:
     with contextlib.ExitStack() as cleanup:
         for slot in slots.values():
             loader = getattr(slot.parameter, "weight_loader", default_weight_loader)
-            if isinstance(slot.layer, LAYERS) and loader is not default_weight_loader:
+            if isinstance(slot.layer, _LAYERS) and loader is not default_weight_loader:
                 slot.parameter.weight_loader = noting = _noting(slot, loader)
                 cleanup.callback(_restore, slot.parameter, noting, loader)
         yield list(slots.values())
@@ -153,7 +149,7 @@ def _unfilled(slots: list[Slot], reported: set[str] | None, draft: bool, *, sure
                 yield slot.names[0]
         elif is_filled(slot):
             yield from (f"{slot.names[0]} ({part})" for part in slot.missing_parts())
-        elif isinstance(slot.layer, LAYERS) and weight is slot and sure:
+        elif isinstance(slot.layer, _LAYERS) and weight is slot and sure:
             yield slot.names[0]
         elif _quantizes_as_it_loads(slot.layer):
             continue  # It computes all but its weight.

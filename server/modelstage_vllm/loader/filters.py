@@ -136,10 +136,8 @@ def _on_another_stage(model: Any, model_config: Any) -> Unused:
 
     modules = model.named_modules(remove_duplicate=False)
     missing = {name for name, module in modules if isinstance(module, PPMissingLayer)}
-    if any(
-        getattr(c, "tie_word_embeddings", False)
-        for c in (model_config.hf_config, model_config.hf_text_config)
-    ):
+    configs = (model_config.hf_config, model_config.hf_text_config)
+    if any(getattr(config, "tie_word_embeddings", False) for config in configs):
         # A model may fill its head from the embedding, or the reverse. Only numbered layers are sure.
         missing = {name for name in missing if name.rpartition(".")[2].isdecimal()}
     mapper = getattr(model, "hf_to_vllm_mapper", None)

@@ -80,9 +80,8 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
                 with self._ranks.reporting():
                     raise unverifiable(f"The draft model {model_config.model!r}")
             # A draft from the Hub or from a disk inherits our load format, but is none of ours.
-            return weight_files.stock_loader(self.load_config).load_model(
-                vllm_config, model_config, *args, **kwargs
-            )
+            stock = weight_files.stock_loader(self.load_config)
+            return stock.load_model(vllm_config, model_config, *args, **kwargs)
         # By the target's config, because vLLM hides the other stages from a draft.
         self._on_last_stage_only = (
             self._is_draft and speculative.target_parallel_config.pipeline_parallel_size > 1
@@ -200,9 +199,8 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
         again = Redelivery(model)
         unused = filters.in_first_load(staged, model, model_config, self.load_config, draft=self._is_draft)
         with again.naming_failures(), completeness.watching(model) as slots:
-            loaded = self._hand_over(
-                self._weights(staged, model_config, model, again, unused), model.load_weights
-            )
+            weights = self._weights(staged, model_config, model, again, unused)
+            loaded = self._hand_over(weights, model.load_weights)
         if self._tracks is not None and not self._tracks:
             return
         reported, quantized = None if loaded is None else set(loaded), model_config.quantization is not None
@@ -218,22 +216,16 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
     ) -> Weights:
         def stream(reads: list[ShardRead], owners: Mapping[str, str] | None) -> Iterator[tuple[str, Any]]:
             if owners is not None:
-                skipped = {
-                    t.name for read in reads for t in read.tensors if unused(owners.get(t.name, t.name))
-                }
+                names = (tensor.name for read in reads for tensor in read.tensors)
+                skipped = {name for name in names if unused(owners.get(name, name))}
                 if self._streams_together(staged):  # The ranks of a collective must ask for the same bytes.
                     skipped = self._ranks.common(skipped)
                 reads = filters.without(reads, skipped)
             return self._stream(staged, reads, again)
 
+        demanded = bool(self._proof and self._proof.evidence.demands)
         return weight_files.all_weights(
-            staged,
-            model,
-            model_config,
-            self.load_config,
-            stream,
-            draft=self._is_draft,
-            demanded=bool(self._proof and self._proof.evidence.demands),
+            staged, model, model_config, self.load_config, stream, draft=self._is_draft, demanded=demanded
         )
 
     def _streams_together(self, staged: StagedModel) -> bool:

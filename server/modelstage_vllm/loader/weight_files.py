@@ -68,9 +68,8 @@ def all_weights(
             continue
         parts = Flattened(staged, paths) if flattened else None
         owners = parts.owners if parts else {}
-        with contextlib.closing(
-            _tensors(staged, paths, stream, None if source.prefix else owners, demanded=demanded)
-        ) as tensors:
+        tensors = _tensors(staged, paths, stream, None if source.prefix else owners, demanded=demanded)
+        with contextlib.closing(tensors):
             for name, tensor in parts.unflattened(tensors) if parts else tensors:
                 yield source.prefix + name, tensor
                 del tensor

@@ -110,11 +110,9 @@ def _staging_first(actor: Any, plan: RaySettings) -> Any:
         async def udf(self, rows: list[dict[str, Any]]) -> AsyncIterator[dict[str, Any]]:
             for row in rows if plan.demanded else ():
                 if row.get("model", plan.model_source) != plan.model_source:  # Ray takes it for an adapter.
-                    raise unverifiable(
-                        f"The adapter {row['model']!r}, which a row names as its model,"
-                    ).replace(
-                        remedy="Drop that column, or merge the adapter into the model and publish that."
-                    )
+                    what = f"The adapter {row['model']!r}, which a row names as its model,"
+                    remedy = "Drop that column, or merge the adapter into the model and publish that."
+                    raise unverifiable(what).replace(remedy=remedy)
             async for row in super().udf(rows):
                 yield row
 

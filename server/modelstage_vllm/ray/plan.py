@@ -61,12 +61,10 @@ def make_plan(
     engine = prepare_engine(source, engine_kwargs)
     arguments, main, pins = dict(engine.arguments), engine.proof, {}
     for given, path in _staged_paths({**engine_kwargs, "model": source}, arguments):
-        proof = (
-            main if path == arguments["model"] else prove(StagedModel.open(path), main.policy.for_companion())
-        )
-        pins[path] = PinnedModel.of(
-            proof.staged, engine.options, proof.policy, fetched=was_fetched(given, proof.staged)
-        )
+        is_main = path == arguments["model"]
+        proof = main if is_main else prove(StagedModel.open(path), main.policy.for_companion())
+        fetched = was_fetched(given, proof.staged)
+        pins[path] = PinnedModel.of(proof.staged, engine.options, proof.policy, fetched=fetched)
     path = arguments.pop("model")
     del arguments["served_model_name"]
     return RaySettings(

@@ -1,23 +1,39 @@
 """`modelstage serve`: checks what it can at once, and has vLLM begin its imports before anything else."""
 
+import contextlib
 import dataclasses
+import time
+from collections.abc import Iterator
+from pathlib import Path
 from typing import NoReturn
 
 from modelstage.commands.lifecycle import exit_now, run_command, until_signalled
 from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.options import Options
+from modelstage.status.logs import log
 from modelstage.status.progress import Progress
-from modelstage.status.records import SERVER, Stages
+from modelstage.status.records import SERVER, Stages, lock_path
 from modelstage.system.environment import variable
+from modelstage.system.files import (
+    PRIVATE_FOLDER,
+    is_writable,
+    make_folder,
+    remove_abandoned,
+    temporary_folder,
+    try_lock,
+)
 from modelstage_vllm import compat
 from modelstage_vllm.boot.handover import PLAIN
 from modelstage_vllm.boot.method import VARIABLE
 from modelstage_vllm.engine.flags import Flags, local_stages
 from modelstage_vllm.engine.names import EXTRA_CONFIG_FLAG
 from modelstage_vllm.engine.setup import check_load_format, lengthen_timeouts, prepare_environment
-from modelstage_vllm.serve.child import VllmProcess
 from modelstage_vllm.serve.front_end import settle_front_end, uses_rust
-from modelstage_vllm.serve.state_dir import forget_earlier_run, showing_life, state_directory
+from modelstage_vllm.serve.supervisor import VllmProcess, forget_earlier_run
+
+_PREFIX = "modelstage-serve-"
+_MEMORY = Path("/dev/shm")
+_LOCK_PAUSES = (0.001, 0.01, 0.1)  # A reader holds the lock for a moment, to see whether it is free.
 
 
 def serve(arguments: list[str], options: Options) -> NoReturn:
@@ -53,7 +69,7 @@ def serve(arguments: list[str], options: Options) -> NoReturn:
         else:
             progress.decline_head_start()
         progress.enter("starting")
-        with showing_life(progress), VllmProcess(boot, options) as child:
+        with _showing_life(progress), VllmProcess(boot, options) as child:
             # Late, because the S3 client takes half a second to import.
             from modelstage_vllm.serve.start import start_server
 
@@ -102,3 +118,41 @@ def _reads_pieces(flags: Flags, options: Options) -> bool:
     if flags.members(EXTRA_CONFIG_FLAG).get("distributed") or flags.value("load-format") == "dummy":
         return False
     return bool(options.node_cache) or not options.device_ring
+
+
+@contextlib.contextmanager
+def state_directory(wanted: Path | None) -> Iterator[Path | None]:
+    """The pod's if there is one, else the supervisor's own."""
+    remove_abandoned(_MEMORY, _PREFIX)  # A supervisor that was killed leaves its head start there.
+    if wanted:
+        with contextlib.suppress(OSError):
+            make_folder(wanted, PRIVATE_FOLDER)
+        if wanted.is_dir() and is_writable(wanted):
+            yield wanted
+            return
+        log.warning("state_dir_unwritable", state_dir=wanted)
+    for parent in (_MEMORY, None):  # Memory first, so that head start can use it.
+        with contextlib.ExitStack() as cleanup:
+            try:
+                folder = cleanup.enter_context(temporary_folder(parent, _PREFIX))
+            except OSError:
+                continue
+            remove_abandoned(folder.parent, _PREFIX)
+            yield folder
+            return
+    yield None
+
+
+@contextlib.contextmanager
+def _showing_life(progress: Progress) -> Iterator[None]:
+    """Holds a lock, by which a sidecar can tell that the server has ended even if it was killed."""
+    with contextlib.ExitStack() as held:
+        for pause in _LOCK_PAUSES if progress.state_dir else ():
+            assert progress.state_dir
+            with contextlib.suppress(OSError):
+                make_folder(lock := lock_path(progress.state_dir, progress.name), PRIVATE_FOLDER)
+                if held.enter_context(try_lock(lock)):
+                    progress.holds_its_lock()
+                    break
+                time.sleep(pause)
+        yield

@@ -1,4 +1,4 @@
-"""After SIGTERM, waits for the requests that are under way. `engine/draining.py` is the other side."""
+"""After SIGTERM, waits for the requests that are under way. `middleware.py` is the other side."""
 
 import asyncio
 import contextlib
@@ -14,11 +14,10 @@ from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.status.records import STOPPED
 from modelstage.system.tasks import cancel
-from modelstage_vllm.engine.channel import Event
-from modelstage_vllm.engine.draining import ENGINE_DEAD, IDLE, SUPERVISOR_VARIABLE
+from modelstage_vllm.engine.channel import ENGINE_DEAD, IDLE, SUPERVISOR_VARIABLE, Event
 from modelstage_vllm.engine.flags import Flags
-from modelstage_vllm.serve.child import STOP_SECONDS, VllmProcess
 from modelstage_vllm.serve.front_end import takes_middleware, wait_for_leaders_end
+from modelstage_vllm.serve.supervisor import STOP_SECONDS, VllmProcess
 
 _LAST_SECONDS = 1.0  # With answers still open, vLLM would not end by itself.
 _LONGEST_TIMEOUT = 7 * 24 * 3600  # vLLM has no value for "never", and its waits overflow within a month.

@@ -76,11 +76,10 @@ async def watch_port(flags: Flags, channel: Channel) -> None:
 
 async def _connection_error(address: str | tuple[str, int]) -> OSError | None:
     """Why a socket file, or a host's port, cannot be reached, if it cannot."""
-    opening = (
-        asyncio.open_unix_connection(address)
-        if isinstance(address, str)
-        else asyncio.open_connection(*address)
-    )
+    if isinstance(address, str):
+        opening = asyncio.open_unix_connection(address)
+    else:
+        opening = asyncio.open_connection(*address)
     try:
         _, writer = await asyncio.wait_for(opening, _CONNECT_SECONDS)
     except OSError as error:

@@ -24,15 +24,19 @@ from modelstage_vllm.engine.flags import Flags
 from modelstage_vllm.engine.header_cache import open_cached
 from modelstage_vllm.engine.model_checks import check_ranks, default_name
 from modelstage_vllm.engine.names import EXTRA_CONFIG_FLAG, EXTRA_CONFIG_KEY, LOAD_FORMAT, MIDDLEWARE
-from modelstage_vllm.engine.prepare import check_tokenizer, prepare_companion, prepare_model, was_fetched
+from modelstage_vllm.engine.prepare import (
+    check_tokenizer,
+    confirm_source,
+    prepare_companion,
+    prepare_model,
+    was_fetched,
+)
 from modelstage_vllm.engine.setup import check_keeps_demands, loader_options, uses_our_loader
+from modelstage_vllm.serve import supervisor
 from modelstage_vllm.serve.adapters import adapters_on_demand, check_adapter_flags, check_named_adapters
-from modelstage_vllm.serve.child import VllmProcess
 from modelstage_vllm.serve.drain import Drain
 from modelstage_vllm.serve.front_end import follow_leader, takes_middleware, url_of, watch_port
-from modelstage_vllm.serve.restage import confirm_source
-from modelstage_vllm.serve.state_dir import forget_earlier_run
-from modelstage_vllm.serve.supervisor import VllmExit, exit_code, fast_boot_to_blame, may_try_again, supervise
+from modelstage_vllm.serve.supervisor import VllmExit, VllmProcess
 from modelstage_vllm.streaming.tuning import Host, check_ring, tune
 from modelstage_vllm.warm_cache.cache import WarmCache
 
@@ -63,7 +67,7 @@ async def start_server(
                 start(follow_leader(flags, child.channel))
             elif not takes_middleware(flags):
                 start(watch_port(flags, child.channel))
-            return await supervise(child, options, progress, on_serving, drain.run)
+            return await supervisor.supervise(child, options, progress, on_serving, drain.run)
 
         async def download() -> None:
             await stage_companions_in_flags(
@@ -87,19 +91,19 @@ async def start_server(
 
         ending = await run(child)
         cause = ending.cause
-        if may_try_again(ending, headless=flags.headless):
-            why = fast_boot_to_blame(ending, in_group=flags.one_of_several_nodes)
+        if supervisor.may_try_again(ending, headless=flags.headless):
+            why = supervisor.fast_boot_to_blame(ending, in_group=flags.one_of_several_nodes)
             if why:
                 progress.boot_fell_back()
                 log.warning("boot_fallback", why=why, message="vLLM starts once more, without the fast boot.")
             if warm.discard() or why:
-                forget_earlier_run(progress, keep=SERVER)
+                supervisor.forget_earlier_run(progress, keep=SERVER)
                 progress.booted_by("spawn")
                 with VllmProcess(PLAIN, options) as plain:
                     ending = await run(plain)
                 # It may have failed before our plugin could listen, most likely as the first did.
                 cause = ending.cause or (None if ending.served else cause)
-        return exit_code(ending, cause, options, progress, only_help=flags.has("help"))
+        return supervisor.exit_code(ending, cause, options, progress, only_help=flags.has("help"))
 
 
 async def _prepare(model: str, flags: Flags, options: Options, progress: Progress) -> Proof:

@@ -1,23 +1,33 @@
-"""Watches vLLM's processes until they end, and says why they did and whether a second try may help."""
+"""vLLM's processes: starts them, watches them, and says why they ended and whether a second try may help."""
 
 import asyncio
+import contextlib
+import os
 import signal
+import subprocess
+import sys
 import textwrap
 import time
 from collections.abc import Awaitable, Callable, Set
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.options import Options
-from modelstage.status.logs import is_terminal, report_failure
+from modelstage.options import Options, variable_of
+from modelstage.status.logs import is_terminal, log, report_failure
 from modelstage.status.progress import Progress
-from modelstage.status.records import FAILED
+from modelstage.status.records import FAILED, FETCHER, read_records, record_path
 from modelstage.status.summary import summarise
 from modelstage_vllm import compat
-from modelstage_vllm.boot.handover import USAGE_ERROR
-from modelstage_vllm.engine.channel import Channel, Event
-from modelstage_vllm.serve.child import STOP_SECONDS, VllmProcess
+from modelstage_vllm.boot import handover
+from modelstage_vllm.engine.channel import VARIABLE, Channel, Event
 
+STOP_SECONDS = 5.0
+"""What vLLM gets to stop when it has no request to finish."""
+_STOPPING_TICK = 0.05
+_TRACKER = b"multiprocessing.resource_tracker"
+_TRACKER_SECONDS = 5.0
 _TICK = 0.1
 _SERVING_TICK = 1.0
 _RECENT_SECONDS = 120.0  # vLLM has survived an older error.
@@ -26,6 +36,95 @@ _LONGEST_TICK = 1.0  # After a longer one, we were paused ourselves, and the ran
 _KILLED = 128 + signal.SIGKILL
 _MAX_CAUSE = 1500
 _SIGNALS = {128 + each: each for each in signal.Signals}
+
+
+class VllmProcess:
+    """vLLM's first process. It imports at once, and waits for `hand_over`. Leaving `with` kills its group."""
+
+    def __init__(self, boot: str, options: Options) -> None:
+        self.channel = Channel()
+        self._message = os.memfd_create("modelstage-handover")
+        self._process = subprocess.Popen(
+            # -P: a file in the working directory must not stand in for one of vLLM's imports.
+            [sys.executable, "-P", "-m", handover.ENTRY_MODULE, boot, str(self._message)],
+            # Each of vLLM's processes reports there, not only those that load.
+            env=os.environ
+            | {variable_of("state_dir"): str(options.state_dir or ""), VARIABLE: self.channel.name},
+            stdin=subprocess.PIPE,
+            pass_fds=[self._message],
+            process_group=0,
+        )
+        self._killed = False
+        log.info("vllm_importing", pid=self._process.pid)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._kill()
+        os.close(self._message)
+        self.channel.socket.close()
+
+    @property
+    def code(self) -> int | None:
+        """The exit code as a shell gives it, or None while the process runs."""
+        code = self._process.poll()
+        return 128 - code if code and code < 0 else code
+
+    def hand_over(self, message: handover.Handover) -> None:
+        handover.send(self._message, message)
+        if self._process.stdin:
+            self._process.stdin.close()
+        log.info("vllm_started", pid=self._process.pid)
+
+    async def ended(self) -> None:
+        while self.code is None:
+            await asyncio.sleep(_STOPPING_TICK)
+
+    async def stop(self, grace: float) -> None:
+        """SIGTERM for vLLM, which stops its own workers; then SIGKILL for whatever is left of the group."""
+        try:
+            self._process.terminate()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.ended(), grace)
+        finally:  # A second signal skips the wait.
+            self._kill()
+
+    def reap_orphans(self) -> None:
+        """As a container's first process, we inherit every process whose parent has gone."""
+        with contextlib.suppress(ChildProcessError):
+            while (
+                ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            ) and ended.si_pid != self._process.pid:
+                os.waitpid(ended.si_pid, 0)
+
+    def _kill(self) -> None:
+        if not self._killed:  # Afterwards, the group's number may become another's.
+            self._killed = True
+            _kill_all_but_trackers(self._process.pid)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+
+def _kill_all_but_trackers(group: int) -> None:
+    """Python's resource trackers remove vLLM's segments from /dev/shm once the rest have gone, and end."""
+    deadline = time.monotonic() + _TRACKER_SECONDS
+    while (members := _commands_in(group)) and time.monotonic() < deadline:
+        for pid, command in members.items():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT if _TRACKER in command else signal.SIGKILL)
+        time.sleep(_STOPPING_TICK)
+
+
+def _commands_in(group: int) -> dict[int, bytes]:
+    """The command lines of the group's processes. One that has ended has none."""
+    found = {}
+    for path in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if os.getpgid(pid := int(path.name)) == group and (command := (path / "cmdline").read_bytes()):
+                found[pid] = command
+    return found
 
 
 @dataclass(frozen=True)
@@ -108,7 +207,7 @@ class _Watchdog:
 def may_try_again(ending: VllmExit, *, headless: bool) -> bool:
     """Not for a named failure or a mistyped flag. A headless node ends with 0 when its workers die."""
     failed = bool(ending.code) or headless
-    return failed and not (ending.served or ending.error or ending.code == USAGE_ERROR)
+    return failed and not (ending.served or ending.error or ending.code == handover.USAGE_ERROR)
 
 
 def fast_boot_to_blame(ending: VllmExit, *, in_group: bool) -> str | None:
@@ -148,8 +247,19 @@ def exit_code(
         remedy = "The container's log has the rest (kubectl logs --previous)."
         if is_terminal():
             remedy = "Its own log, above, has the rest."
-        if ending.code == USAGE_ERROR:
+        if ending.code == handover.USAGE_ERROR:
             remedy = "Correct the flag. `modelstage serve --help` leads to those of vLLM."
         progress.failed(error := ModelstageError(Reason.VLLM_FAILED, problem, remedy))
         report_failure(error, options.termination_log)
     return code
+
+
+def forget_earlier_run(progress: Progress, keep: str = "") -> None:
+    """Keep the counters of the processes that ran before, and drop their phases and failures."""
+    for name, record in read_records(progress.state_dir).items():
+        if name not in (FETCHER, keep) and progress.state_dir:
+            progress.inherit(record)
+            if name == progress.name:
+                progress.is_a_restart()
+            with contextlib.suppress(OSError):
+                record_path(progress.state_dir, name).unlink()

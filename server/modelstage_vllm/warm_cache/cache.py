@@ -27,23 +27,11 @@ from modelstage.stores.retry import call_with_deadline
 from modelstage.stores.sources import parse_location
 from modelstage.system.environment import variable
 from modelstage.system.files import sha256_of, temporary_folder
+from modelstage.system.sizes import GIB
 from modelstage.system.tasks import in_stoppable_thread, in_thread
 from modelstage_vllm.engine.flags import Flags
-from modelstage_vllm.warm_cache.entries import (
-    Entry,
-    differences_from_nearest,
-    download_archive,
-    gather_facts,
-    key_of,
-    read_entry,
-)
-from modelstage_vllm.warm_cache.folder import (
-    MAX_ARCHIVE_BYTES,
-    SCRATCH_PREFIX,
-    CacheFolder,
-    UnusableError,
-    pack,
-)
+from modelstage_vllm.warm_cache import entries
+from modelstage_vllm.warm_cache.folder import SCRATCH_PREFIX, CacheFolder, UnusableError, pack
 
 _FOLDERS = {
     "VLLM_CACHE_ROOT": "vllm",
@@ -62,6 +50,7 @@ _FOLDERS = {
 }
 # These two are kept only on request. The user's own value wins.
 _SWITCHES = ("VLLM_ENABLE_STARTUP_PLAN", "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED")
+_MAX_ARCHIVE_BYTES = 4 * GIB
 _STORE_TIMEOUT = 10.0
 _OUTAGE_TIMEOUT = 1.0  # The model's store is down, and this is in the same one.
 _RESTORE_SECONDS = 120.0
@@ -108,9 +97,8 @@ class WarmCache:
                     await call_with_deadline(lambda: refuse_inside(source, place.path), place, self._timeout)
                 await in_thread(self._take_folder)
                 self.environment = _variables_for(self._folder.path)
-                self._may_publish = (
-                    bool(signatures.key) if signatures else not self._options.warm_cache_read_only
-                )
+                writes = not self._options.warm_cache_read_only
+                self._may_publish = bool(signatures.key) if signatures else writes
                 if overridden := [name for name in _FOLDERS if variable(name)]:
                     log.info("warm_cache_overrides", variables=overridden, folder=self._folder.path)
                 is_down = self._progress.snapshot().outage and not self._location.path
@@ -144,10 +132,10 @@ class WarmCache:
                     return
                 archive, entry = scratch / "archive", scratch / "entry"
                 await in_thread(lambda: pack(self._folder.path, archive))
-                if (size := archive.stat().st_size) > MAX_ARCHIVE_BYTES:
-                    raise ValueError(f"the archive has {size} bytes, past the limit of {MAX_ARCHIVE_BYTES}")
+                if (size := archive.stat().st_size) > _MAX_ARCHIVE_BYTES:
+                    raise ValueError(f"the archive has {size} bytes, past the limit of {_MAX_ARCHIVE_BYTES}")
                 digest = await in_thread(lambda: sha256_of(archive))
-                record = Entry(facts=self._facts, sha256=digest)
+                record = entries.Entry(facts=self._facts, sha256=digest)
                 record = self._signatures.signed(record) if self._signatures else record
                 entry.write_bytes(msgspec.json.encode(record))
                 await store.write(f"{self._location.prefix}{digest}.tar.gz", archive)
@@ -155,8 +143,8 @@ class WarmCache:
             log.info("warm_cache_published", key=self._key, bytes=size)
 
     def _take_folder(self) -> None:
-        self._facts = gather_facts(self._staged, self._flags)
-        self._key = key_of(self._facts)
+        self._facts = entries.gather_facts(self._staged, self._flags)
+        self._key = entries.key_of(self._facts)
         # What another start leaves in the folder is code too, and has no signature.
         self._folder = CacheFolder(
             cache_directory(self._options) / "warm" / self._key, alone=bool(self._signatures)
@@ -164,19 +152,19 @@ class WarmCache:
 
     async def _restore(self, store: Store, objects: dict[str, StoredObject]) -> None:
         if f"{self._key}.json" not in objects:
-            self._miss(await differences_from_nearest(store, objects, self._facts))
+            self._miss(await entries.differences_from_nearest(store, objects, self._facts))
             return
-        entry = await read_entry(store, objects[f"{self._key}.json"])
+        entry = await entries.read_entry(store, objects[f"{self._key}.json"])
         if self._signatures and not self._signatures.proves(entry):
             self._miss(["its entry has no signature that this start trusts"])
             return
         stored = objects.get(f"{entry.sha256}.tar.gz")
-        if entry.facts != self._facts or not stored or not 0 < stored.size <= MAX_ARCHIVE_BYTES:
+        if entry.facts != self._facts or not stored or not 0 < stored.size <= _MAX_ARCHIVE_BYTES:
             raise ValueError("its entry does not fit this start, or names no usable archive")
         if not await in_thread(lambda: self._folder.holds(entry.sha256)):
             with self._scratch() as scratch:
                 archive = scratch / "archive"
-                if await download_archive(store, stored, archive) != entry.sha256:
+                if await entries.download_archive(store, stored, archive) != entry.sha256:
                     raise ValueError(f"{stored.key} does not have that digest")
                 await in_stoppable_thread(lambda stop: self._folder.restore(archive, entry.sha256, stop))
         self._report("hit")

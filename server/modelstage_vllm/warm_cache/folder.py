@@ -22,7 +22,6 @@ from modelstage.system.files import (
 )
 from modelstage.system.sizes import GIB, KIB
 
-MAX_ARCHIVE_BYTES = 4 * GIB
 _MAX_UNPACKED_BYTES = 16 * GIB
 _DISK_BLOCK = 4 * KIB
 _UNNEEDED = {"precompiled_headers", "locks", "__pycache__"}  # A hit reads none of them.
@@ -78,7 +77,7 @@ class CacheFolder:
                     inside = Path(folder).relative_to(unpacked)
                     (self.path / inside).mkdir(PRIVATE_FOLDER, exist_ok=True)
                     for name in names:
-                        check_stop(stop)
+                        _check_stop(stop)
                         target = Path(folder, name).replace(self.path / inside / name)
                         receipt.write(_line((str(inside / name), target.stat().st_size)))
 
@@ -128,7 +127,7 @@ def unpack(archive: Path, folder: Path, stop: threading.Event | None = None) -> 
     with tarfile.open(archive, "r:gz") as tar:
         tar.extraction_filter = getattr(tarfile, "data_filter", None)
         for member in tar:
-            check_stop(stop)
+            _check_stop(stop)
             if not (member.isreg() and is_safe(member.name) and member.size >= 0):
                 raise ValueError(f"{member.name!r} is not a plain file inside the cache")
             if (room := room - member.size - _DISK_BLOCK) < 0:
@@ -137,6 +136,6 @@ def unpack(archive: Path, folder: Path, stop: threading.Event | None = None) -> 
             tar.extract(member, folder)
 
 
-def check_stop(stop: threading.Event | None) -> None:
+def _check_stop(stop: threading.Event | None) -> None:
     if stop and stop.is_set():
         raise TimeoutError("the restore was called off")

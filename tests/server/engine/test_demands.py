@@ -16,7 +16,7 @@ from modelstage.proof import prove
 from modelstage.status.progress import Progress
 from modelstage_vllm import engine_args
 from modelstage_vllm.engine.header_cache import open_cached
-from modelstage_vllm.serve.restage import confirm_source
+from modelstage_vllm.engine.prepare import confirm_source
 from testbed.checkpoints import INDEX, checkpoint, read_files, shard, shard_name, small_files, write_files
 from testbed.evidence import digest, flipped, listed, sealed
 from testbed.process import MODELSTAGE, free_port, modelstage

@@ -15,7 +15,7 @@ from modelstage.status.summary import summarise
 from modelstage_vllm.boot.handover import PLAIN
 from modelstage_vllm.engine.channel import VARIABLE, Channel, Event, heartbeat, tell
 from modelstage_vllm.serve import supervisor
-from modelstage_vllm.serve.child import VllmProcess
+from modelstage_vllm.serve.supervisor import VllmProcess
 from testbed.process import Process, run, wait_until
 from tests.fetcher.confinement import as_user, needs_root
 

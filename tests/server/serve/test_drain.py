@@ -15,10 +15,10 @@ from starlette.routing import Route
 
 from modelstage.options import Options
 from modelstage.status.progress import Progress
-from modelstage_vllm.engine.draining import OUTPUT_LOGGER, Draining
 from modelstage_vllm.engine.flags import Flags
-from modelstage_vllm.serve.child import STOP_SECONDS, VllmProcess
+from modelstage_vllm.middleware import OUTPUT_LOGGER, Draining
 from modelstage_vllm.serve.drain import Drain
+from modelstage_vllm.serve.supervisor import STOP_SECONDS, VllmProcess
 from testbed.process import http, wait_for_http
 
 LARGE = 50_000_000

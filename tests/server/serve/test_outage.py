@@ -13,8 +13,8 @@ from modelstage.policy import Policy
 from modelstage.proof import prove
 from modelstage.status.progress import Progress
 from modelstage_vllm import engine_args, stream_weights
+from modelstage_vllm.engine.prepare import confirm_source
 from modelstage_vllm.ray.plan import make_plan
-from modelstage_vllm.serve.restage import confirm_source
 from testbed import faults, models
 from testbed.checkpoints import checkpoint, hash_tensors, shard, small_files, tensor_hashes
 from testbed.engine import START_TIMEOUT, complete, engine_environment, engine_flags

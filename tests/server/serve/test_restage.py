@@ -11,7 +11,7 @@ from modelstage.policy import Policy
 from modelstage.proof import prove
 from modelstage.staging.request import StageRequest, find_staged_model
 from modelstage.status.progress import Progress
-from modelstage_vllm.serve.restage import confirm_source
+from modelstage_vllm.engine.prepare import confirm_source
 from testbed import faults
 from testbed.checkpoints import checkpoint, inside, write_hub_cache
 from tests.fetcher.outcomes import assert_streams

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from modelstage_vllm.serve.state_dir import state_directory
+from modelstage_vllm.serve.command import state_directory
 from testbed.engine import engine_environment
 from testbed.process import MODELSTAGE, Process, free_port, http, run, wait_for_http, wait_until
 from tests.fetcher.confinement import as_user, needs_root
@@ -14,7 +14,7 @@ from tests.support import clients
 
 HOLDER = """
 import time
-from modelstage_vllm.serve.state_dir import state_directory
+from modelstage_vllm.serve.command import state_directory
 with state_directory(None) as folder:
     (folder / "head-start").mkdir()
     (folder / "head-start" / "0.piece").write_bytes(b"weights")
@@ -25,7 +25,7 @@ CHOOSER = """
 import pathlib, sys
 from modelstage.options import Options
 from modelstage.staging.destination import cache_directory
-from modelstage_vllm.serve.state_dir import state_directory
+from modelstage_vllm.serve.command import state_directory
 with state_directory(pathlib.Path(sys.argv[1])) as folder:
     print(folder, cache_directory(Options()))
 """
