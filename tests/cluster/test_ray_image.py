@@ -1,5 +1,7 @@
 """Dockerfile.ray in a real pod. KubeRay's operator is not installed, so the test adds what it would."""
 
+import secrets
+
 import pytest
 
 from tests.cluster.kube import eventually
@@ -11,6 +13,9 @@ from tests.server.ray.examples import kuberay
 pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
 SETTINGS = {
+    # What KubeRay makes of `authOptions`.
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Everything stays on loopback.
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_raylet_start_wait_time_s": "300",

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from modelstage.errors import Reason
-from modelstage.status.phases import PHASES
+from modelstage.status.records import PHASES
 from testbed.process import ROOT
 from tests.cluster.dashboard import panel_queries
 from tests.cluster.kube import merged, only, render, run
