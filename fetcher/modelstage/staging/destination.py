@@ -72,7 +72,7 @@ class Destination:
         """Move the new files in, remove what no longer belongs, and write the manifest last."""
         stale = self._owned - manifest.files.keys()
         incoming = {name: file for name, file in incoming.items() if self._may_write(name, manifest, stale)}
-        if manifest.kind != "adapter":
+        if manifest.kind != "adapter" and not manifest.demands:  # A demand refuses every foreign file.
             self._refuse_misleading_files(manifest)
         borrowed = manifest.files.keys() - self._owned - incoming.keys()
         manifest = dataclasses.replace(manifest, borrowed=tuple(sorted(borrowed)))
