@@ -3,6 +3,7 @@
 from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.integrity.digest_list import digest_of
 from modelstage.model.paths import DIGEST_LIST, SIGNATURE
+from modelstage.model.unfinished import overwrite_under_way
 from modelstage.publishing.contents import Contents, private_files, read_evidence, refuse_secrets
 from modelstage.publishing.earlier import (
     Earlier,
@@ -69,6 +70,13 @@ async def _refuse_losses(store: Store, contents: Contents, old: Earlier, *, sign
     """All that can be told before the files are read."""
     folder, selection = contents.model.folder, contents.model.request.selection
     old.refuse_changes(contents)
+    # A list would vouch for a mix for good, so it does not matter how long ago the overwrite stopped.
+    if not (old.listed or old.signed) and (
+        mix := overwrite_under_way(contents.model.plan, contents.model.listing, 0, "")
+    ):
+        raise mix.replace(
+            remedy="Upload the whole model again. If only those were meant to change, pass --replace."
+        )
     dropped = [path for path in old.listed or () if path not in contents.listed]
     if unasked := [path for path in dropped if not selection.excludes(path)]:
         problem = f"{DIGEST_LIST} in {folder} lists {abbreviate(unasked)}, which a new one would leave out."

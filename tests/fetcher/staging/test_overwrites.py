@@ -110,3 +110,10 @@ def test_seal_does_not_vouch_for_a_mix(mix):
     result = modelstage("seal", mix, "--timeout", 1, env={})
     assert (result.code, result.reason) == (4, "upload_unfinished"), result
     assert not (mix / DIGEST_LIST).exists()
+
+
+def test_nor_for_one_that_was_abandoned_long_ago_unless_it_is_told_to(tmp_path):
+    folder = aged(tmp_path / "model", OLD, {FIRST: 24 * 3600})
+    assert modelstage("seal", folder, env={}).reason == "upload_unfinished"
+    assert not (folder / DIGEST_LIST).exists()
+    assert modelstage("seal", folder, "--replace", env={}).code == 0
