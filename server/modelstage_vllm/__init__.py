@@ -1,6 +1,5 @@
 """Stream a staged model into vLLM."""
 
-from modelstage_vllm.api import engine_args, lora_request
-from modelstage_vllm.weights import stream_weights
+from modelstage_vllm.api import engine_args, lora_request, stream_weights
 
 __all__ = ["engine_args", "lora_request", "stream_weights"]

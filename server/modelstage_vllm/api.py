@@ -1,16 +1,21 @@
-"""vLLM from Python."""
+"""From Python: arguments for vLLM, and the stream for a program without it."""
 
 import dataclasses
 import os
 import sys
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from modelstage.api import read_keywords
-from modelstage.errors import ModelstageError, Reason
+from modelstage.errors import ModelstageError, Reason, abbreviate
+from modelstage.model.headers import parse_index
+from modelstage.model.layout import HF_INDEX, MISTRAL_INDEX
 from modelstage.options import OPTION_NAMES, Options, StageOptions, StreamOptions, StrPath
 from modelstage.policy import Policy
+from modelstage.staged import StagedModel
 from modelstage.status.progress import Progress
+from modelstage.system.environment import tidy_environment
 from modelstage.system.tasks import run_blocking
 from modelstage_vllm import compat
 from modelstage_vllm.boot.method import VARIABLE
@@ -28,6 +33,7 @@ from modelstage_vllm.engine.setup import (
 
 if TYPE_CHECKING:
     from modelstage.proof import Proof
+    from modelstage_vllm.streaming.settings import StreamSettings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +48,7 @@ class Engine:
 _CONNECTION = {"endpoint_url", "region", "addressing", "anonymous", "ca_bundle"}
 _engines: list[Engine] = []
 """vLLM lets a request name any adapter, so `lora_request` must remember what the engines demand."""
+_streaming_threads: set[int] = set()
 
 
 def engine_args(
@@ -159,7 +166,7 @@ def _shorten_boot(boot: str) -> None:
     if boot != "auto":
         os.environ.setdefault(VARIABLE, boot)
     if boot != "spawn" and "vllm" in sys.modules:
-        from modelstage_vllm.boot.inspection import inspect_models_in_a_fork
+        from modelstage_vllm.boot.forks import inspect_models_in_a_fork
 
         inspect_models_in_a_fork()
 
@@ -202,3 +209,86 @@ async def _prepare(
         "model_loader_extra_config": extra,
     }
     return Engine(arguments, proof, options)
+
+
+def stream_weights(
+    model: StrPath,
+    *,
+    device: Any = "cpu",
+    local_rank: int = 0,
+    local_ranks: int = 1,
+    **options: Unpack[StreamOptions],
+) -> Generator[tuple[str, Any], None, None]:
+    """Yield `(name, tensor)` in file order, for a URI, a folder or a staged directory. The tensors are yours.
+
+    The options are the command line's, spelt with underscores. The model is validated and staged by this
+    call. Only the stream's end shows that all is verified, and that no shard changed meanwhile. Both raise
+    ModelstageError. Without a digest list, a tensor that was damaged on the way may come a second time.
+
+    `local_ranks` processes of one node, each with its own `local_rank`, share one read of the model.
+    """
+    if not (isinstance(local_rank, int) and isinstance(local_ranks, int) and 0 <= local_rank < local_ranks):
+        raise ModelstageError(
+            Reason.BAD_SETTING,
+            f"local_rank is {local_rank!r}, and local_ranks is {local_ranks!r}.",
+            "Give whole numbers, and count the ranks from 0.",
+        )
+    settings = read_keywords(options, StreamOptions.__optional_keys__)
+    compat.require("torch", *compat.STREAMER)
+    tidy_environment()
+    # Late, because every vLLM process imports this package.
+    from modelstage_vllm.engine.prepare import prepare_model
+    from modelstage_vllm.streaming.settings import settings_for
+
+    how = dataclasses.replace(
+        settings_for(str(device), settings),
+        rank=str(local_rank),
+        local_ranks=local_ranks,
+        sharers=local_ranks,
+    )
+    proof = run_blocking(prepare_model(model, settings, Progress(), wait=False))
+    staged, how = proof.staged, dataclasses.replace(how, policy=proof.policy)
+    if staged.manifest.kind == "presharded":
+        raise ModelstageError(
+            Reason.WRONG_KIND,
+            f"{staged.manifest.source} is pre-sharded, so each of its tensors is one rank's part.",
+            "Stream the checkpoint that it was made from.",
+        )
+    _check_all_indexed(staged)
+    return _stream(staged, how, settings)
+
+
+def _check_all_indexed(staged: StagedModel) -> None:
+    """Staging leaves this to the loader, which knows whether the model needs a tensor. Here there is none."""
+    for index in staged.manifest.files.keys() & {HF_INDEX, MISTRAL_INDEX}:
+        present = {tensor.name for read in staged.reads() for tensor in read.tensors}
+        if absent := sorted(parse_index(staged.content(index), index).keys() - present):
+            raise ModelstageError(
+                Reason.WEIGHTS_INCOMPLETE,
+                f"In {staged.manifest.source}, {index} names {abbreviate(absent)}, which no shard has.",
+                "Upload the missing tensors. If the shards are right, stage it with ignore_index=True.",
+            )
+
+
+def _stream(
+    staged: StagedModel, how: "StreamSettings", options: Options
+) -> Generator[tuple[str, Any], None, None]:
+    from modelstage_vllm.streaming.stream import stream_model
+
+    # A process has one streamer. Another thread waits for its turn, but this one would wait for itself.
+    if (thread := threading.get_ident()) in _streaming_threads:
+        raise ModelstageError(
+            Reason.BAD_SETTING,
+            "Another stream of weights is still open.",
+            "Read it to its end or close it first.",
+        )
+    progress = Progress(options.state_dir, f"rank-{how.rank}")
+    _streaming_threads.add(thread)
+    try:
+        yield from stream_model(staged, how, progress)
+    except ModelstageError as error:
+        progress.failed(error)
+        raise
+    finally:
+        _streaming_threads.discard(thread)
+        progress.close()

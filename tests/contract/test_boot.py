@@ -88,14 +88,14 @@ def test_nothing_is_forked_where_attention_was_imported_without_its_graph_breaks
     script = """if True:
         import os, vllm
         from vllm.compilation.breakable_cudagraph import eager_break_during_capture
-        from modelstage_vllm.boot import forks, inspection
+        from modelstage_vllm.boot import forks
         from modelstage_vllm.boot.method import method
 
         decided_at_import = eager_break_during_capture(len) is len
         assert decided_at_import or vllm.__version_tuple__ > (0, 33)
         method.ask_for("fork")
         method.choose("fork", "for the test")
-        inspection.inspect_models_in_a_fork()
+        forks.inspect_models_in_a_fork()
         vllm.ModelRegistry.models["Qwen3ForCausalLM"].inspect_model_cls()
         assert method.forks and not forks.forbids_fork()
         vllm.ModelRegistry.models["KimiLinearForCausalLM"].inspect_model_cls()
@@ -146,7 +146,7 @@ def test_a_class_is_inspected_as_vllm_would_without_an_import_here_and_lands_in_
         import dataclasses, json, sys
         from vllm.model_executor.models import registry
         from modelstage.status.logs import log_to_stderr
-        from modelstage_vllm.boot.inspection import inspect_models_in_a_fork
+        from modelstage_vllm.boot.forks import inspect_models_in_a_fork
 
         log_to_stderr()
         theirs = registry.ModelRegistry.models[sys.argv[1]]

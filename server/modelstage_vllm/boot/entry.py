@@ -78,7 +78,7 @@ def import_vllm() -> None:
 def _prepare_forks(arguments: list[str]) -> None:
     from vllm.plugins import load_general_plugins
 
-    from modelstage_vllm.boot import forks, inspection
+    from modelstage_vllm.boot import forks
     from modelstage_vllm.engine.flags import Flags
 
     flags = Flags(arguments[1:])
@@ -89,7 +89,7 @@ def _prepare_forks(arguments: list[str]) -> None:
         method.choose("spawn", why)
     else:
         method.choose("fork", "nothing speaks against it" if method.asked == "auto" else method.asked_by)
-    inspection.inspect_models_in_a_fork()
+    forks.inspect_models_in_a_fork()
     forks.watch_forks(flags.value("uds") or str(flags.port))
 
 

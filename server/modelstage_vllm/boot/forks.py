@@ -1,22 +1,26 @@
-"""When a fork is safe, and the guard around each one that vLLM makes for an engine or a worker.
+"""When a fork is safe, the guard around each that vLLM makes, and the one in which we inspect a model.
 
 Each reason not to fork is a phrase for the log. tests/contract holds what they say of vLLM.
 """
 
 import contextlib
 import gc
+import multiprocessing
 import os
 import shutil
 import signal
 import socket
 import stat
 import sys
+from pathlib import Path
 from types import FrameType
+from typing import Any, NamedTuple
 
 from vllm import envs
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.config import ParallelConfig
 from vllm.config.vllm import DEFAULT_BREAKABLE_CUDAGRAPH_ARCHITECTURES
+from vllm.model_executor.models.registry import ModelRegistry, _LazyRegisteredModel, _ModelInfo
 from vllm.platforms import current_platform
 from vllm.platforms.interface import in_wsl
 from vllm.utils import numa_utils
@@ -29,6 +33,7 @@ from modelstage_vllm.boot.method import method
 from modelstage_vllm.engine.channel import Event, tell
 from modelstage_vllm.engine.flags import Flags
 
+_CHILD_SECONDS = 120.0
 _CONNECTOR = "a connector may start native threads or CUDA before the fork"
 _NUMA = "only a spawned process can be bound"
 SPAWNING_FLAGS = {
@@ -173,3 +178,83 @@ def _release_socket(address: str) -> None:
                 # Replaced, since the object that owns this number may yet close it.
                 with open(os.devnull) as nothing:
                     os.dup2(nothing.fileno(), descriptor, inheritable=False)
+
+
+class Inspection(NamedTuple):
+    """What the child learnt."""
+
+    info: Any
+    hazard: str | None
+    """Why a process that has imported the class should not fork."""
+
+
+class ForkInspectedModel(_LazyRegisteredModel):  # type: ignore[misc]
+    """An entry of vLLM's registry. A forked child learns what its class can do, and what importing it does.
+
+    vLLM starts a whole interpreter for the first, because importing some classes initialises CUDA. Its
+    registry still chooses the class, so plugins, drafts, --model-impl and --hf-overrides need no code here.
+    """
+
+    def inspect_model_cls(self) -> Any:
+        name = f"{self.module_name}.{self.class_name}"
+        theirs = _LazyRegisteredModel(self.module_name, self.class_name)
+        late = architectures_that_miss_breaks()
+        if late is None or self in map(ModelRegistry.models.get, late):
+            method.rule_out_fork(TOO_LATE_FOR_BREAKS)
+        if not method.forks and (self._get_cache_dir() / self._get_cache_filename()).exists():
+            return theirs.inspect_model_cls()  # Nothing depends on what the import does.
+        may_fork = is_known_platform() and not (process.cuda_is_initialised() or process.other_threads())
+        findings = self._ask_a_child() if may_fork else None
+        if findings is None:
+            method.avoid_fork(f"there is no telling what importing {name} does")
+            return theirs.inspect_model_cls()
+        log.info("model_class_inspected", name=name, hazard=findings.hazard)
+        if findings.hazard:  # The API server imports the class of a multimodal model, among others.
+            method.avoid_fork(f"{name} {findings.hazard}")
+        return findings.info
+
+    def _ask_a_child(self) -> Inspection | None:
+        reader, writer = multiprocessing.Pipe(duplex=False)
+        process.end_openmp_threads()
+        with reader, writer:
+            try:
+                pid = os.fork()
+            except OSError:
+                return None
+            if pid == 0:
+                try:
+                    writer.send(self._examine())
+                finally:
+                    os._exit(0)
+            try:
+                writer.close()
+                return reader.recv() if reader.poll(_CHILD_SECONDS) else None
+            except EOFError:
+                return None  # vLLM's own inspection reports a class that cannot be imported.
+            finally:
+                with contextlib.suppress(OSError):  # A program that ignores SIGCHLD has nothing to wait for.
+                    os.kill(pid, signal.SIGKILL)
+                    os.waitpid(pid, 0)
+
+    def _examine(self) -> Inspection:
+        silence = os.open(os.devnull, os.O_WRONLY)  # It would repeat whatever the parent has yet to flush.
+        for descriptor in (1, 2):
+            os.dup2(silence, descriptor)
+        info = _ModelInfo.from_model_cls(self.load_model_cls())
+        # Spawned processes and later starts look for it in vLLM's cache.
+        source = Path(sys.modules[self.module_name].__file__ or "")
+        self._save_modelinfo_to_cache(info, self._get_modelinfo_module_hash(source))
+        if process.cuda_is_initialised():
+            return Inspection(info, "initialises CUDA when it is imported")
+        if process.other_threads():
+            return Inspection(info, "starts a thread when it is imported")
+        if self.class_name.startswith("Whisper"):
+            return Inspection(info, "is known to hang in a forked worker")
+        return Inspection(info, None)
+
+
+def inspect_models_in_a_fork() -> None:
+    """Entries that a plugin has registered as a class are inspected already, and stay as they are."""
+    for architecture, entry in list(ModelRegistry.models.items()):
+        if type(entry) is _LazyRegisteredModel:
+            ModelRegistry.models[architecture] = ForkInspectedModel(entry.module_name, entry.class_name)

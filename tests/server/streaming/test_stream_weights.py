@@ -1,5 +1,6 @@
 """`stream_weights`, into each device that is present. It takes only torch and the streamer."""
 
+import json
 import sys
 
 import pytest
@@ -10,7 +11,7 @@ from modelstage import ModelstageError, Reason, stage
 from modelstage.status.records import read_records
 from modelstage_vllm import stream_weights
 from testbed import faults
-from testbed.checkpoints import checkpoint, hash_tensors, shard, small_files, tensor_hashes
+from testbed.checkpoints import checkpoint, hash_tensors, shard, small_files, tensor_hashes, to_json
 from testbed.devices import gpus
 from testbed.pieces import fill_window
 from testbed.process import run
@@ -136,3 +137,14 @@ def test_the_manuals_example_runs_where_vllm_cannot_be_imported(model, bucket):
     script = example("python.md", "weights.py").replace("s3://models/llama", model.uri)
     result = run([sys.executable, "-c", f"import sys; sys.modules['vllm'] = None\n{script}"], env=model.env)
     assert (result.code, len(result.stdout.splitlines())) == (0, 12), result
+
+
+def test_a_tensor_that_only_the_index_has_is_refused_unless_the_index_is_ignored(bucket, setenv):
+    setenv(bucket.store.env)
+    files, path = checkpoint(), "model.safetensors.index.json"
+    names = json.loads(files[path])["weight_map"]
+    uri = bucket.upload(files | {path: to_json({"weight_map": names | {"lost": min(names.values())}})})
+    with pytest.raises(ModelstageError, match=r"names lost, .*ignore_index") as refusal:
+        stream_weights(uri)
+    assert refusal.value.reason is Reason.WEIGHTS_INCOMPLETE
+    assert hash_tensors(stream_weights(uri, ignore_index=True)) == tensor_hashes(files)
