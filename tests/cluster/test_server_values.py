@@ -5,8 +5,7 @@ import json
 import pytest
 
 from modelstage.system.sizes import GIB, parse_size
-from modelstage_vllm.engine.flag_names import NAMES
-from modelstage_vllm.engine.flags import Flags
+from modelstage_vllm.engine.flags import NAMES, Flags
 from modelstage_vllm.streaming.tuning import Host, tune
 from tests.cluster.containers import options_of, parameters_of, variables_of
 from tests.cluster.kube import CHART, CommandError, example, merged, only, render, run

@@ -9,8 +9,7 @@ from modelstage.cli import serve
 from modelstage.options import OPTION_NAMES
 from modelstage_vllm import engine_args
 from modelstage_vllm.boot.handover import USAGE_ERROR
-from modelstage_vllm.engine.flag_names import NAMES
-from modelstage_vllm.engine.flags import Flags
+from modelstage_vllm.engine.flags import NAMES, Flags
 from modelstage_vllm.engine.setup import expected_local_ranks, lengthen_timeouts
 from testbed import models
 

@@ -3,8 +3,7 @@
 import pytest
 
 from modelstage import ModelstageError, Reason
-from modelstage_vllm.engine.flag_names import NAMES
-from modelstage_vllm.engine.flags import Flags
+from modelstage_vllm.engine.flags import NAMES, Flags
 
 pytestmark = [pytest.mark.contract, pytest.mark.engine]
 

@@ -34,8 +34,7 @@ from modelstage_vllm.engine.prepare import (
 from modelstage_vllm.engine.setup import check_keeps_demands, loader_options, uses_our_loader
 from modelstage_vllm.serve import supervisor
 from modelstage_vllm.serve.adapters import adapters_on_demand, check_adapter_flags, check_named_adapters
-from modelstage_vllm.serve.drain import Drain
-from modelstage_vllm.serve.front_end import follow_leader, takes_middleware, url_of, watch_port
+from modelstage_vllm.serve.front_end import Drain, follow_leader, takes_middleware, url_of, watch_port
 from modelstage_vllm.serve.supervisor import VllmExit, VllmProcess
 from modelstage_vllm.streaming.tuning import Host, check_ring, tune
 from modelstage_vllm.warm_cache.cache import WarmCache

@@ -17,7 +17,7 @@ from modelstage.options import Options
 from modelstage.status.progress import Progress
 from modelstage_vllm.engine.flags import Flags
 from modelstage_vllm.middleware import OUTPUT_LOGGER, Draining
-from modelstage_vllm.serve.drain import Drain
+from modelstage_vllm.serve.front_end import Drain
 from modelstage_vllm.serve.supervisor import STOP_SECONDS, VllmProcess
 from testbed.process import http, wait_for_http
 
