@@ -18,7 +18,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: server
-          image: modelstage-server:0.2.0
+          image: modelstage-server:0.3.0
           args: ["s3://models/SmolLM2-135M-Instruct", "--listen=:9400"]
           lifecycle:  # Accept requests until every proxy has heard that the pod is going.
             preStop: {exec: {command: [sleep, "5"]}}

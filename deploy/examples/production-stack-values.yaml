@@ -12,7 +12,7 @@ servingEngineSpec:
   modelSpec:
     - name: llm
       repository: modelstage-server
-      tag: 0.2.0
+      tag: 0.3.0
       modelURL: /mnt/models
       replicaCount: 1
       requestCPU: 2
@@ -22,7 +22,7 @@ servingEngineSpec:
       envFromSecret: {name: s3-credentials}
       initContainer:
         name: fetcher
-        image: modelstage-fetcher:0.2.0
+        image: modelstage-fetcher:0.3.0
         args: ["s3://models/SmolLM2-135M-Instruct", /mnt/models]
         extraVolumeMounts:
           - {name: model, mountPath: /mnt/models}

@@ -48,7 +48,7 @@ spec:
             seccompProfile: {type: RuntimeDefault}
           containers:
             - name: ray-head
-              image: &image modelstage-ray:0.2.0
+              image: &image modelstage-ray:0.3.0
               # Here and not in runtimeEnvYAML, which Ray logs and shows on its dashboard.
               envFrom: &credentials
                 - secretRef: {name: s3-credentials}

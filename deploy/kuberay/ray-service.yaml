@@ -33,7 +33,7 @@ spec:
           initContainers:
             - &fetcher
               name: fetcher
-              image: modelstage-fetcher:0.2.0
+              image: modelstage-fetcher:0.3.0
               args: ["s3://models/Qwen3-32B", /mnt/models, --sidecar]
               restartPolicy: Always
               envFrom: &credentials
@@ -62,7 +62,7 @@ spec:
                 - {name: tmp, mountPath: /tmp}
           containers:
             - name: ray-head
-              image: &image modelstage-ray:0.2.0
+              image: &image modelstage-ray:0.3.0
               envFrom: *credentials
               env: *settings
               ports:

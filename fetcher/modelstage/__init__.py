@@ -4,5 +4,5 @@ from modelstage.api import stage, stage_async
 from modelstage.errors import ModelstageError, Reason
 from modelstage.staged import StagedModel
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["ModelstageError", "Reason", "StagedModel", "stage", "stage_async"]

@@ -269,7 +269,9 @@ def cells():
                     "model",
                     "expect_revision",
                 ):
-                    yield way, demand, part, "staged"
+                    yield from [(way, demand, part, "staged")] * (
+                        part != "tokenizer"
+                    )  # No fetcher stages one.
                     # Without a demand, vLLM is given a companion's folder as it is.
                     yield from [(way, demand, part, "folder")] * (demand != "expect_revision")
 

@@ -11,7 +11,7 @@ spec:
     - {name: modelstage, autoSelect: true}
   containers:
     - name: kserve-container
-      image: modelstage-server:0.2.0
+      image: modelstage-server:0.3.0
       args: [/mnt/models, --port=8080, "--listen=:9400", "--served-model-name={{.Name}}"]
       lifecycle:  # Accept requests until every proxy has heard that the pod is going.
         preStop: {exec: {command: [sleep, "5"]}}

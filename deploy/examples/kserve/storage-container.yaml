@@ -13,7 +13,7 @@ spec:
   workloadType: initContainer
   container:
     name: storage-initializer
-    image: modelstage-fetcher:0.2.0
+    image: modelstage-fetcher:0.3.0
     resources:
       requests: {cpu: 250m, memory: 256Mi}
       limits: {cpu: "1", memory: 1Gi}
