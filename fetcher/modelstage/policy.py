@@ -8,7 +8,7 @@ from modelstage.integrity.demand import Demand, Demands
 from modelstage.model.skip_rules import Selection
 from modelstage.options import Options
 from modelstage.stores import kserve
-from modelstage.stores.connection import Connection
+from modelstage.stores.location import Connection
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,14 +41,9 @@ class Policy:
 
             trusted = trust.read_trusted(options.signed_by) if options.signed_by else ""
             trust.check_signers(trusted, options.signer)
-        selection = selection_of(options)
-        return policy.joined(
-            (
-                Demand(
-                    digest=options.expect_digest, trusted=trusted, signers=options.signer, selection=selection
-                ),
-            )
-        )
+        digest, selection = options.expect_digest, selection_of(options)
+        demand = Demand(digest=digest, trusted=trusted, signers=options.signer, selection=selection)
+        return policy.joined((demand,))
 
     def for_companion(self) -> "Policy":
         """An adapter, a draft or a tokenizer needs evidence and the same signers, but has no pins."""

@@ -9,7 +9,6 @@ from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.integrity.checks import CRCS, Check, first_failed
 from modelstage.integrity.demand import Demands
 from modelstage.integrity.evidence import Evidence, no_evidence, read_evidence
-from modelstage.manifest import RESTAGE, Manifest, StagedFile
 from modelstage.model import limits
 from modelstage.model.contents import read_modules
 from modelstage.model.headers import Header, parse_header, parse_index
@@ -20,7 +19,7 @@ from modelstage.model.plan import make_plan
 from modelstage.model.skip_rules import Selection
 from modelstage.model.small_files import check_modules
 from modelstage.policy import Policy, own_connection
-from modelstage.staged import StagedModel
+from modelstage.staged import RESTAGE, Manifest, StagedFile, StagedModel
 from modelstage.status.progress import Progress
 from modelstage.status.records import NO_CHECK, Verified
 from modelstage.system.sizes import MIB

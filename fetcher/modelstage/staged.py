@@ -1,4 +1,4 @@
-"""Reading a staged directory."""
+"""A staged directory, and modelstage.json, which says what it holds. docs/contract.md has the format."""
 
 import hashlib
 import os
@@ -6,11 +6,155 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+from msgspec import UNSET, UnsetType
+
 from modelstage.errors import ModelstageError, Reason
-from modelstage.manifest import RESTAGE, Manifest, Shard, StagedFile, read_manifest
+from modelstage.integrity.demand import Demands
 from modelstage.model.headers import LENGTH_BYTES, Tensor, parse_header
-from modelstage.model.paths import MANIFEST_NAME
+from modelstage.model.layout import Kind
+from modelstage.model.listing import StoredObject
+from modelstage.model.paths import MANIFEST_NAME, is_ours, is_safe
+from modelstage.model.skip_rules import Selection
+from modelstage.stores.location import FILE, Connection, Location
+from modelstage.stores.sources import parse_location
 from modelstage.system.files import sha256_of, try_lock
+
+FORMAT = 3
+"""It is that of the earlier releases, 1 and 2, with `release` and `modified`."""
+_ONLY_IF_SET = ("revision_alias", "more_aliases", "digest", "signer", "demands")
+RESTAGE = "Run `modelstage fetch` again; it repairs the directory."
+
+
+@dataclass(frozen=True, kw_only=True)
+class StagedFile:
+    """A file in the staged directory."""
+
+    size: int
+    sha256: str
+    """Of the file in the directory, and so of a shard's header alone."""
+    etag: str
+    """Of the object that it came from."""
+    modified: float | UnsetType = UNSET
+    """That object's time, where its ETag is not known to follow its content."""
+    header_only: bool | UnsetType = UNSET
+    verified_by: str | UnsetType = UNSET
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shard:
+    """An object that is streamed. Its header is staged under the same path."""
+
+    key: str
+    size: int
+    etag: str
+    modified: float | UnsetType = UNSET
+    skip: tuple[str, ...] = ()
+    """Tensors in it that the index takes from another shard."""
+    side: bool = False
+    """Not in the index: streamed only for a model that asks for it."""
+    sha256: str | UnsetType = UNSET
+    """Of the whole object, by the digest list or the signature."""
+
+    @property
+    def stored(self) -> StoredObject:
+        return StoredObject(self.key, self.size, self.etag, self.modified or 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """One whole revision. It holds no secret."""
+
+    format: int = FORMAT
+    release: str = "0.2.0 or earlier"
+    """Of the modelstage that staged it."""
+    source: str
+    name: str
+    kind: Kind
+    revision: str
+    bucket: str
+    connection: Connection | None
+    selection: Selection
+    files: dict[str, StagedFile]
+    shards: dict[str, Shard]
+    borrowed: tuple[str, ...] = ()
+    """Files that somebody else had put there with the right content. They are never deleted."""
+    revision_alias: str = ""
+    more_aliases: tuple[str, ...] = ()
+    """Other revisions that satisfy a pin, such as that from before a seal."""
+    digest: str | None = None
+    signer: str | None = None
+    """These two are the fetcher's findings, for people. A server works them out again."""
+    demands: Demands = ()
+
+    @property
+    def revisions(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.revision, self.revision_alias, *self.more_aliases)))
+
+    def satisfies(self, expected: str | None) -> bool:
+        return any(revision.startswith(expected or "") for revision in self.revisions)
+
+    def check_pin(self, expected: str | None, what: object) -> None:
+        if not self.satisfies(expected):
+            check_revision(self.revision, expected, what)
+
+    @property
+    def location(self) -> Location:
+        return parse_location(self.source)
+
+    def encode(self) -> bytes:
+        members = {name: value for name, value in vars(self).items() if value or name not in _ONLY_IF_SET}
+        return msgspec.json.format(msgspec.json.encode(members)) + b"\n"
+
+
+class _Format(msgspec.Struct):
+    """The one member that every format has."""
+
+    format: object
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_NAME
+    try:
+        data = path.read_bytes()
+        version = msgspec.json.decode(data, type=_Format).format
+        if version not in range(1, FORMAT + 1):
+            raise ModelstageError(
+                Reason.MANIFEST_UNSUPPORTED,
+                f"{path} has format {version!r}, and this modelstage reads up to {FORMAT}.",
+                "Use the same release in the fetcher and the server, or stage into an empty directory.",
+            )
+        manifest = msgspec.json.decode(data, type=Manifest)
+    except (FileNotFoundError, NotADirectoryError):
+        raise ModelstageError(
+            Reason.NOT_STAGED,
+            f"There is no {MANIFEST_NAME} in {folder}.",
+            "Stage the model with `modelstage fetch`, and mount the same volume in both containers.",
+        ) from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise ModelstageError(Reason.STAGE_DAMAGED, f"Cannot read {path}: {error}.", RESTAGE) from None
+    if (
+        any(not is_safe(name) or is_ours(name) for name in manifest.files)
+        or manifest.shards.keys() - manifest.files
+    ):
+        raise ModelstageError(
+            Reason.STAGE_DAMAGED, f"{path} names files that cannot have been staged.", RESTAGE
+        )
+    if (manifest.connection is None) != manifest.source.startswith(f"{FILE}:"):
+        raise ModelstageError(
+            Reason.STAGE_DAMAGED, f"The connection in {path} does not fit its source.", RESTAGE
+        )
+    return manifest
+
+
+def check_revision(revision: str, expected: str | None, what: object) -> None:
+    if expected and not revision.startswith(expected):
+        raise ModelstageError(
+            Reason.REVISION_MISMATCH,
+            f"{what} is at revision {revision}, but {expected} is expected.",
+            "Restore the model, or update --expect-revision if the change is meant.",
+        )
+
 
 _WRITER_WAIT_SECONDS = 30.0
 
@@ -40,15 +184,11 @@ class StagedModel:
         ):
             with try_lock(folder, shared=True) as quiet:
                 try:
-                    return cls._verified(folder)
+                    return cls.holding(folder, read_manifest(folder))
                 except ModelstageError:
                     if quiet:
                         raise
             time.sleep(0.05)
-        return cls._verified(folder)
-
-    @classmethod
-    def _verified(cls, folder: Path) -> "StagedModel":
         return cls.holding(folder, read_manifest(folder))
 
     @classmethod

@@ -8,12 +8,13 @@ import os
 import socket
 from typing import Any
 
+from starlette.types import ASGIApp, Message, Receive, Send
+
 from modelstage.options import Options
 from modelstage.status.metrics import StatusCollector
 from modelstage.status.progress import Progress
 from modelstage.status.records import API, read_records
 from modelstage.system.environment import variable
-from modelstage_vllm.engine.asgi import App, Message, Receive, Send
 from modelstage_vllm.engine.channel import ENGINE_DEAD, IDLE, SUPERVISOR_VARIABLE, Event, tell
 
 OUTPUT_LOGGER = "vllm.v1.engine.async_llm"
@@ -31,7 +32,7 @@ _REFUSAL = {
 class ModelstageMiddleware:
     """Records that the server is up, and adds our series where vLLM leaves out the plugin's collector."""
 
-    def __init__(self, app: App) -> None:
+    def __init__(self, app: ASGIApp) -> None:
         self._app = Draining(app)
         self._state_dir = Options.read().state_dir
 
@@ -82,7 +83,7 @@ class Draining:
     answers each later one with an empty 200.
     """
 
-    def __init__(self, app: App) -> None:
+    def __init__(self, app: ASGIApp) -> None:
         self._app = app
         self._under_way = 0
         self._open_routes: tuple[str, ...] | None = None

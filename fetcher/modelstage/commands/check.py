@@ -10,11 +10,10 @@ from typing import Any
 
 from modelstage.errors import ModelstageError, Reason, as_failure
 from modelstage.integrity.checks import CRCS
-from modelstage.manifest import Manifest
 from modelstage.model.layout import Layout
 from modelstage.model.paths import EVIDENCE_FILES, SIGNATURE
 from modelstage.options import Options
-from modelstage.staged import ShardRead
+from modelstage.staged import Manifest, ShardRead
 from modelstage.staging.request import StageRequest
 from modelstage.staging.resolve import ResolvedModel, check_without_staging, resolve_model
 from modelstage.status.progress import Progress

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import NoReturn
 
-from modelstage.commands.lifecycle import exit_now, run_command, until_signalled
+from modelstage.commands.lifecycle import exit_now, run_command
 from modelstage.errors import ModelstageError, Reason
 from modelstage.options import Options
 from modelstage.pieces.head_start import run_head_start
@@ -33,8 +33,7 @@ def fetch(arguments: tuple[str, ...], options: Options) -> NoReturn:
         # A sidecar's restart does not rewrite how the pod started.
         progress.inherit(earlier, phases=earlier.staged and options.sidecar)
     progress.enter("starting")
-    work = until_signalled(_run(pairs, options, progress), clean_exit=options.sidecar)
-    exit_now(run_command(work, options, progress))
+    exit_now(run_command(_run(pairs, options, progress), options, progress, clean_exit=options.sidecar))
 
 
 def _pairs(arguments: tuple[str, ...]) -> list[tuple[Location, Path]]:

@@ -16,6 +16,7 @@ from modelstage.status.logs import is_terminal, log, report_failure, screen
 from modelstage.status.progress import Progress
 from modelstage.system.redaction import MASK, remember_secrets
 
+_Work = Coroutine[Any, Any, int]
 # Only those that decide where requests go and how they are made. No variable of credentials is among them.
 _VARIABLES = re.compile(
     r"AWS_(ENDPOINT_URL(_S3)?|(DEFAULT_)?REGION|PROFILE|CA_BUNDLE)|(AWS_)?S3_ENDPOINT|HF_ENDPOINT"
@@ -75,7 +76,7 @@ def _masked(value: Any) -> Any:
     return _QUERY.sub(rf"\1{MASK}", _USER.sub(MASK, value))
 
 
-async def until_signalled(work: Coroutine[Any, Any, int], *, clean_exit: bool) -> int:
+async def _until_signalled(work: _Work, clean_exit: bool) -> int:
     """The work's exit code. After SIGTERM or SIGINT it is 128 + N, or 0 if that is the normal end."""
     task = asyncio.create_task(work)
     received = []
@@ -92,10 +93,10 @@ async def until_signalled(work: Coroutine[Any, Any, int], *, clean_exit: bool) -
     return task.result()
 
 
-def run_command(work: Coroutine[Any, Any, int], options: Options, progress: Progress) -> int:
+def run_command(work: _Work, options: Options, progress: Progress, *, clean_exit: bool) -> int:
     """The exit code, with a failure recorded and reported."""
     try:
-        return asyncio.new_event_loop().run_until_complete(work)
+        return asyncio.new_event_loop().run_until_complete(_until_signalled(work, clean_exit))
     except Exception as error:
         progress.failed(as_failure(error))
         return report_failure(as_failure(error), options.termination_log)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from modelstage.commands.fetch import SIDECAR_ADDRESS
-from modelstage.commands.lifecycle import exit_now, run_command, until_signalled
+from modelstage.commands.lifecycle import exit_now, run_command
 from modelstage.errors import ModelstageError, Reason, volume_errors
 from modelstage.integrity.evidence import Evidence, no_evidence
 from modelstage.options import Options
@@ -52,8 +52,8 @@ def prefetch(sources: tuple[str, ...], options: Options) -> NoReturn:
     requests = [StageRequest.for_model(each, options, main=n == 0) for n, each in enumerate(locations)]
     workers, progress = FillWorkers(options.node_cache, options.timeout), Progress()
     progress.enter("starting")
-    work = until_signalled(_run(requests, workers, options, progress), clean_exit=options.sidecar)
-    exit_now(run_command(work, options, progress))
+    work = _run(requests, workers, options, progress)
+    exit_now(run_command(work, options, progress, clean_exit=options.sidecar))
 
 
 async def _run(

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Collection
 from typing import NoReturn
 
-from modelstage.commands.lifecycle import exit_now, run_command, until_signalled
+from modelstage.commands.lifecycle import exit_now, run_command
 from modelstage.errors import ModelstageError, Reason
 from modelstage.model import limits
 from modelstage.model.plan import Plan
@@ -43,7 +43,7 @@ def push(src: str, dest: str, options: Options, flags: Collection[str]) -> NoRet
         print(_next_step(folder, contents.model.plan, digest, destination.selection, options, flags))
         return 0
 
-    exit_now(run_command(until_signalled(run(), clean_exit=False), options, progress))
+    exit_now(run_command(run(), options, progress, clean_exit=False))
 
 
 def seal(src: str, options: Options, flags: Collection[str]) -> NoReturn:
@@ -60,7 +60,7 @@ def seal(src: str, options: Options, flags: Collection[str]) -> NoReturn:
         print(_next_step(model.folder, model.plan, digest, request.selection, options, flags))
         return 0
 
-    exit_now(run_command(until_signalled(run(), clean_exit=False), options, progress))
+    exit_now(run_command(run(), options, progress, clean_exit=False))
 
 
 def _next_step(

@@ -12,12 +12,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from modelstage.integrity.digest_list import regroup
-from modelstage.manifest import Manifest
 from modelstage.model.contents import read_members
 from modelstage.model.headers import Tensor
 from modelstage.model.listing import StoredObject
 from modelstage.model.stages import TEXT_CONFIGS, in_a_draft, loaded_by
-from modelstage.staged import ShardRead, StagedModel
+from modelstage.staged import Manifest, ShardRead, StagedModel
 from modelstage.status.records import Stages
 from modelstage.system.sizes import KIB, MIB
 

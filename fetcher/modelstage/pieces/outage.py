@@ -19,7 +19,6 @@ import msgspec
 
 from modelstage.errors import ModelstageError
 from modelstage.integrity.checks import CRCS, Check
-from modelstage.manifest import Manifest, read_manifest
 from modelstage.model.listing import StoredObject
 from modelstage.model.paths import MANIFEST_NAME
 from modelstage.model.skip_rules import Selection
@@ -36,12 +35,12 @@ from modelstage.pieces.layout import (
     size_in,
     tensors_of,
 )
-from modelstage.staged import StagedModel
+from modelstage.staged import Manifest, StagedModel, read_manifest
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.status.records import Stages
-from modelstage.stores.connection import Connection
 from modelstage.stores.interface import Store
+from modelstage.stores.location import Connection
 from modelstage.system.files import PRIVATE_FILE, add_permissions, make_folder, try_to_remove, write_whole
 from modelstage.system.sizes import MIB
 from modelstage.system.tasks import cancel

@@ -24,18 +24,17 @@ from typing import Any
 from modelstage.errors import ModelstageError, Reason, volume_errors
 from modelstage.integrity.checks import Check, FileTally
 from modelstage.integrity.evidence import Evidence
-from modelstage.manifest import Manifest
 from modelstage.model.listing import StoredObject
 from modelstage.pieces.cache import NodeCache
 from modelstage.pieces.folder import Claim, State, Writer
 from modelstage.pieces.layout import Piece
 from modelstage.pieces.outage import forget_checksum, keep_checksum, kept_checksum
 from modelstage.pieces.window import LOW_MEMORY
+from modelstage.staged import Manifest
 from modelstage.status.progress import Progress
-from modelstage.stores.connection import Connection
 from modelstage.stores.factory import open_store
 from modelstage.stores.interface import Store
-from modelstage.stores.location import Location
+from modelstage.stores.location import Connection, Location
 from modelstage.stores.retry import note_retry, stall_window
 from modelstage.system.resources import memory_headroom, usable_cores
 from modelstage.system.sizes import MIB

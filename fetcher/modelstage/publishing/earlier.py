@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import os
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -46,11 +46,9 @@ class Signer:
                 path=SIGNATURE,
             ) from None
 
-    def sign(
-        self, name: str, digests: Mapping[str, str], others: Sequence[str], earlier: bytes | None
-    ) -> bytes:
+    def sign(self, name: str, digests: Mapping[str, str], listing: Listing, earlier: bytes | None) -> bytes:
         """Two signatures of one statement differ, so this key's `earlier` is returned if it says the same."""
-        signature = sign(name, digests, self._key, others)
+        signature = sign(name, digests, self._key, _unsigned_paths(listing, digests))
         return earlier if earlier and payload_of(earlier) == payload_of(signature) else signature
 
 
@@ -59,7 +57,7 @@ def digests_to_sign(hashed: Mapping[str, ListedFile], digest_list: bytes) -> dic
     return digests | {DIGEST_LIST: hashlib.sha256(digest_list).hexdigest()}
 
 
-def unsigned_paths(listing: Listing, digests: Mapping[str, str]) -> list[str]:
+def _unsigned_paths(listing: Listing, digests: Mapping[str, str]) -> list[str]:
     """What else lies in the folder. The reference tool refuses a copy that has it, unless it is named."""
     used = {folder for path in digests for folder in folders_of(path)}
     ignored = tuple(folder for folder in listing.skipped_folders if folder not in used)

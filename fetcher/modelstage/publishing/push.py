@@ -9,14 +9,7 @@ from modelstage.model.listing import Listing, StoredObject
 from modelstage.model.paths import DIGEST_LIST, EVIDENCE_FILES, SIGNATURE, folders_of
 from modelstage.model.skip_rules import FOREIGN_WEIGHTS, PICKLED_WEIGHTS, Selection, filter_listing
 from modelstage.publishing.contents import Contents, for_push, read_evidence
-from modelstage.publishing.earlier import (
-    Earlier,
-    Signer,
-    digests_to_sign,
-    outer_evidence,
-    unsigned_paths,
-    why_outdated,
-)
+from modelstage.publishing.earlier import Earlier, Signer, digests_to_sign, outer_evidence, why_outdated
 from modelstage.publishing.reader import Reader, for_each_file
 from modelstage.staging.listing import list_tree
 from modelstage.staging.request import StageRequest
@@ -251,4 +244,4 @@ class _Push:
         if not self._signer:
             return self._earlier.signature
         digests = digests_to_sign(self._reader.hashed, self._contents.digest_list(self._reader.hashed))
-        return self._signer.sign(self._dest.folder.name, digests, unsigned_paths(listing, digests), there)
+        return self._signer.sign(self._dest.folder.name, digests, listing, there)

@@ -5,14 +5,7 @@ from modelstage.integrity.digest_list import digest_of
 from modelstage.model.paths import DIGEST_LIST, SIGNATURE
 from modelstage.model.unfinished import overwrite_under_way
 from modelstage.publishing.contents import Contents, private_files, read_evidence, refuse_secrets
-from modelstage.publishing.earlier import (
-    Earlier,
-    Signer,
-    digests_to_sign,
-    outer_evidence,
-    unsigned_paths,
-    why_outdated,
-)
+from modelstage.publishing.earlier import Earlier, Signer, digests_to_sign, outer_evidence, why_outdated
 from modelstage.publishing.reader import Reader, for_each_file
 from modelstage.staging.listing import list_model
 from modelstage.staging.resolve import confirm_unchanged
@@ -46,7 +39,7 @@ async def seal_model(store: Store, contents: Contents, signer: Signer | None, *,
     digest_list = (entries == old.listed and old.digest_list) or contents.digest_list(hashed)
     digests, signature = digests_to_sign(hashed, digest_list), old.signature
     if signer:
-        signature = signer.sign(folder.name, digests, unsigned_paths(listing, digests), old.signature)
+        signature = signer.sign(folder.name, digests, listing, old.signature)
     elif not replace:
         old.refuse_breaking(contents, hashed, selection, "--replace")
     elif signature and (why := why_outdated(signature, contents, hashed, selection)):

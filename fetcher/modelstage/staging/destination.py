@@ -18,11 +18,10 @@ from pathlib import Path
 import msgspec
 
 from modelstage.errors import ModelstageError, Reason, volume_errors
-from modelstage.manifest import Manifest, read_manifest
 from modelstage.model.paths import JOURNAL, MANIFEST_NAME, WORK_FOLDER, is_ours, is_safe
 from modelstage.model.vllm_files import is_standard_vocabulary, is_template, may_be_read
 from modelstage.options import Options
-from modelstage.staged import StagedModel, is_intact
+from modelstage.staged import Manifest, StagedModel, is_intact, read_manifest
 from modelstage.staging.request import StageRequest
 from modelstage.status.logs import log
 from modelstage.system.environment import variable

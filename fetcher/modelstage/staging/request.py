@@ -8,20 +8,18 @@ from pathlib import Path
 from msgspec import UNSET
 
 from modelstage.errors import ModelstageError
-from modelstage.manifest import Manifest, StagedFile
 from modelstage.model.layout import Role
 from modelstage.model.listing import StoredObject
 from modelstage.model.skip_rules import Selection
 from modelstage.options import Options
 from modelstage.policy import Policy, selection_of
 from modelstage.proof import prove
-from modelstage.staged import StagedModel, read_intact
+from modelstage.staged import Manifest, StagedFile, StagedModel, read_intact
 from modelstage.status.progress import Progress
 from modelstage.status.records import Stages
-from modelstage.stores.connection import Connection
 from modelstage.stores.factory import connection_for, open_store
 from modelstage.stores.interface import Store
-from modelstage.stores.location import Location
+from modelstage.stores.location import Connection, Location
 
 OnDisk = Callable[[str, StoredObject], bytes | None]
 """Gives what an earlier run staged of an object, if that is intact."""

@@ -13,7 +13,6 @@ from msgspec import UNSET, UnsetType
 
 import modelstage
 from modelstage.errors import ModelstageError, Reason, abbreviate
-from modelstage.manifest import Manifest, Shard, StagedFile, check_revision
 from modelstage.model import limits
 from modelstage.model.contents import check_not_placeholder
 from modelstage.model.headers import LENGTH_BYTES, Header, header_length, parse_header, parse_index
@@ -24,14 +23,13 @@ from modelstage.model.plan import Plan, main_shards, make_plan, revision_of
 from modelstage.model.skip_rules import filter_listing, tool_folder
 from modelstage.model.small_files import Read, bytes_to_check, check_small_files
 from modelstage.model.unfinished import check_finished, overwrite_under_way, unfinished_files
-from modelstage.staged import ShardRead, StagedModel, shard_read
+from modelstage.staged import Manifest, Shard, ShardRead, StagedFile, StagedModel, check_revision, shard_read
 from modelstage.staging.causes import encoding_warnings, explained, no_model
 from modelstage.staging.listing import list_model, list_tree, skip_other_models
 from modelstage.staging.request import StageRequest, find_staged_file, reader_of
 from modelstage.staging.verifier import FileVerifier, Sink
-from modelstage.stores.connection import Connection
 from modelstage.stores.interface import Store, source_changed
-from modelstage.stores.location import Location
+from modelstage.stores.location import Connection, Location
 from modelstage.stores.retry import note_retry
 from modelstage.system.sizes import KIB, format_size
 from modelstage.system.tasks import cancel, gather_or_cancel, in_thread

@@ -12,7 +12,6 @@ from msgspec import UNSET
 
 import modelstage
 from modelstage.errors import ModelstageError, Reason
-from modelstage.manifest import FORMAT, Manifest, StagedFile
 from modelstage.model.listing import StoredObject
 from modelstage.pieces.cache import NodeCache
 from modelstage.pieces.outage import (
@@ -28,7 +27,7 @@ from modelstage.pieces.outage import (
 )
 from modelstage.policy import Policy, own_connection
 from modelstage.proof import Proof, failed_check, prove, refuse_foreign_files, report_small_files
-from modelstage.staged import StagedModel, is_intact
+from modelstage.staged import FORMAT, Manifest, StagedFile, StagedModel, is_intact
 from modelstage.staging.destination import Destination, locked_destination, refuse_inside
 from modelstage.staging.request import StageRequest, find_staged_file
 from modelstage.staging.resolve import ResolvedModel, check_files, resolve_model

@@ -2,10 +2,9 @@
 
 from modelstage.options import Options
 from modelstage.status.progress import Progress
-from modelstage.stores.connection import Connection
 from modelstage.stores.folder import FolderStore
 from modelstage.stores.interface import Store
-from modelstage.stores.location import FILE, HUB, Location
+from modelstage.stores.location import FILE, HUB, Connection, Location
 
 
 def store_class(location: Location) -> type[Store]:

@@ -19,9 +19,8 @@ from modelstage.model.listing import Page, StoredObject
 from modelstage.model.paths import folders_of
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
-from modelstage.stores.connection import Connection
 from modelstage.stores.interface import GIT_BLOB, Probe, Store
-from modelstage.stores.location import Location
+from modelstage.stores.location import Connection, Location
 from modelstage.stores.retry import RetryBudget, explain_status, stall_window, stated_wait
 from modelstage.system.redaction import remember_secrets
 from modelstage.system.sizes import MIB

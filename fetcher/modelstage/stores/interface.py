@@ -15,8 +15,7 @@ from modelstage.integrity.checks import Check
 from modelstage.model.listing import Page, StoredObject
 from modelstage.options import Options
 from modelstage.status.progress import Progress
-from modelstage.stores.connection import Connection
-from modelstage.stores.location import Location
+from modelstage.stores.location import Connection, Location
 
 Send = Callable[[int, memoryview], Awaitable[None]]
 """Sends one part of an object. Parts count from 0, come in any order, and may be sent again."""

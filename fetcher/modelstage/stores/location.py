@@ -1,8 +1,41 @@
-"""A folder in some store."""
+"""Where a model is: its folder in some store, and how to reach that store."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import quote, unquote, unquote_plus
+
+from msgspec import UNSET, UnsetType
+
+
+@dataclass(frozen=True, kw_only=True)
+class Connection:
+    """What the fetcher found to work, and the streamer then uses. The manifest has it, but no secret."""
+
+    endpoint: str | None
+    """None means AWS itself."""
+    region: str
+    addressing: str
+    """`path` or `virtual`; `auto` only until the store has answered."""
+    anonymous: bool
+    ca: str = field(default="", repr=False)
+    """PEM certificates to trust besides the public ones."""
+    fips: bool | UnsetType = UNSET
+    dual_stack: bool | UnsetType = UNSET
+    """Which of AWS's own hosts to ask. These two are in the manifest only when they are true."""
+
+    @property
+    def url(self) -> str:
+        service = "s3" + "-fips" * (self.fips is True) + ".dualstack" * (self.dual_stack is True)
+        return self.endpoint or f"https://{service}.{self.region}.amazonaws.com"
+
+    @property
+    def tls(self) -> bool:
+        return self.url.startswith("https:")
+
+    def has_settings_of(self, other: "Connection") -> bool:
+        """The same but for the region and the addressing, which the store may have corrected."""
+        return replace(self, region=other.region, addressing=other.addressing) == other
+
 
 FILE = "file"
 HUB = "hf"

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from starlette.types import Message, Receive
 from vllm.entrypoints.serve.lora.protocol import UnloadLoRAAdapterRequest
 
 from modelstage.model.contents import shorten
-from modelstage_vllm.engine.asgi import Message, Receive
 
 _SAGEMAKER_HEADER = b"x-amzn-sagemaker-adapter-identifier"
 _FORM_FIELD = re.compile(rb'name="?model"?(?:\r\n[^\r]{1,200}){0,4}\r\n\r\n([^\r]{1,512})\r\n')

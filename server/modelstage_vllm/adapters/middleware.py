@@ -3,6 +3,7 @@
 import os
 
 from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Send
 from vllm import envs
 from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 from vllm.lora.resolver import LoRAResolverRegistry
@@ -13,7 +14,6 @@ from modelstage_vllm.adapters.api_server import ApiServer
 from modelstage_vllm.adapters.on_demand import OnDemand
 from modelstage_vllm.adapters.resolver import has_key
 from modelstage_vllm.adapters.settings import AdapterSettings
-from modelstage_vllm.engine.asgi import App, Message, Receive, Send
 from modelstage_vllm.engine.names import PLUGIN
 
 _RECORD = "adapters"
@@ -23,7 +23,7 @@ _RUNTIME_LORA = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 class AdapterMiddleware:
     """It must be the innermost, so that it sees a request as the user's own middleware leaves it."""
 
-    def __init__(self, app: App) -> None:
+    def __init__(self, app: ASGIApp) -> None:
         self._app = app
         self._adapters: OnDemand | None = None
 

@@ -7,8 +7,7 @@ from pathlib import Path
 import msgspec
 
 from modelstage.policy import Policy
-from modelstage.stores.connection import Connection
-from modelstage.stores.location import Location
+from modelstage.stores.location import Connection, Location
 
 VARIABLE = "_MODELSTAGE_ADAPTER_SETTINGS"
 MIDDLEWARE = "modelstage_vllm.adapters.middleware.AdapterMiddleware"

@@ -16,9 +16,8 @@ from pathlib import Path
 import msgspec
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.manifest import Manifest
 from modelstage.options import Options
-from modelstage.staged import ShardRead
+from modelstage.staged import Manifest, ShardRead
 from modelstage.staging.request import StageRequest
 from modelstage.staging.resolve import resolve_model
 from modelstage.status.logs import is_terminal

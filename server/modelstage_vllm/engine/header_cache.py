@@ -16,10 +16,9 @@ from pathlib import Path
 import msgspec
 
 from modelstage.errors import ModelstageError
-from modelstage.manifest import Manifest, read_manifest
 from modelstage.model.headers import Tensor
 from modelstage.model.paths import MANIFEST_NAME
-from modelstage.staged import ShardRead, StagedModel
+from modelstage.staged import Manifest, ShardRead, StagedModel, read_manifest
 from modelstage.system.files import PRIVATE_FILE, make_private_folder, try_lock, write_whole
 from modelstage.system.sizes import MIB
 

@@ -25,8 +25,8 @@ from modelstage.staging.resolve import Change, find_change
 from modelstage.staging.stage import accept, keep_in_cache, obtain, open_cache
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
-from modelstage.stores.connection import Connection
 from modelstage.stores.interface import Store
+from modelstage.stores.location import Connection
 from modelstage.stores.retry import call_with_deadline
 from modelstage.stores.sources import is_hub_name, is_uri, parse_location, parse_source
 from modelstage.system.files import is_writable, try_lock

@@ -16,9 +16,8 @@ from vllm.model_executor.model_loader.runai_streamer_loader import RunaiModelStr
 from vllm.platforms import current_platform
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.manifest import read_manifest
 from modelstage.proof import Proof, prove
-from modelstage.staged import ShardRead, StagedModel, is_staged
+from modelstage.staged import ShardRead, StagedModel, is_staged, read_manifest
 from modelstage.status.logs import log, logging_like
 from modelstage.system.environment import tidy_environment
 from modelstage.system.tasks import run_blocking

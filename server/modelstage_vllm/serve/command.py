@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
-from modelstage.commands.lifecycle import exit_now, run_command, until_signalled
+from modelstage.commands.lifecycle import exit_now, run_command
 from modelstage.errors import ModelstageError, Reason, abbreviate
 from modelstage.options import Options
 from modelstage.status.logs import log
@@ -74,7 +74,7 @@ def serve(arguments: list[str], options: Options) -> NoReturn:
             from modelstage_vllm.serve.start import start_server
 
             work = start_server(arguments[0], flags, child, options, progress)
-            code = run_command(until_signalled(work, clean_exit=True), options, progress)
+            code = run_command(work, options, progress, clean_exit=True)
     exit_now(code)
 
 

@@ -9,12 +9,11 @@ from typing import Any
 import torch
 
 from modelstage.integrity.checks import Check
-from modelstage.manifest import Manifest
 from modelstage.model.listing import StoredObject
 from modelstage.pieces.cache import NodeCache
 from modelstage.pieces.layout import Piece, cut, pieces_with
 from modelstage.pieces.window import Window
-from modelstage.staged import ShardRead, StagedModel
+from modelstage.staged import Manifest, ShardRead, StagedModel
 from modelstage.status.logs import log
 from modelstage.stores.interface import Store
 from modelstage.stores.retry import stall_window

@@ -13,12 +13,11 @@ from runai_model_streamer.safetensors_streamer.safetensors_pytorch import safete
 from modelstage.errors import ModelstageError, Reason
 from modelstage.integrity.checks import CRCS, Check
 from modelstage.integrity.evidence import Evidence
-from modelstage.manifest import Manifest
 from modelstage.model.headers import Tensor
 from modelstage.model.listing import StoredObject
 from modelstage.pieces.outage import keep_checksum, kept_checksum, outage_cause, report_outage
 from modelstage.proof import Proof, prove, report_small_files
-from modelstage.staged import ShardRead, StagedModel
+from modelstage.staged import Manifest, ShardRead, StagedModel
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.status.records import Verified

@@ -18,8 +18,8 @@ from botocore.parsers import ResponseParserError
 from botocore.utils import is_s3express_bucket
 
 from modelstage.errors import ModelstageError, Reason, file_limit_failure
-from modelstage.stores.connection import Connection
 from modelstage.stores.interface import StreamerAccess
+from modelstage.stores.location import Connection
 from modelstage.stores.retry import stall_window
 from modelstage.stores.s3.credentials import Credentials, resolve_credentials
 from modelstage.stores.s3.diagnosis import ErrorResponse

@@ -15,7 +15,7 @@ from botocore.credentials import ProcessProvider, ProfileProviderBuilder
 
 from modelstage.errors import ModelstageError, Reason, file_limit_failure
 from modelstage.stores import kserve
-from modelstage.stores.connection import Connection
+from modelstage.stores.location import Connection
 from modelstage.stores.s3.hosts import bundle_file
 from modelstage.stores.s3.settings import Profile
 from modelstage.system.environment import clean, variable

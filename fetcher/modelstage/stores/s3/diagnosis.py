@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import aiohttp
 
 from modelstage.errors import ModelstageError, Reason
-from modelstage.stores.connection import Connection
 from modelstage.stores.interface import SOURCE_CHANGED_REMEDY
+from modelstage.stores.location import Connection
 from modelstage.stores.retry import FULL, clock_ahead, explain_status, stated_wait
 from modelstage.stores.s3.credentials import Credentials
 from modelstage.stores.s3.hosts import is_aws, presented_certificate

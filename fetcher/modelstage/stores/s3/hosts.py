@@ -23,7 +23,7 @@ from botocore.utils import is_s3express_bucket
 
 from modelstage.errors import ModelstageError, Reason, file_limit_failure
 from modelstage.integrity import pem
-from modelstage.stores.connection import Connection
+from modelstage.stores.location import Connection
 from modelstage.system.environment import variable
 
 DESCRIPTIONS = create_loader()  # Shared, or each client would parse megabytes of JSON again.

@@ -13,7 +13,7 @@ from modelstage.errors import ModelstageError, Reason
 from modelstage.options import Options, bool_variable
 from modelstage.status.logs import log
 from modelstage.stores import kserve
-from modelstage.stores.connection import Connection
+from modelstage.stores.location import Connection
 from modelstage.stores.s3.hosts import private_certificates
 from modelstage.system.environment import tidy_environment, variable
 

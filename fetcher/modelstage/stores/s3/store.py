@@ -21,9 +21,8 @@ from modelstage.model.listing import Page, StoredObject
 from modelstage.options import Options
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
-from modelstage.stores.connection import Connection
 from modelstage.stores.interface import Checksum, Probe, Send, Store, StreamerAccess
-from modelstage.stores.location import Location
+from modelstage.stores.location import Connection, Location
 from modelstage.stores.retry import RequestDeadline, RetryBudget, clock_ahead, note_retry
 from modelstage.stores.s3.client import Client, Clients, Slots, streamer_access
 from modelstage.stores.s3.diagnosis import ErrorResponse, explain_response, explain_transport

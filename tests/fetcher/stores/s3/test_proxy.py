@@ -3,7 +3,7 @@
 import pytest
 
 from modelstage import stage
-from modelstage.stores.connection import Connection
+from modelstage.stores.location import Connection
 from modelstage.stores.s3.hosts import exempt_hosts
 from testbed.relay import Relay
 from tests.fetcher.outcomes import assert_streams
