@@ -19,17 +19,9 @@ from modelstage.system.environment import tidy_environment
 from modelstage.system.tasks import run_blocking
 from modelstage_vllm import compat
 from modelstage_vllm.boot.method import VARIABLE
+from modelstage_vllm.engine import setup
 from modelstage_vllm.engine.model_checks import check_ranks, default_name
 from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY, LOAD_FORMAT
-from modelstage_vllm.engine.setup import (
-    check_keeps_demands,
-    check_load_format,
-    expected_local_ranks,
-    lengthen_timeouts,
-    loader_options,
-    prepare_environment,
-    uses_our_loader,
-)
 
 if TYPE_CHECKING:
     from modelstage.proof import Proof
@@ -98,8 +90,8 @@ def prepare_engine(model: StrPath, keywords: Mapping[str, Any]) -> Engine:
     ours = {name: value for name, value in ours.items() if name in used}
     # Workers must use the cache that is staged into, whatever their own variables and working directory are.
     ours |= {"node_cache": options.node_cache, "node_cache_size": options.node_cache_size}
-    check_load_format(overrides.get("load_format"))
-    prepare_environment()
+    setup.check_load_format(overrides.get("load_format"))
+    setup.prepare_environment()
     engine = run_blocking(_prepare(os.fspath(model), ours, options, overrides))
     _shorten_boot(options.boot)
     return engine
@@ -184,7 +176,7 @@ async def _prepare(
     staged = proof.staged
     stages, ranks = arguments.get("pipeline_parallel_size", 1), arguments.get("tensor_parallel_size", 1)
     check_ranks(staged, stages=stages, ranks=ranks)
-    check_keeps_demands(arguments.get, arguments.get("speculative_config") or {}, proof.policy)
+    setup.check_keeps_demands(arguments.get, arguments.get("speculative_config") or {}, proof.policy)
 
     arguments = await stage_companions(
         arguments, lambda name, kind: prepare_companion(name, kind, proof, options, progress)
@@ -194,9 +186,9 @@ async def _prepare(
     named = [*(adapters or {}).items(), *(arguments.get("default_mm_loras") or {}).items()]
     check_adapters(named, staged, arguments.get("max_lora_rank"), arguments)
     extra = dict(arguments.get("model_loader_extra_config") or {})
-    if uses_our_loader(arguments.get("load_format")):
-        extra[EXTRA_CONFIG_KEY] = loader_options(
-            ours, proof.policy, staged.revision, expected_local_ranks(arguments.get)
+    if setup.uses_our_loader(arguments.get("load_format")):
+        extra[EXTRA_CONFIG_KEY] = setup.loader_options(
+            ours, proof.policy, staged.revision, setup.expected_local_ranks(arguments.get)
         )
     name = arguments.get("served_model_name") or default_name(staged)
     defaults = {"load_format": LOAD_FORMAT, "served_model_name": name}
@@ -204,7 +196,7 @@ async def _prepare(
         **defaults,
         **({"enable_lora": True} if adapters else {}),
         **{key: value for key, value in arguments.items() if value is not None or key not in defaults},
-        **lengthen_timeouts(arguments.get),
+        **setup.lengthen_timeouts(arguments.get),
         "model": str(staged.path),
         "model_loader_extra_config": extra,
     }

@@ -24,18 +24,8 @@ from modelstage.options import Options
 from modelstage.staged import Manifest, StagedModel, is_intact, read_manifest
 from modelstage.staging.request import StageRequest
 from modelstage.status.logs import log
+from modelstage.system import files
 from modelstage.system.environment import variable
-from modelstage.system.files import (
-    FOLDER_MODE,
-    PRIVATE_FOLDER,
-    add_permissions,
-    is_writable,
-    make_folder,
-    make_private_folder,
-    sync_folder,
-    try_lock,
-    write_whole,
-)
 from modelstage.system.sizes import format_size
 
 
@@ -58,7 +48,7 @@ class Destination:
 
     def reserve(self, size: int) -> None:
         """Make the scratch folder, and refuse now what would run out of space later."""
-        make_folder(self.scratch)
+        files.make_folder(self.scratch)
         volume = shutil.disk_usage(self.path)
         if volume.total and size > volume.free:  # Some network volumes report no size at all.
             raise ModelstageError(
@@ -77,25 +67,26 @@ class Destination:
         manifest = dataclasses.replace(manifest, borrowed=tuple(sorted(borrowed)))
         if not incoming and not stale and self.previous and self.previous.manifest == manifest:
             return manifest
-        make_folder(self.scratch)
+        files.make_folder(self.scratch)
         self._write_journal(self._owned | incoming.keys())
         (self.path / MANIFEST_NAME).unlink(missing_ok=True)
-        sync_folder(self.path)
+        files.sync_folder(self.path)
         for name in stale:
             self._remove(name)
         for name, file in incoming.items():
             target = self.path / name
-            make_folder(target.parent)
+            files.make_folder(target.parent)
             if target.is_dir() and not target.is_symlink():
                 shutil.rmtree(target)  # Only empty folders are left in it.
             file.replace(target)
         for folder in {parent for name in incoming for parent in Path(name).parents[:-1]}:
-            add_permissions(self.path / folder, FOLDER_MODE)  # A run may have died after making it.
-            sync_folder(self.path / folder)
-        sync_folder(self.path)
+            # A run may have died after making it.
+            files.add_permissions(self.path / folder, files.FOLDER_MODE)
+            files.sync_folder(self.path / folder)
+        files.sync_folder(self.path)
         self._write_journal(self._owned - stale)
-        write_whole(self.path / MANIFEST_NAME, manifest.encode(), scratch=self.scratch, durable=True)
-        sync_folder(self.path)
+        files.write_whole(self.path / MANIFEST_NAME, manifest.encode(), scratch=self.scratch, durable=True)
+        files.sync_folder(self.path)
         return manifest
 
     def _refuse_misleading_files(self, manifest: Manifest) -> None:
@@ -146,8 +137,9 @@ class Destination:
 
     def _write_journal(self, owned: set[str]) -> None:
         self._owned = owned
-        write_whole(self._journal, msgspec.json.encode(sorted(owned)), scratch=self.scratch, durable=True)
-        sync_folder(self._journal.parent)
+        data = msgspec.json.encode(sorted(owned))
+        files.write_whole(self._journal, data, scratch=self.scratch, durable=True)
+        files.sync_folder(self._journal.parent)
 
     def _conflict(self, name: str, fault: str = "is in the way") -> ModelstageError:
         problem = f"{self.path / name} {fault}, and modelstage did not write it."
@@ -170,10 +162,10 @@ def refuse_inside(source: Path, *written: Path | None) -> None:
 async def locked_destination(path: Path) -> AsyncIterator[Destination]:
     """Wait for other writers, whose own timeouts bound the wait, then hold the directory."""
     with volume_errors(path):
-        make_folder(path)
+        files.make_folder(path)
         waiting = False
         while True:
-            with try_lock(path) as held:
+            with files.try_lock(path) as held:
                 if held:
                     destination = Destination(path)
                     shutil.rmtree(destination.scratch, ignore_errors=True)
@@ -197,7 +189,7 @@ def default_destination(request: StageRequest, options: Options, companion: str 
     models = cache_directory(options) / "models"
     if not (request.source.path and models.is_relative_to(request.source.path)):  # Staging refuses that.
         with volume_errors(models):
-            make_private_folder(models)  # Adapters and some other weights are staged whole.
+            files.make_private_folder(models)  # Adapters and some other weights are staged whole.
     return models / f"{name}-{digest[:12]}"
 
 
@@ -207,8 +199,8 @@ def cache_directory(options: Options) -> Path:
     folder = Path(variable("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "modelstage"
     try:
         if folder.is_absolute():
-            make_folder(folder, PRIVATE_FOLDER)
-            if is_writable(folder):
+            files.make_folder(folder, files.PRIVATE_FOLDER)
+            if files.is_writable(folder):
                 return folder
     except OSError:
         pass  # No home, or a read-only one, as under OpenShift's arbitrary UIDs.

@@ -13,18 +13,8 @@ from msgspec import UNSET
 import modelstage
 from modelstage.errors import ModelstageError, Reason
 from modelstage.model.listing import StoredObject
+from modelstage.pieces import outage
 from modelstage.pieces.cache import NodeCache
-from modelstage.pieces.outage import (
-    find_copies,
-    is_outage,
-    keep_copy,
-    missing_bytes,
-    origin_of,
-    outage_cause,
-    report_outage,
-    unpack_files,
-    unpack_manifest,
-)
 from modelstage.policy import Policy, own_connection
 from modelstage.proof import Proof, failed_check, prove, refuse_foreign_files, report_small_files
 from modelstage.staged import FORMAT, Manifest, StagedFile, StagedModel, is_intact
@@ -72,7 +62,7 @@ async def stage_model(request: StageRequest, dest: Path, progress: Progress) -> 
 async def _stage_with_cache(store: Store, request: StageRequest, destination: Destination) -> StagedModel:
     async def from_cache(cause: str) -> StagedModel | None:
         if staged := await in_thread(lambda: stage_from_cache(request, destination)):
-            report_outage(staged.manifest.source, cause, store.progress)
+            outage.report_outage(staged.manifest.source, cause, store.progress)
             _log_staged(staged, from_node_cache=True)
         return staged
 
@@ -80,7 +70,7 @@ async def _stage_with_cache(store: Store, request: StageRequest, destination: De
     # It goes on while the cache is asked, so a start that must wait for the store waits --timeout in all.
     answer = asyncio.create_task(store.list_page(request.source.spellings()[0].prefix))
     try:
-        cause = await outage_cause(asyncio.shield(answer), store)
+        cause = await outage.outage_cause(asyncio.shield(answer), store)
         if cause and (staged := await from_cache(cause)):
             return staged
         await answer
@@ -89,7 +79,7 @@ async def _stage_with_cache(store: Store, request: StageRequest, destination: De
     try:
         staged = await _stage_from_store(store, request, destination)
     except ModelstageError as error:  # The outage may have begun since.
-        if is_outage(error, store) and (staged := await from_cache(error.problem)):
+        if outage.is_outage(error, store) and (staged := await from_cache(error.problem)):
             return staged
         raise
     await in_thread(lambda: keep_in_cache(request, staged))
@@ -254,7 +244,7 @@ def keep_in_cache(request: StageRequest, staged: StagedModel) -> None:
     if request.node_cache:
         with open_cache(request) as cache:
             try:
-                keep_copy(cache, staged)
+                outage.keep_copy(cache, staged)
             except OSError as error:
                 cache.stop_writing(error)
 
@@ -281,8 +271,8 @@ def stage_from_cache(request: StageRequest, destination: Destination) -> StagedM
         if earlier and not request.policy.is_pinned:
             request = dataclasses.replace(request, policy=request.policy.pinned_to(earlier.revision))
         assert request.connection
-        origin = origin_of(str(request.source), request.connection, request.selection, request.role)
-        for entry in find_copies(cache, origin)[: None if request.policy.is_pinned else 1]:
+        origin = outage.origin_of(str(request.source), request.connection, request.selection, request.role)
+        for entry in outage.find_copies(cache, origin)[: None if request.policy.is_pinned else 1]:
             folder = destination.scratch / "cached"
             shutil.rmtree(folder, ignore_errors=True)
             try:
@@ -298,7 +288,7 @@ def stage_from_cache(request: StageRequest, destination: Destination) -> StagedM
 
 def _unpack(cache: NodeCache, entry: str, request: StageRequest, folder: Path) -> StagedModel | None:
     """None if it is another revision."""
-    found = unpack_manifest(cache, entry, folder)
+    found = outage.unpack_manifest(cache, entry, folder)
     if not request.asks_for(found):
         return None
     cache.hold([entry])
@@ -314,7 +304,7 @@ def _unpack(cache: NodeCache, entry: str, request: StageRequest, folder: Path) -
         demands=request.policy.demands,
         signer=None,
     )
-    unpack_files(cache, entry, manifest, folder)
+    outage.unpack_files(cache, entry, manifest, folder)
     return _checked(cache, request, StagedModel.holding(folder, manifest))
 
 
@@ -324,6 +314,6 @@ def _checked(cache: NodeCache, request: StageRequest, staged: StagedModel) -> St
     if request.policy.demands and staged.manifest.shards and not proof.evidence.method:
         why = "verification is required, and only the store has this model's checksums"
         raise ModelstageError(Reason.EVIDENCE_MISSING, why, "")
-    if missing := missing_bytes(cache, staged, request.stages):
+    if missing := outage.missing_bytes(cache, staged, request.stages):
         raise ModelstageError(Reason.NOT_STAGED, f"the node cache lacks {missing} bytes of its weights", "")
     return staged

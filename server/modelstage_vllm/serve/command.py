@@ -13,15 +13,8 @@ from modelstage.options import Options
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.status.records import SERVER, Stages, lock_path
+from modelstage.system import files
 from modelstage.system.environment import variable
-from modelstage.system.files import (
-    PRIVATE_FOLDER,
-    is_writable,
-    make_folder,
-    remove_abandoned,
-    temporary_folder,
-    try_lock,
-)
 from modelstage_vllm import compat
 from modelstage_vllm.boot.handover import PLAIN
 from modelstage_vllm.boot.method import VARIABLE
@@ -123,21 +116,21 @@ def _reads_pieces(flags: Flags, options: Options) -> bool:
 @contextlib.contextmanager
 def state_directory(wanted: Path | None) -> Iterator[Path | None]:
     """The pod's if there is one, else the supervisor's own."""
-    remove_abandoned(_MEMORY, _PREFIX)  # A supervisor that was killed leaves its head start there.
+    files.remove_abandoned(_MEMORY, _PREFIX)  # A supervisor that was killed leaves its head start there.
     if wanted:
         with contextlib.suppress(OSError):
-            make_folder(wanted, PRIVATE_FOLDER)
-        if wanted.is_dir() and is_writable(wanted):
+            files.make_folder(wanted, files.PRIVATE_FOLDER)
+        if wanted.is_dir() and files.is_writable(wanted):
             yield wanted
             return
         log.warning("state_dir_unwritable", state_dir=wanted)
     for parent in (_MEMORY, None):  # Memory first, so that head start can use it.
         with contextlib.ExitStack() as cleanup:
             try:
-                folder = cleanup.enter_context(temporary_folder(parent, _PREFIX))
+                folder = cleanup.enter_context(files.temporary_folder(parent, _PREFIX))
             except OSError:
                 continue
-            remove_abandoned(folder.parent, _PREFIX)
+            files.remove_abandoned(folder.parent, _PREFIX)
             yield folder
             return
     yield None
@@ -150,8 +143,8 @@ def _showing_life(progress: Progress) -> Iterator[None]:
         for pause in _LOCK_PAUSES if progress.state_dir else ():
             assert progress.state_dir
             with contextlib.suppress(OSError):
-                make_folder(lock := lock_path(progress.state_dir, progress.name), PRIVATE_FOLDER)
-                if held.enter_context(try_lock(lock)):
+                files.make_folder(lock := lock_path(progress.state_dir, progress.name), files.PRIVATE_FOLDER)
+                if held.enter_context(files.try_lock(lock)):
                     progress.holds_its_lock()
                     break
                 time.sleep(pause)

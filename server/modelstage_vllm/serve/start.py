@@ -19,18 +19,12 @@ from modelstage.stores.factory import store_class
 from modelstage.system.sizes import GIB
 from modelstage.system.tasks import cancel, gather_or_cancel, in_thread
 from modelstage_vllm.boot.handover import PLAIN, Handover
+from modelstage_vllm.engine import prepare
 from modelstage_vllm.engine.companions import stage_companions_in_flags
 from modelstage_vllm.engine.flags import Flags
 from modelstage_vllm.engine.header_cache import open_cached
 from modelstage_vllm.engine.model_checks import check_ranks, default_name
 from modelstage_vllm.engine.names import EXTRA_CONFIG_FLAG, EXTRA_CONFIG_KEY, LOAD_FORMAT, MIDDLEWARE
-from modelstage_vllm.engine.prepare import (
-    check_tokenizer,
-    confirm_source,
-    prepare_companion,
-    prepare_model,
-    was_fetched,
-)
 from modelstage_vllm.engine.setup import check_keeps_demands, loader_options, uses_our_loader
 from modelstage_vllm.serve import supervisor
 from modelstage_vllm.serve.adapters import adapters_on_demand, check_adapter_flags, check_named_adapters
@@ -70,10 +64,10 @@ async def start_server(
 
         async def download() -> None:
             await stage_companions_in_flags(
-                flags, lambda name, kind: prepare_companion(name, kind, proof, options, progress)
+                flags, lambda name, kind: prepare.prepare_companion(name, kind, proof, options, progress)
             )
             await in_thread(lambda: check_named_adapters(flags, staged))
-            await in_thread(lambda: check_tokenizer(proof, partial(_setting, flags)))
+            await in_thread(lambda: prepare.check_tokenizer(proof, partial(_setting, flags)))
             await warm.restore()  # After the companions, whose paths are in its key.
             progress.enter("booting")
             # Last, since vLLM waits for the others, and this would take most of the link from them.
@@ -106,10 +100,10 @@ async def start_server(
 
 
 async def _prepare(model: str, flags: Flags, options: Options, progress: Progress) -> Proof:
-    proof = await prepare_model(model, options, progress)
+    proof = await prepare.prepare_model(model, options, progress)
     progress.enter("checking")
-    if was_fetched(model, proof.staged):
-        proof = await confirm_source(proof, options, progress)
+    if prepare.was_fetched(model, proof.staged):
+        proof = await prepare.confirm_source(proof, options, progress)
     staged, speculative = proof.staged, flags.members("speculative-config")
     check_keeps_demands(partial(_setting, flags), speculative, proof.policy)
     if not uses_our_loader(flags.value("load-format")):  # The weights are made up, and have no digest.

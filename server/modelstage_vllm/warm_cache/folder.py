@@ -11,15 +11,7 @@ from pathlib import Path
 import msgspec
 
 from modelstage.model.paths import is_safe
-from modelstage.system.files import (
-    PRIVATE_FILE,
-    PRIVATE_FOLDER,
-    make_private_folder,
-    make_shared_folder,
-    remove_abandoned,
-    replacing,
-    temporary_folder,
-)
+from modelstage.system import files
 from modelstage.system.sizes import GIB, KIB
 
 _MAX_UNPACKED_BYTES = 16 * GIB
@@ -44,9 +36,9 @@ class CacheFolder:
         self.path = path
         self._receipt = path.with_suffix(".restored")
         self._sharing = fcntl.LOCK_EX if alone else fcntl.LOCK_SH
-        make_private_folder(path.parent)
-        make_shared_folder(path)
-        remove_abandoned(path.parent, SCRATCH_PREFIX)
+        files.make_private_folder(path.parent)
+        files.make_shared_folder(path)
+        files.remove_abandoned(path.parent, SCRATCH_PREFIX)
         self._lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         weakref.finalize(self, os.close, self._lock)
         if not (self.empty_or_leave() if alone else self._take(fcntl.LOCK_SH)):
@@ -68,14 +60,14 @@ class CacheFolder:
 
     def restore(self, archive: Path, digest: str, stop: threading.Event) -> None:
         """Each file arrives by a rename and none is deleted, since a server may be running on the folder."""
-        with temporary_folder(self.path.parent, SCRATCH_PREFIX) as scratch:
+        with files.temporary_folder(self.path.parent, SCRATCH_PREFIX) as scratch:
             (unpacked := scratch / "unpacked").mkdir()
             unpack(archive, unpacked, stop)
-            with replacing(self._receipt, scratch, PRIVATE_FILE) as receipt:
+            with files.replacing(self._receipt, scratch, files.PRIVATE_FILE) as receipt:
                 receipt.write(_line(digest))
                 for folder, _, names in os.walk(unpacked):
                     inside = Path(folder).relative_to(unpacked)
-                    (self.path / inside).mkdir(PRIVATE_FOLDER, exist_ok=True)
+                    (self.path / inside).mkdir(files.PRIVATE_FOLDER, exist_ok=True)
                     for name in names:
                         _check_stop(stop)
                         target = Path(folder, name).replace(self.path / inside / name)

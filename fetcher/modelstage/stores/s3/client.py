@@ -21,15 +21,9 @@ from modelstage.errors import ModelstageError, Reason, file_limit_failure
 from modelstage.stores.interface import StreamerAccess
 from modelstage.stores.location import Connection
 from modelstage.stores.retry import stall_window
+from modelstage.stores.s3 import hosts
 from modelstage.stores.s3.credentials import Credentials, resolve_credentials
 from modelstage.stores.s3.diagnosis import ErrorResponse
-from modelstage.stores.s3.hosts import (
-    DESCRIPTIONS,
-    bundle_file,
-    client_proxies,
-    host_switches,
-    streamer_proxy_variables,
-)
 from modelstage.stores.s3.writes import leave_payload_unsigned, send_body_at_once
 from modelstage.system.environment import variable
 from modelstage.system.resources import free_descriptors
@@ -70,8 +64,8 @@ def streamer_access(
         "RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING": str(int(connection.addressing == "virtual")),
         "RUNAI_STREAMER_S3_UNSIGNED": str(int(connection.anonymous)),
         "RUNAI_STREAMER_NO_BOTO3_SESSION": "1",
-        **streamer_proxy_variables(connection, bucket),
-        **{f"AWS_{name.upper()}": str(on).lower() for name, on in host_switches(connection).items()},
+        **hosts.streamer_proxy_variables(connection, bucket),
+        **{f"AWS_{name.upper()}": str(on).lower() for name, on in hosts.host_switches(connection).items()},
     }
     if connection.anonymous:  # It signs with whatever it finds, unsigned or not.
         variables |= dict.fromkeys(name for name in os.environ if name.startswith(_CREDENTIAL_VARIABLES))
@@ -84,7 +78,7 @@ def streamer_access(
         "region_name": connection.region,
         "endpoint": connection.endpoint,
     }
-    with bundle_file(connection.ca) if connection.tls else contextlib.nullcontext() as bundle:
+    with hosts.bundle_file(connection.ca) if connection.tls else contextlib.nullcontext() as bundle:
         yield StreamerAccess(f"s3://{bucket}/", arguments, variables | {"AWS_CA_BUNDLE": bundle})
 
 
@@ -196,8 +190,8 @@ async def _open(
     signature = None if is_s3express_bucket(bucket) else "s3v4"
     config = AioConfig(
         signature_version=signature if credentials else botocore.UNSIGNED,
-        proxies=client_proxies(connection, bucket),
-        **host_switches(connection),
+        proxies=hosts.client_proxies(connection, bucket),
+        **hosts.host_switches(connection),
         s3={"addressing_style": connection.addressing},
         ignore_configured_endpoint_urls=True,
         http_session_cls=_DirectSession,
@@ -211,7 +205,7 @@ async def _open(
         response_checksum_validation="when_required",
     )
     session = aiobotocore.session.get_session()
-    session.register_component("data_loader", DESCRIPTIONS)
+    session.register_component("data_loader", hosts.DESCRIPTIONS)
     try:
         client = await cleanup.enter_async_context(
             session.create_client(
@@ -221,7 +215,7 @@ async def _open(
                 aws_access_key_id=credentials and credentials.access_key,
                 aws_secret_access_key=credentials and credentials.secret_key,
                 aws_session_token=credentials and credentials.token,
-                verify=connection.tls and cleanup.enter_context(bundle_file(connection.ca)),
+                verify=connection.tls and cleanup.enter_context(hosts.bundle_file(connection.ca)),
                 config=config,
             )
         )
