@@ -42,7 +42,7 @@ def test_our_options_and_vllms_arguments_are_told_apart(uri, tmp_path):
         "max_model_len": 64,
         "model_loader_extra_config": {
             "concurrency": 4,
-            "modelstage": {"timeout": "9", "expect_revision": staged.revision, "local_ranks": "1"},
+            "modelstage": {"timeout": "9", "expect_revision": staged.revision, "pin": "", "local_ranks": "1"},
         },
     }
     assert extra == {"concurrency": 4}
@@ -84,7 +84,7 @@ def test_every_option_of_the_python_api_is_a_typed_keyword():
     for_the_commands = {"sidecar", "listen", "head_start", "termination_log", "grace_period"}
     for_the_commands |= {"warm_cache", "warm_cache_read_only", "sign_key", "pipeline_stage"}
     hints = typing.get_type_hints(engine_args)
-    for_the_commands |= {"adapters", "adapters_size"}
+    for_the_commands |= {"adapters", "adapters_size", "replace"}
     assert hints.keys() - {"model", "overrides", "return"} == OPTION_NAMES - for_the_commands
     assert typing.get_type_hints(StreamOptions) | {"boot": hints["boot"]} == {
         name: hints[name] for name in OPTION_NAMES - for_the_commands

@@ -40,7 +40,11 @@ def test_a_sha256_meets_the_demand_for_verification_and_mends_a_load(minio, uri,
 @pytest.mark.parametrize("command", ["prefetch", "push"])
 def test_a_sha256_stops_damage_from_being_kept(minio, uri, bucket, relay, tmp_path, command):
     relay.inject(flip_in_transit(BYTE), when=reads_byte(SHARD, BYTE))
-    target = ["--node-cache", tmp_path] if command == "prefetch" else [bucket.uri("copy")]
+    target = (
+        ["--node-cache", tmp_path, "--node-cache-size", "1Gi"]
+        if command == "prefetch"
+        else [bucket.uri("copy")]
+    )
     result = modelstage(command, uri, *target, env=relay.env)
     assert (result.reason, "sha256" in result.named("failed")[0]["message"]) == ("content_mismatch", True)
     assert command == "push" or AGREED in result.stderr
