@@ -99,7 +99,7 @@ def test_a_pod_answers_a_chat_request_and_shows_its_load(bucket, relay, engine_e
         assert (server.stop().code, sidecar.stop().code) == (0, 0)
 
 
-def test_a_shard_replaced_in_the_load_stops_the_server_and_a_restart_serves_the_new_model(
+def test_a_shard_replaced_in_the_load_stops_the_server_and_only_a_new_fetch_takes_the_new_model(
     bucket, relay, env, state, tmp_path
 ):
     old, new, dest, port = models.llama(seed=1), models.llama(), tmp_path / "model", free_port()
@@ -123,7 +123,11 @@ def test_a_shard_replaced_in_the_load_stops_the_server_and_a_restart_serves_the_
     assert (result.code, result.reason, result.named("serving")) == (4, "source_changed", []), result
     assert (tmp_path / "why").read_text().startswith("source_changed: ")
 
-    # The restart also has an adapter and a tokenizer by URI, and vLLM's multiprocess metrics.
+    with Process(command, env=env) as server:
+        assert server.wait(START_TIMEOUT).reason == "source_changed"
+    assert modelstage("fetch", bucket.uri("model"), dest, env=relay.env).code == 0
+
+    # The next start also has an adapter and a tokenizer by URI, and vLLM's multiprocess metrics.
     (tmp_path / "prometheus").mkdir()
     command += ["--enable-lora", "--lora-modules", f"tuned={bucket.upload(variants.adapter(), 'lora')}"]
     command += ["--tokenizer", bucket.upload(old, "words")]
@@ -135,7 +139,7 @@ def test_a_shard_replaced_in_the_load_stops_the_server_and_a_restart_serves_the_
         series = scrape(port)
         assert series[f"model_info/{revision}/{bucket.uri('model')}"] == 1
         assert (series["errors_total/source_changed"], series["load_bytes_total/0"]) == (
-            1,
+            2,
             models.weight_bytes(new),
         )
         body = {"prompt": "Once", "temperature": 0, "max_tokens": 16}
