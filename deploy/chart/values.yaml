@@ -225,7 +225,8 @@ podDisruptionBudget:
 networkPolicy:
   # auto: if nodes is above 1. The ports that extraContainers declare then stay open too, unless you name clients.
   enabled: auto
-  # Who may call the API, as the peers under a NetworkPolicy's `from`. Empty leaves both ports open to all.
+  # Who may call the API, as the peers under a NetworkPolicy's `from`. Empty leaves both ports open to all,
+  # or under auto to those whom your own policies allow.
   clients: []
   # With clients: who may scrape. vLLM has its metrics on the API's port, so these can reach the API too.
   scrapers:

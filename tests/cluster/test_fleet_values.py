@@ -222,6 +222,30 @@ def test_a_group_has_a_policy_by_default_which_leaves_the_users_containers_open(
     assert found == ([open_ports] if open_ports else [])
 
 
+def test_the_default_policy_opens_nothing_that_the_namespace_has_closed(namespace):
+    def is_open_beside(selector, direction="Ingress"):
+        spec = {"podSelector": selector, "policyTypes": [direction]}
+        head = {"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "theirs"}}
+        namespace.apply(head | {"spec": spec})
+        namespace.upgrade("llm", {})
+        rules = namespace.get("networkpolicy/llm")["spec"]["ingress"]
+        assert rules[0]["from"], "the ranks must reach one another"
+        return passes(rules, "from", 8000, named("other"), {})
+
+    def expression(key, operator, *values):
+        return {"matchExpressions": [{"key": key, "operator": operator, "values": values}]}
+
+    namespace.install("llm", LEAST | {"nodes": 2, "podLabels": {"team": "ml"}})
+    assert is_open_beside({}, "Egress")
+    assert is_open_beside({"matchLabels": {"team": "web"}})
+    assert is_open_beside(expression("team", "NotIn", "ml"))
+    assert is_open_beside(expression("tier", "Exists"))
+    assert not is_open_beside({})
+    assert not is_open_beside({"matchLabels": {"team": "ml"}})
+    assert not is_open_beside(expression("team", "In", "ml", "web"))
+    assert not is_open_beside(expression("tier", "DoesNotExist"))
+
+
 def test_egress_rules_keep_dns_and_the_groups_own_traffic(fleet):
     servers, prefetch = (each["spec"] for each in fleet if each["kind"] == "NetworkPolicy")
     for policy, kind in ((servers, "Deployment"), (prefetch, "DaemonSet")):

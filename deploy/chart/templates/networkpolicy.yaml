@@ -9,6 +9,8 @@
 {{- range $port := list 53 5353 }}
 {{- $dns = concat $dns (list (dict "port" $port "protocol" "UDP") (dict "port" $port "protocol" "TCP")) }}
 {{- end }}
+{{- /* Policies add up, so one that nobody asked for must not open what another has closed. */}}
+{{- $opens := not (and $auto (include "modelstage.isolated" .)) }}
 # Probes come from the pod's own node, which no policy can shut out.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -29,10 +31,10 @@ spec:
     - from: {{ toJson . }}
       ports: [{port: 9400, protocol: TCP}]
     {{- end }}
-    {{- else }}
+    {{- else if $opens }}
     - ports: [{port: 8000, protocol: TCP}, {port: 9400, protocol: TCP}]
     {{- end }}
-    {{- if and $auto (not $policy.clients) }}
+    {{- if and $auto $opens (not $policy.clients) }}
     {{- /* Nobody asked to close the ports of the user's own containers. */}}
     {{- range concat (.Values.extraContainers | default list) (.Values.extraInitContainers | default list) }}
     {{- range .ports }}
