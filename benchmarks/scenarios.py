@@ -86,7 +86,7 @@ SCENARIOS = {
     ),
     **{
         f"boot-cuda-{ranks}": Scenario(
-            f"vLLM 0.35 with {ranks} of a stand-in driver's GPUs, until CUDA is initialised",
+            f"vLLM 0.36 with {ranks} of a stand-in driver's GPUs, until CUDA is initialised",
             {
                 "stock": until_cuda(ranks, stock=True),
                 "spawning": until_cuda(ranks, method="spawn"),
