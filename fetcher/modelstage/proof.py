@@ -18,6 +18,7 @@ from modelstage.model.paths import DIGEST_LIST, EVIDENCE_FILES, MANIFEST_NAME, S
 from modelstage.model.plan import make_plan
 from modelstage.model.skip_rules import Selection
 from modelstage.model.small_files import check_modules
+from modelstage.model.vllm_files import is_standard_vocabulary, is_template, may_be_read, sizes_in
 from modelstage.policy import Policy, own_connection
 from modelstage.staged import RESTAGE, Manifest, StagedFile, StagedModel
 from modelstage.status.progress import Progress
@@ -59,6 +60,8 @@ def prove(staged: StagedModel, policy: Policy) -> Proof:
     manifest = staged.manifest
     manifest.check_pin(policy.revision, staged.path)
     policy = policy.joined(manifest.demands)
+    if not policy.demands:
+        refuse_misleading_files(staged.path, manifest)
     if not policy.verify:
         return Proof(staged, policy, Evidence())
     if demands := policy.demands:  # It may have been opened on the word of another process.
@@ -150,6 +153,18 @@ def refuse_foreign_files(staged: StagedModel) -> None:
             "Remove it. Under a demand, a model needs a directory to itself.",
             path=min(foreign),
         )
+
+
+def refuse_misleading_files(folder: Path, manifest: Manifest, ours: Collection[str] = ()) -> None:
+    """Somebody else's config, template or vocabulary would change the answers. Other files may stay."""
+    for name in sorted(sizes_in(folder).keys() - manifest.files.keys() - {*ours}):
+        # vLLM takes a folder with such weights for Mistral's format, although it does not load them.
+        mistral = name.startswith("consolidated") and name.endswith(".safetensors")
+        is_read = mistral or may_be_read(name) or is_template(name) or is_standard_vocabulary(name)
+        if is_read and manifest.kind != "adapter":
+            problem = f"{folder / name} would be read by vLLM as part of the model, but was not staged."
+            remedy = "Move it into the source, or elsewhere and name it with a flag such as --chat-template."
+            raise ModelstageError(Reason.DESTINATION_CONFLICT, problem, remedy)
 
 
 def _check_plan(staged: StagedModel, sizes: dict[str, int]) -> None:

@@ -20,7 +20,7 @@ from modelstage.system.tasks import run_blocking
 from modelstage_vllm import compat
 from modelstage_vllm.boot.method import VARIABLE
 from modelstage_vllm.engine import setup
-from modelstage_vllm.engine.model_checks import check_ranks, default_name
+from modelstage_vllm.engine.model_checks import check_prompts, check_ranks, default_name
 from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY, LOAD_FORMAT
 
 if TYPE_CHECKING:
@@ -169,7 +169,7 @@ async def _prepare(
     # Late, because every vLLM process imports this package.
     from modelstage_vllm.engine.adapter_checks import check_adapters
     from modelstage_vllm.engine.companions import stage_companions
-    from modelstage_vllm.engine.prepare import check_tokenizer, prepare_companion, prepare_model
+    from modelstage_vllm.engine.prepare import prepare_companion, prepare_model
 
     progress = Progress()
     proof = await prepare_model(model, options, progress)
@@ -181,7 +181,7 @@ async def _prepare(
     arguments = await stage_companions(
         arguments, lambda name, kind: prepare_companion(name, kind, proof, options, progress)
     )
-    check_tokenizer(proof, arguments.get)
+    check_prompts(proof.staged, arguments.get)
     adapters = arguments.pop("lora_modules", None)
     named = [*(adapters or {}).items(), *(arguments.get("default_mm_loras") or {}).items()]
     check_adapters(named, staged, arguments.get("max_lora_rank"), arguments)

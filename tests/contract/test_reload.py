@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.contract, pytest.mark.engine]
 class Engine:
     """A model that keeps what it is handed, loaded from a staged directory."""
 
-    def __init__(self, staged, **options):
+    def __init__(self, staged, draft=False, **options):
         import torch
         from vllm.config import LoadConfig
 
@@ -38,7 +38,9 @@ class Engine:
             lora_config=None,
             device_config=types.SimpleNamespace(device="cpu"),
         )
-        loader(**extra).load_weights(self.model, self.config.model_config)
+        first = loader(**extra)
+        first._is_draft = draft
+        first.load_weights(self.model, self.config.model_config)
         self.model.received = None
 
     def reload(self, path=None, checkpoint_format=True):
@@ -100,6 +102,15 @@ def test_a_refusal_touches_nothing(case, publish, tmp_path):
     assert refusal.value.reason.slug == (reason or others[case])
     assert (engine.model.received, engine.model()) == (None, "an answer")
     assert engine.config.model_config.model == str(first.path)
+
+
+def test_a_draft_that_is_reloaded_first_refuses_what_its_target_would(publish):
+    target = Engine(first := publish("first"))
+    target.model.secondary_weights = ["a second source"]
+    draft = Engine(first, draft=True)
+    with pytest.raises(ModelstageError, match=f"would go on taking some of its weights from {first.path}"):
+        draft.reload(publish("second").path)
+    assert draft.model.received is None
 
 
 @pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])

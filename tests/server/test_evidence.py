@@ -187,6 +187,25 @@ def test_no_connection_is_taken_from_a_manifest_under_a_digest(field, value, buc
         assert theirs.requests == []
 
 
+@pytest.mark.parametrize("verify", ["auto", "off"])
+@pytest.mark.parametrize("path", ["chat_template.jinja", "additional_chat_templates/tools.jinja"])
+def test_a_template_that_is_added_after_staging_is_refused(path, verify, bucket, tmp_path):
+    staged = stage(bucket.upload(FILES), tmp_path / "model")
+    write_files({"notes.txt": b"mine"}, staged.path)
+    assert engine_args(staged.path, verify=verify)["model"] == str(staged.path)
+    write_files({path: b"{{ messages }}"}, staged.path)
+    with pytest.raises(ModelstageError, match=f"^destination_conflict: {staged.path / path} would be read"):
+        engine_args(staged.path, verify=verify)
+
+
+def test_the_models_exclude_excuses_no_file_that_a_companion_has_lost(bucket):
+    lost, uri = "generation_config.json", bucket.upload(sealed(FILES))
+    draft = {path: data for path, data in sealed(OTHER).items() if path != lost}
+    speculative = {"model": bucket.upload(draft, "draft")}
+    with pytest.raises(ModelstageError, match=f"^digest_list_stale: .*it lists {lost}, which is missing"):
+        engine_args(uri, verify="require", exclude=[lost], speculative_config=speculative)
+
+
 def test_another_releases_directory_is_named(bucket, tmp_path, caplog):
     folder = stage(bucket.upload(FILES), tmp_path / "model").path
     engine_args(folder)
@@ -208,14 +227,17 @@ def test_a_store_that_throttles_or_is_slow_is_not_down(trouble, bucket, relay, c
     assert load(stage(uri, tmp_path / "model", **cache).path, **cache) == tensor_hashes(OTHER)
 
 
+@pytest.mark.parametrize("verify", ["auto", "off"])
 @pytest.mark.parametrize("filler", ["a load", "prefetch"])
-def test_a_start_in_an_outage_keeps_the_stores_crcs(filler, minio, bucket, relay, cache, tmp_path, caplog):
+def test_a_start_in_an_outage_keeps_the_stores_crcs(
+    filler, verify, minio, bucket, relay, cache, tmp_path, caplog
+):
     staged = stage(uri := upload_with_crc(bucket, FILES, "crc32c"), tmp_path / "model", **cache)
     if filler == "prefetch":
-        flags = ["--node-cache", cache["node_cache"], "--node-cache-size", "1Gi"]
+        flags = ["--node-cache", cache["node_cache"], "--node-cache-size", "1Gi", "--verify", verify]
         assert modelstage("prefetch", uri, *flags, env=relay.env).code == 0
     else:
-        load(staged.path, **cache)
+        load(staged.path, verify=verify, **cache)
     relay.down()
     caplog.clear()
     assert load(staged.path, **cache) == tensor_hashes(FILES)

@@ -80,7 +80,7 @@ class Evidence:
             self._signed(path, size)
             self.file_checks(path, size)
         # Whoever can edit a staged directory can edit its selection too, so a demand brings its own.
-        for chosen in [demand.selection for demand in self.demands] or [selection]:
+        for chosen in (selection, *(demand.selection for demand in self.demands)):
             self._refuse_missing(sizes if self.demands else found, kind, chosen)
         digest = self._digest(sizes)
         for demand in self.demands:

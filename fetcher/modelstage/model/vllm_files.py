@@ -4,6 +4,7 @@ import posixpath
 import re
 from codecs import BOM_UTF8
 from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
 from typing import Any
 
 from modelstage.model import contents
@@ -109,6 +110,12 @@ def has_vocabulary(paths: Collection[str], tokenizer_class: str, code: Collectio
 
 def may_be_read(path: str) -> bool:
     return bool(_KNOWN.fullmatch(path))
+
+
+def sizes_in(folder: Path) -> dict[str, int]:
+    """Of the files that lie where vLLM looks for a config or a tokenizer."""
+    found = (*folder.glob("*"), *folder.glob("additional_chat_templates/*"))
+    return {str(path.relative_to(folder)): path.stat().st_size for path in found if path.is_file()}
 
 
 def has_mistral_tokenizer(paths: Collection[str]) -> bool:

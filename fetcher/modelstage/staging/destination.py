@@ -19,8 +19,8 @@ import msgspec
 
 from modelstage.errors import ModelstageError, Reason, volume_errors
 from modelstage.model.paths import JOURNAL, MANIFEST_NAME, WORK_FOLDER, is_ours, is_safe
-from modelstage.model.vllm_files import is_standard_vocabulary, is_template, may_be_read
 from modelstage.options import Options
+from modelstage.proof import refuse_misleading_files
 from modelstage.staged import Manifest, StagedModel, is_intact, read_manifest
 from modelstage.staging.request import StageRequest
 from modelstage.status.logs import log
@@ -61,8 +61,8 @@ class Destination:
         """Move the new files in, remove what no longer belongs, and write the manifest last."""
         stale = self._owned - manifest.files.keys()
         incoming = {name: file for name, file in incoming.items() if self._may_write(name, manifest, stale)}
-        if manifest.kind != "adapter" and not manifest.demands:  # A demand refuses every foreign file.
-            self._refuse_misleading_files(manifest)
+        if not manifest.demands:  # A demand refuses every foreign file.
+            refuse_misleading_files(self.path, manifest, self._owned)
         borrowed = manifest.files.keys() - self._owned - incoming.keys()
         manifest = dataclasses.replace(manifest, borrowed=tuple(sorted(borrowed)))
         if not incoming and not stale and self.previous and self.previous.manifest == manifest:
@@ -88,16 +88,6 @@ class Destination:
         files.write_whole(self.path / MANIFEST_NAME, manifest.encode(), scratch=self.scratch, durable=True)
         files.sync_folder(self.path)
         return manifest
-
-    def _refuse_misleading_files(self, manifest: Manifest) -> None:
-        """Somebody else's config, template or vocabulary would change the answers. Other files may stay."""
-        found = (*self.path.glob("*"), *self.path.glob("additional_chat_templates/*"))
-        names = {str(path.relative_to(self.path)) for path in found if path.is_file()}
-        for name in sorted(names - self._owned - manifest.files.keys()):
-            # vLLM takes a folder with such weights for Mistral's format, although it does not load them.
-            mistral = name.startswith("consolidated") and name.endswith(".safetensors")
-            if mistral or may_be_read(name) or is_template(name) or is_standard_vocabulary(name):
-                raise self._conflict(name, "would be read by vLLM as part of the model")
 
     def _may_write(self, name: str, manifest: Manifest, stale: set[str]) -> bool:
         """False if somebody else's identical file is already there. Raises if anything else of theirs is."""
@@ -141,8 +131,8 @@ class Destination:
         files.write_whole(self._journal, data, scratch=self.scratch, durable=True)
         files.sync_folder(self._journal.parent)
 
-    def _conflict(self, name: str, fault: str = "is in the way") -> ModelstageError:
-        problem = f"{self.path / name} {fault}, and modelstage did not write it."
+    def _conflict(self, name: str) -> ModelstageError:
+        problem = f"{self.path / name} is in the way, and modelstage did not write it."
         remedy = "Move it away, or stage into an empty directory."
         return ModelstageError(Reason.DESTINATION_CONFLICT, problem, remedy)
 

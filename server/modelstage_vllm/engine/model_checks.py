@@ -3,13 +3,14 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.model.layout import has_tokenizer, rank_of
 from modelstage.model.names import is_a_version
 from modelstage.model.small_files import prompt_faults, template_fault
-from modelstage.model.vllm_files import has_mistral_tokenizer
-from modelstage.staged import StagedModel
+from modelstage.model.vllm_files import has_mistral_tokenizer, sizes_in
+from modelstage.staged import StagedModel, is_staged, read_manifest
 from modelstage.status.logs import log
 
 _NAMES = {
@@ -43,26 +44,22 @@ def unverifiable(what: str) -> ModelstageError:
     )
 
 
-def check_prompts(tokenizer: StagedModel | None, setting: Callable[[str], object]) -> None:
-    """Refuse what would load, and then give the model wrong prompts.
-
-    `tokenizer` is the staged folder that vLLM takes it from, if any. `setting` gives an engine argument.
-    """
+def check_prompts(main: StagedModel, setting: Callable[[str], Any]) -> None:
+    """Refuse what would give wrong prompts. `setting` gives an engine argument, with companions staged."""
     if setting("skip_tokenizer_init") or setting("tokens_only"):
         return
     template, mode = setting("chat_template"), setting("tokenizer_mode") or "auto"
     is_file = isinstance(template, str | Path) and os.path.isfile(template)
     if is_file and (fault := template_fault(Path(str(template)).read_bytes(), str(template))):
         raise fault
-    if tokenizer is None:
-        return
-    sizes = {path: file.size for path, file in tokenizer.manifest.files.items()}
-    if mode == "mistral" or (mode == "auto" and has_mistral_tokenizer(sizes)):
+    sizes = sizes_in(folder := Path(setting("tokenizer") or main.path))
+    if not folder.is_dir() or mode == "mistral" or (mode == "auto" and has_mistral_tokenizer(sizes)):
         return
     # vLLM's other modes render chats with code of their own.
     templates = not template and mode in ("auto", "hf", "slow")
-    if fault := next(prompt_faults(sizes, tokenizer.content, templates=templates), None):
-        raise fault.replace(f"In {tokenizer.manifest.source}: {fault.problem}")
+    for fault in prompt_faults(sizes, lambda path: (folder / path).read_bytes(), templates=templates):
+        source = read_manifest(folder).source if is_staged(folder) else folder
+        raise fault.replace(f"In {source}: {fault.problem}")
 
 
 def check_ranks(staged: StagedModel, *, stages: int, ranks: int) -> None:

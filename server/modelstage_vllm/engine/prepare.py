@@ -4,9 +4,7 @@ import asyncio
 import dataclasses
 import os
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from modelstage import __version__
 from modelstage.errors import ModelstageError, Reason
@@ -32,7 +30,7 @@ from modelstage.stores.sources import is_hub_name, is_uri, parse_location, parse
 from modelstage.system.files import is_writable, try_lock
 from modelstage.system.tasks import gather_or_cancel, in_thread
 from modelstage_vllm.engine.header_cache import open_cached
-from modelstage_vllm.engine.model_checks import check_kind, check_prompts, unverifiable
+from modelstage_vllm.engine.model_checks import check_kind, unverifiable
 from modelstage_vllm.engine.setup import server_policy
 
 # vLLM takes these in place of a draft model's name, and then loads none.
@@ -56,14 +54,6 @@ async def prepare_model(model: StrPath, options: Options, progress: Progress, *,
         proof = await obtain(request, default_destination(request, options), progress)
     check_kind(proof.staged, "model")
     return proof
-
-
-def check_tokenizer(main: Proof, setting: Callable[[str], Any]) -> None:
-    """Once the companions are staged. `setting` gives an engine argument by its name."""
-    if not (given := setting("tokenizer")):
-        check_prompts(main.staged, setting)
-    else:
-        check_prompts(StagedModel.open(given) if is_staged(given) else None, setting)
 
 
 def was_fetched(given: StrPath, staged: StagedModel) -> bool:

@@ -148,7 +148,8 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
         def open_model() -> StagedModel:
             staged = open_cached(model_config.model, self._options.state_dir)
             check_kind(staged, "model")
-            reloading.check_fit(old, staged, model, is_checkpoint_format)
+            sharing = [each for each, loader in _LOADERS.items() if loader._checkpoint is checkpoint]
+            reloading.check_fit(old, staged, sharing, is_checkpoint_format)
             proof = prove(staged, policy.pinned_to(self._users_policy.revision))
             if not self._options.node_cache or staged.path != old.path:  # The cache may outlast the store.
                 run_blocking(reloading.check_store(proof, self._options.timeout))

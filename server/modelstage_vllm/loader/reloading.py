@@ -61,7 +61,7 @@ class Checkpoint:
         self.staged, self.agreed = staged, draft and bool(self.groups)
 
 
-def check_fit(old: StagedModel, new: StagedModel, model: Any, is_checkpoint_format: bool) -> None:
+def check_fit(old: StagedModel, new: StagedModel, models: list[Any], is_checkpoint_format: bool) -> None:
     """vLLM keeps the config, the tokenizer and the layers that it has made of the first model."""
     reason, remedy = Reason.WRONG_KIND, "Start a new server with it."
     if not is_checkpoint_format or "presharded" in (old.manifest.kind, new.manifest.kind):
@@ -71,7 +71,7 @@ def check_fit(old: StagedModel, new: StagedModel, model: Any, is_checkpoint_form
         remedy = "Stage that into another directory, and give it as weights_path."
     elif new.path == old.path:
         return
-    elif getattr(model, "secondary_weights", None):
+    elif model := next((each for each in models if getattr(each, "secondary_weights", None)), None):
         problem = f"{type(model).__name__} would go on taking some of its weights from {old.path}."
     elif differing := _small_files(old) ^ _small_files(new) or _tensors(old) ^ _tensors(new):
         names = abbreviate(sorted({name for name, _ in differing}))

@@ -23,7 +23,7 @@ from modelstage_vllm.engine import prepare
 from modelstage_vllm.engine.companions import stage_companions_in_flags
 from modelstage_vllm.engine.flags import Flags
 from modelstage_vllm.engine.header_cache import open_cached
-from modelstage_vllm.engine.model_checks import check_ranks, default_name
+from modelstage_vllm.engine.model_checks import check_prompts, check_ranks, default_name
 from modelstage_vllm.engine.names import EXTRA_CONFIG_FLAG, EXTRA_CONFIG_KEY, LOAD_FORMAT, MIDDLEWARE
 from modelstage_vllm.engine.setup import check_keeps_demands, loader_options, uses_our_loader
 from modelstage_vllm.serve import supervisor
@@ -67,7 +67,7 @@ async def start_server(
                 flags, lambda name, kind: prepare.prepare_companion(name, kind, proof, options, progress)
             )
             await in_thread(lambda: check_named_adapters(flags, staged))
-            await in_thread(lambda: prepare.check_tokenizer(proof, partial(_setting, flags)))
+            await in_thread(lambda: check_prompts(staged, partial(_setting, flags)))
             await warm.restore()  # After the companions, whose paths are in its key.
             progress.enter("booting")
             # Last, since vLLM waits for the others, and this would take most of the link from them.

@@ -65,3 +65,12 @@ def test_the_template_that_a_flag_names_is_held_to_the_same(verdict, tmp_path):
     assert "own.jinja begins with a byte order mark" in verdict(
         MODEL, chat_template=str(tmp_path / "own.jinja")
     )
+
+
+def test_a_tokenizer_in_a_plain_folder_is_held_to_the_same(verdict, tmp_path):
+    bad = MODEL | BAD_TEMPLATES["byte order mark"]
+    assert f"In {tmp_path / 'bad'}: chat_template.jinja begins with" in verdict(
+        MODEL, tokenizer=write_files(bad, tmp_path / "bad")
+    )
+    assert verdict(bad, tokenizer=str(write_files(MODEL, tmp_path / "sound"))) == "sound"
+    assert verdict(bad, tokenizer="an-org/on-the-hub") == "sound"
