@@ -227,17 +227,14 @@ def test_a_store_that_throttles_or_is_slow_is_not_down(trouble, bucket, relay, c
     assert load(stage(uri, tmp_path / "model", **cache).path, **cache) == tensor_hashes(OTHER)
 
 
-@pytest.mark.parametrize("verify", ["auto", "off"])
 @pytest.mark.parametrize("filler", ["a load", "prefetch"])
-def test_a_start_in_an_outage_keeps_the_stores_crcs(
-    filler, verify, minio, bucket, relay, cache, tmp_path, caplog
-):
+def test_a_start_in_an_outage_keeps_the_stores_crcs(filler, minio, bucket, relay, cache, tmp_path, caplog):
     staged = stage(uri := upload_with_crc(bucket, FILES, "crc32c"), tmp_path / "model", **cache)
     if filler == "prefetch":
-        flags = ["--node-cache", cache["node_cache"], "--node-cache-size", "1Gi", "--verify", verify]
+        flags = ["--node-cache", cache["node_cache"], "--node-cache-size", "1Gi"]
         assert modelstage("prefetch", uri, *flags, env=relay.env).code == 0
     else:
-        load(staged.path, verify=verify, **cache)
+        load(staged.path, **cache)
     relay.down()
     caplog.clear()
     assert load(staged.path, **cache) == tensor_hashes(FILES)

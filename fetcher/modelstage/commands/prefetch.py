@@ -162,7 +162,7 @@ def _job(proof: Proof, path: str, pieces: list[Piece], offline: bool) -> ShardFi
         checks=found.part_checks(path, stored.size),
         evidence=Evidence(signed=found.signed and {}, signer=found.signer, by_list=found.by_list),
         offline=offline,
-        verify=proof.policy.verify,
+        wants_checksum=proof.policy.verify and not found.method,
     )
 
 

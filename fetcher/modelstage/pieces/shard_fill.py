@@ -61,10 +61,10 @@ class ShardFill:
     """All of them, or the first that there is room for."""
     checks: list[Check]
     evidence: Evidence
-    """Only its kind, and not its checks."""
+    """Only to word a mismatch."""
     offline: bool
-    verify: bool
-    """Without it, the store's checksum is still kept for those who start in an outage."""
+    wants_checksum: bool
+    """Whether the store's checksum is wanted, for lack of other checks."""
 
 
 class FillWorkers:
@@ -131,11 +131,11 @@ def _store(location: Location, connection: Connection | None, timeout: float) ->
 async def fill_shard(store: Store, cache: NodeCache, shard: ShardFill) -> str | None:
     """Returns what has verified all of it. Room must be reserved. Raises OSError if a write fails."""
     checks = shard.checks
-    if shard.pieces and not shard.evidence.method:
+    if shard.wants_checksum and shard.pieces:
         first = shard.pieces[0]
         if crc := kept_checksum(cache, first) if shard.offline else (await store.checksum(shard.stored)).crc:
             keep_checksum(cache, first, crc)
-            checks = [crc] if shard.verify else []
+            checks = [crc]
     end = shard.pieces[-1].end if shard.pieces else len(shard.header)
     checks = [check for check in checks if check.end <= end]
     failures: list[Check] = []

@@ -117,9 +117,9 @@ def stream_tensors(
     """
     for read in reads:
         _check_layouts(read.tensors)  # Before anything is read.
-    if given := proof:
-        settings = dataclasses.replace(settings, policy=given.policy)
-        proof = given if given.policy.verify else None
+    if proof:
+        settings = dataclasses.replace(settings, policy=proof.policy)
+        proof = proof if proof.policy.verify else None
     files = report_small_files(manifest, proof, progress)
     weights = Verified(files.revision, files.digest, files.signer) if proof else Verified(files.revision)
     store = open_store(manifest.location, manifest.connection, settings.timeout, progress)
@@ -132,8 +132,6 @@ def stream_tensors(
         if proof and (settings.device == "cpu" or settings.policy.demands):
             crcs = _store_checks(node, reads, store, loop, proof, offline)
             reads, expectations = expect(proof, reads, crcs, span_limit())
-        elif given and node and node.cache:  # For those who start in an outage, and verify.
-            _store_checks(node, reads, store, loop, given, offline)
         algorithms = (check.algorithm for each in expectations.values() for check in each.checks)
         if settings.distributed and proof and not proof.evidence.by_list and set(algorithms) - CRCS.keys():
             log.warning("distributed_off", why="without a digest list, each shard must be hashed in order")
