@@ -19,7 +19,7 @@ from modelstage.errors import ModelstageError, Reason
 from modelstage.options import Options
 from modelstage.staged import Manifest, ShardRead
 from modelstage.staging.request import StageRequest
-from modelstage.staging.resolve import resolve_model
+from modelstage.staging.resolve import check_without_staging, resolve_model
 from modelstage.status.logs import is_terminal
 from modelstage.status.progress import Progress
 from modelstage.status.progress_bar import Bar, progress_bar
@@ -185,6 +185,8 @@ async def _plan(src: str, options: Options, device: str, sample: int) -> tuple[S
     request = StageRequest.for_model(parse_source(src), options)
     async with request.open_store(Progress()) as store:
         model = await resolve_model(store, request)
+        if request.policy.demands:
+            await check_without_staging(store, model)
         reads = []
         for read in model.reads():
             taken = []
