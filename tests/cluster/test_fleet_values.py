@@ -223,20 +223,25 @@ def test_a_group_has_a_policy_by_default_which_leaves_the_users_containers_open(
 
 
 def test_the_default_policy_opens_nothing_that_the_namespace_has_closed(namespace):
-    def is_open_beside(selector, direction="Ingress"):
-        spec = {"podSelector": selector, "policyTypes": [direction]}
-        head = {"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "theirs"}}
-        namespace.apply(head | {"spec": spec})
-        namespace.upgrade("llm", {})
-        rules = namespace.get("networkpolicy/llm")["spec"]["ingress"]
+    def policy(name, **spec):
+        head = {"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy"}
+        return head | {"metadata": {"name": name}, "spec": spec}
+
+    def is_open(values, name="llm"):
+        namespace.upgrade("llm", values)
+        rules = namespace.get(f"networkpolicy/{name}")["spec"]["ingress"]
         assert rules[0]["from"], "the ranks must reach one another"
         return passes(rules, "from", 8000, named("other"), {})
+
+    def is_open_beside(selector, direction="Ingress"):
+        namespace.apply(policy("theirs", podSelector=selector, policyTypes=[direction]))
+        return is_open({})
 
     def expression(key, operator, *values):
         return {"matchExpressions": [{"key": key, "operator": operator, "values": values}]}
 
     namespace.install("llm", LEAST | {"nodes": 2, "podLabels": {"team": "ml"}})
-    assert is_open_beside({}, "Egress")
+    assert not is_open_beside({"matchLabels": {"leaderworkerset.sigs.k8s.io/name": "llm-group"}})
     assert is_open_beside({"matchLabels": {"team": "web"}})
     assert is_open_beside(expression("team", "NotIn", "ml"))
     assert is_open_beside(expression("tier", "Exists"))
@@ -244,6 +249,9 @@ def test_the_default_policy_opens_nothing_that_the_namespace_has_closed(namespac
     assert not is_open_beside({"matchLabels": {"team": "ml"}})
     assert not is_open_beside(expression("team", "In", "ml", "web"))
     assert not is_open_beside(expression("tier", "DoesNotExist"))
+    assert is_open_beside({}, "Egress")
+    assert is_open({"fullnameOverride": "renamed"}, "renamed"), "its own earlier policy is nobody else's"
+    assert not is_open({"extraObjects": [policy("extra", podSelector={})]}, "renamed")
 
 
 def test_egress_rules_keep_dns_and_the_groups_own_traffic(fleet):
