@@ -23,7 +23,7 @@ from modelstage.model.vllm_files import is_standard_vocabulary, is_template, may
 
 RESTART = "Start again. With digests from `modelstage seal`, damage is mended before vLLM gets it."
 _LEFT_OVER = f" If {SIGNATURE} is left over from another model, --exclude it."
-_SAME_FILES = "If it is left out on purpose, give the fetcher and the server the same --exclude."
+_SAME_FILES = "To leave out a file of the main model, give the fetcher and the server the same --exclude."
 _CHECKSUM_IN_DOUBT = (
     "Two reads gave the same bytes, so compare a download with the original. If they are equal, the store's "
     "checksum is wrong: `modelstage push` the original, whose digests take its place, or pass --verify off. "
