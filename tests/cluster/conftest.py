@@ -20,6 +20,7 @@ from tests.cluster.settings import (
     ENGINE_ENV,
     MODEL,
     ONE_THREAD,
+    RELEASE_FLAGS,
     WARM_CACHE,
     Images,
     Published,
@@ -136,7 +137,7 @@ def release(new_namespace, images, published, tmp_path_factory):
         trusted = [{"configMap": "keys", "key": "retired.pub"}, {"pem": published.public_key}]
         changes = {
             "model": {"expectDigest": published.digest, "signedBy": trusted},
-            "server": {"apiKey": {"secret": "api"}, "extraArgs": ["--max-model-len=1024", "--enforce-eager"]},
+            "server": {"apiKey": {"secret": "api"}, "extraArgs": RELEASE_FLAGS},
             "warmCache": WARM_CACHE | {"readOnly": False, "signKey": {"secret": "signing"}},
             "extraEnv": ENGINE_ENV + ONE_THREAD,
             **OPT_INS,

@@ -20,6 +20,8 @@ API_KEY = "key-for-this-test"
 WARM_CACHE = {"uri": "s3://models/warm-cache"}
 
 ENGINE_FLAGS = ["--max-model-len=256", "--enforce-eager"]
+# For long answers. A pod needs the same flags as the one whose warm cache it takes.
+RELEASE_FLAGS = ["--max-model-len=1024", "--enforce-eager"]
 ENGINE_RESOURCES = {"requests": {"cpu": "100m", "memory": "1Gi"}, "limits": {"memory": "8Gi"}}
 ENGINE_ENV = [
     {"name": name, "value": value}

@@ -12,7 +12,16 @@ from testbed.models import smollm2
 from tests.cluster.dashboard import DASHBOARD, expand, panel_queries
 from tests.cluster.kube import CHART, CommandError, eventually, run
 from tests.cluster.pods import Pod
-from tests.cluster.settings import API_KEY, ARBITRARY_USER, MODEL, WARM_CACHE, chart_values
+from tests.cluster.settings import (
+    API_KEY,
+    ARBITRARY_USER,
+    ENGINE_ENV,
+    MODEL,
+    ONE_THREAD,
+    RELEASE_FLAGS,
+    WARM_CACHE,
+    chart_values,
+)
 
 pytestmark = pytest.mark.cluster
 
@@ -214,7 +223,8 @@ def test_a_pod_with_the_openshift_values_serves_from_the_first_pods_warm_cache(
     # A CA that did not sign the store's certificate, so that trust can come only from the injected bundle.
     service_ca = namespace.get("configmap/kube-root-ca.crt")["data"]["ca.crt"]
     namespace.config_map("openshift-service-ca.crt", {"service-ca.crt": service_ca})
-    values = chart_values(images, model_uri, {"warmCache": WARM_CACHE})
+    same_engine = {"server": {"extraArgs": RELEASE_FLAGS}, "extraEnv": ENGINE_ENV + ONE_THREAD}
+    values = chart_values(images, model_uri, {"warmCache": WARM_CACHE} | same_engine)
     values["s3"] = {"credentialsSecret": "data-connection"}
     namespace.install("llm", values, "--values", CHART / "values-openshift.yaml")
 
