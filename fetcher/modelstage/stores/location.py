@@ -1,10 +1,15 @@
 """Where a model is: its folder in some store, and how to reach that store."""
 
+import copyreg
+import pkgutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import quote, unquote, unquote_plus
 
 from msgspec import UNSET, UnsetType
+
+# UNSET names no module, so pickle would search all loaded ones, which sets off transformers' lazy imports.
+copyreg.pickle(UnsetType, lambda _: (pkgutil.resolve_name, ("msgspec:UNSET",)))
 
 
 @dataclass(frozen=True, kw_only=True)

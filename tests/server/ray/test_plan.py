@@ -94,6 +94,21 @@ def test_a_plan_holds_no_credentials(uri, bucket):
         assert secret.encode() not in travels
 
 
+def test_a_plan_and_a_staged_model_pickle_beside_a_module_that_imports_lazily(uri, monkeypatch):
+    """Pickle asks every loaded module for a bare name, and transformers' modules import when asked."""
+    from ray import cloudpickle
+
+    def lazily(name):
+        raise ModuleNotFoundError("No module named 'torchvision'")
+
+    plan = make_plan(uri, {}, None)
+    travels = (plan, StagedModel.open(plan.model_source))
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "__getattr__", lazily, raising=False)  # Loaded before msgspec, so asked first.
+        pickles = [pickle.dumps(travels), cloudpickle.dumps(travels)]
+    assert [pickle.loads(data) for data in pickles] == [travels, travels]
+
+
 def test_a_node_that_has_the_revision_does_not_ask_the_store(uri, relay):
     (pin,) = make_plan(uri, {}, None).pins
     asked = len(relay.requests)
