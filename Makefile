@@ -1,5 +1,5 @@
 # Each target sets up what it needs inside the checkout. It takes Python 3.11+ (PYTHON=…) and make.
-# ARGS goes to the target's command: make bench ARGS="stream --runs 5".
+# ARGS goes to the target's command: make bench ARGS="load --runs 5".
 
 export HF_HOME ?= $(CURDIR)/.tools/huggingface
 export PATH := $(CURDIR)/.tools/conda/bin:$(PATH)
@@ -12,7 +12,7 @@ KSERVE := .tools/kserve
 ENGINE := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),$(OFFICIAL),$(CPU))
 PYTEST := $(CPU)/bin/python -m pytest
 
-.PHONY: help venv test test-programs test-fast test-full test-contract test-cluster coverage lint demo bench programs lock
+.PHONY: help venv test test-programs test-fast test-full test-contract test-cluster test-gpu coverage lint demo bench programs lock
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -52,6 +52,11 @@ test-contract: $(OFFICIAL)/.ready $(RAY)/.ready ## What we assume about vLLM and
 
 test-cluster: $(CPU)/.ready ## The tests that need a Kubernetes cluster
 	$(PYTEST) -m cluster tests/cluster $(ARGS)
+
+# With PYTHON=…, nothing is installed. It needs pytest, runai-model-streamer[s3] and this package's dependencies.
+test-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/fetcher:$(CURDIR)/server$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu: $(if $(PYTHON),,$(ENGINE)/.ready) ## Check and time loads onto the GPUs (DEVICE=cpu: the host; SMALL=1: a tiny model)
+	$(or $(PYTHON),$(ENGINE)/bin/python) -m pytest tests/gpu $(ARGS)
 
 coverage: export COVERAGE_DIR := $(CURDIR)/.coverage-data
 coverage: $(CPU)/.ready ## Branch coverage of test-full (or of TESTS=test-fast), subprocesses included

@@ -1,5 +1,6 @@
-"""Measure modelstage beside its peers, against MinIO (without it, moto). Every run's output is checked.
+"""Measure modelstage beside its peers, and check every run's output.
 
+The `load` scenarios read from a store that uses sendfile, the others from MinIO (without it, moto).
 Progress goes to stderr, Markdown tables to stdout, and JSON and a chart to the results directory.
 """
 
@@ -11,7 +12,8 @@ import sys
 from pathlib import Path
 
 from benchmarks import report, results
-from benchmarks.lab import Lab, Sample, WrongOutputError, open_lab
+from benchmarks.checks import WrongOutputError
+from benchmarks.lab import Lab, Sample, open_lab
 from benchmarks.scenarios import SCENARIOS, Scenario
 from testbed.process import ROOT, TOOLS
 from testbed.relay_process import behind_link
@@ -19,14 +21,14 @@ from testbed.stores import MissingProgramError
 
 
 def parse_arguments() -> argparse.Namespace:
-    listing = [f"  {name:<16} {item.title}: {', '.join(item.contenders)}" for name, item in SCENARIOS.items()]
+    listing = [f"  {name:<18} {item.title}: {', '.join(item.contenders)}" for name, item in SCENARIOS.items()]
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
         epilog="\n".join(["scenarios, and their contenders:", *listing]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("scenarios", nargs="*", help="names, or their beginnings such as `stream` (all)")
+    parser.add_argument("scenarios", nargs="*", help="names, or their beginnings such as `load` (all)")
     parser.add_argument("--contenders", type=lambda text: text.split(","), help="comma-separated (all)")
     parser.add_argument("--runs", type=int, default=3, help="of each contender (3)")
     parser.add_argument("--small", action="store_true", help="tiny models, to try the harness")
@@ -55,9 +57,13 @@ def say(text: str) -> None:
 
 
 def measure(lab: Lab, scenario: Scenario, contenders: list[str], runs: int) -> dict[str, list[Sample]]:
-    store = lab.bucket.store
     link = (scenario.bytes_per_second, scenario.latency)
-    reached = behind_link(store, *link) if any(link) else contextlib.nullcontext(store)
+    if scenario.sendfile:
+        reached = lab.folder_store(tls=scenario.sendfile == "https")
+    else:
+        reached = (
+            behind_link(lab.bucket.store, *link) if any(link) else contextlib.nullcontext(lab.bucket.store)
+        )
     with reached as front, lab.until_scenario_ends:
         ready = {}
         for name in contenders:
@@ -75,8 +81,8 @@ def measure(lab: Lab, scenario: Scenario, contenders: list[str], runs: int) -> d
             # Each round begins with another contender, so that none always follows the same one.
             shift = number % max(1, len(contenders))
             for name in contenders[shift:] + contenders[:shift]:
-                samples[name].append(ready[name]())
-                say(f"  run {number + 1} of {runs}, {name}: {samples[name][-1]['seconds']:.2f} s")
+                samples[name].append(sample := ready[name]())
+                say(f"  run {number + 1} of {runs}, {name}: {report.one_line(sample)}")
     return samples
 
 
@@ -96,7 +102,8 @@ def main() -> None:
                     say(f"  FAILED: {error}")
                     failed.append(name)
                 else:
-                    results.save(args.results, name, samples, small=args.small, store=lab.bucket.store.name)
+                    store = "sendfile" if SCENARIOS[name].sendfile else lab.bucket.store.name
+                    results.save(args.results, name, samples, small=args.small, store=store)
     saved = {name: result for name, result in results.load(args.results).items() if name not in failed}
     print(report.markdown(saved))
     if any(name.startswith("start-") for name in saved.keys() & args.plan.keys()):

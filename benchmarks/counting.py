@@ -3,11 +3,10 @@
 from collections.abc import Callable
 
 from benchmarks.lab import Contender, Lab, Sample
+from benchmarks.loads import READS
 from testbed.link import Link
 from testbed.relay import Relay
 from testbed.stores import Store
-
-READS = "checkpoints_read"
 
 
 def counted(contender: Contender, bytes_per_second: float | None = None, latency: float = 0) -> Contender:

@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable
 
-from benchmarks.lab import Contender, Lab, Sample, WrongOutputError
+from benchmarks.checks import WrongOutputError
+from benchmarks.lab import Contender, Lab, Sample
 from benchmarks.reference import PROMPTS, acceptable_tokens, check_tokens, next_tokens
 from testbed import engine
 from testbed.process import free_port, start_modelstage, wait_for_http

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from benchmarks.lab import Contender, Lab, Sample, WrongOutputError
+from benchmarks.checks import WrongOutputError
+from benchmarks.lab import Contender, Lab, Sample
 from benchmarks.timing import timed
 from testbed import models
 from testbed.checkpoints import Files, checkpoint, header_of, read_files, shard_names

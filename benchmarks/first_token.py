@@ -8,9 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks.lab import CACHE_SIZE, Lab, Sample, WrongOutputError, confirm_check, s5cmd_copy, succeeded
+from benchmarks import sealed_models
+from benchmarks.checks import WrongOutputError, confirm_check, succeeded
+from benchmarks.lab import CACHE_SIZE, Lab, Sample, s5cmd_copy
+from benchmarks.loads import read_into_page_cache, stock_limits
 from benchmarks.reference import PROMPTS, acceptable_tokens, check_tokens, next_tokens
 from testbed import engine, models
+from testbed.folder_store import FolderStore
 from testbed.process import (
     BIN,
     MODELSTAGE,
@@ -32,6 +36,8 @@ PHASE_ENDS = {
 }
 # modelstage is installed beside vLLM, and must cost its peers nothing.
 NO_PLUGINS = {"VLLM_PLUGINS": ""}
+# With the default batch size, warming up layers of real shapes takes minutes on a CPU.
+SMALL_BATCHES = ["--max-num-batched-tokens", 16, "--max-num-seqs", 4]
 
 
 @dataclass(frozen=True)
@@ -101,16 +107,34 @@ class Starts:
         self._start(lab, [*command, "--no-warm-cache-read-only"], lab.wipe() | store.env, then=published)
         return lambda: self._start(lab, command, lab.wipe() | store.env, then=hit)
 
+    def load_alone(self, lab: Lab, store: FolderStore, *, stock: bool = False) -> Callable[[], Sample]:
+        """Only the `weights` phase, for layers of real shapes. modelstage must verify every byte."""
+        model = sealed_models.runnable(lab.small)
+        command, env = [MODELSTAGE, "serve", store.uri(model), "--verify", "require"], store.env
+        if stock:
+            command = [BIN / "vllm", "serve", store.uri(model), "--load-format", "runai_streamer"]
+            env |= NO_PLUGINS | stock_limits("streamer", self.ranks, models.weight_bytes(model))
+        acceptable_tokens(model)
+
+        def load() -> Sample:
+            read_into_page_cache(model)
+            sample = self._start(lab, [*command, *SMALL_BATCHES], lab.wipe() | env, model=model)
+            return {"seconds": sample["phases"]["weights"], "phases": sample["phases"]}
+
+        return load
+
     def _start(
         self,
         lab: Lab,
         command: list[object],
         env: dict[str, str | None],
         *,
+        model: Path | None = None,
         download: list[str] | None = None,
         then: Callable[[Process, int], None] | None = None,
     ) -> Sample:
-        acceptable, port = acceptable_tokens(lab.llama), free_port()
+        model = model or lab.llama
+        acceptable, port = acceptable_tokens(model), free_port()
         env = env | engine.engine_environment(ranks=self.ranks) | self.env
         if self.ranks > 1:
             command = [*command, "--tensor-parallel-size", self.ranks]
@@ -138,7 +162,7 @@ class Starts:
         times = [began, *(ends[phase] for phase in PHASES)]
         phases = dict(zip(PHASES, (b - a for a, b in itertools.pairwise(times)), strict=True))
         sample = {"seconds": times[-1] - began, "phases": phases, "tokens": tokens, "memory_bytes": memory}
-        sample["weight_bytes"] = models.weight_bytes(lab.llama)
+        sample["weight_bytes"] = models.weight_bytes(model)
         for event in server.result().named("serving"):
             sample["reported_phases"] = event["phase_seconds"]
             sample["reported_boot"] = event["boot"]

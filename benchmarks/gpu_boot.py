@@ -6,8 +6,9 @@ The driver is a stand-in. The clock stops when the first worker initialises CUDA
 import time
 from collections.abc import Callable
 
+from benchmarks.checks import WrongOutputError
 from benchmarks.first_token import NO_PLUGINS
-from benchmarks.lab import Contender, Lab, Sample, WrongOutputError
+from benchmarks.lab import Contender, Lab, Sample
 from testbed import engine
 from testbed.nvidia import StandInDriver
 from testbed.process import ROOT, Process, free_port, wait_until

@@ -1,4 +1,4 @@
-"""What the scenarios share: one MinIO, the models in it, and places that are wiped before each run."""
+"""What the scenarios share: the stores, the models in them, and places that are wiped before each run."""
 
 import contextlib
 import functools
@@ -11,14 +11,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from benchmarks import sealed_models
 from testbed import checkpoints, models
-from testbed.process import Result
+from testbed.folder_store import FolderStore, folder_server
 from testbed.stores import Bucket, Store, is_installed, minio_server, moto_server, program
+from testbed.tls import Authority
 
 # One run's figures. Each has "seconds".
 Sample = dict[str, Any]
 # Called once to prepare, unmeasured. What it returns is called for each run.
-Contender = Callable[["Lab", Store], Callable[[], Sample]]
+Contender = Callable[["Lab", Store | FolderStore], Callable[[], Sample]]
 
 # S3 wants at least this much in each part of an upload but the last.
 SMALLEST_PART = 5 << 20
@@ -26,23 +28,6 @@ SMALLEST_PART = 5 << 20
 WINDOW = 236 << 20
 CACHE_SIZE = 4 << 30
 CACHE_VARIABLES = ("XDG_", "VLLM_", "TORCHINDUCTOR_", "TRITON_", "FLASHINFER_", "HF_HOME", "CUDA_CACHE_")
-
-
-class WrongOutputError(Exception):
-    """A run failed or gave the wrong result, so its time means nothing."""
-
-
-def succeeded(result: Result) -> Result:
-    if result.code != 0:
-        raise WrongOutputError(str(result))
-    return result
-
-
-def confirm_check(result: Result, check: str) -> None:
-    """That the load verified every byte in this way, or with `none`, no byte."""
-    (event,) = result.named("loaded")
-    if event["check"] != check or (check != "none" and event["unverified_bytes"]):
-        raise WrongOutputError(f"The load was not verified by {check}: {event}")
 
 
 def s5cmd_copy(store: Store, uri: str, directory: Path) -> list[str]:
@@ -53,11 +38,20 @@ def s5cmd_copy(store: Store, uri: str, directory: Path) -> list[str]:
 class Lab:
     """With `small`, the models are tiny: that tests the harness, and measures nothing of interest."""
 
-    bucket: Bucket
     disk: Path
     memory: Path
     small: bool
+    until_lab_closes: contextlib.ExitStack
     until_scenario_ends: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+    @functools.cached_property
+    def bucket(self) -> Bucket:
+        """In MinIO, or without it, in moto."""
+        server = minio_server() if is_installed("minio") else moto_server()
+        return self.until_lab_closes.enter_context(server).bucket("models")
+
+    def folder_store(self, *, tls: bool) -> contextlib.AbstractContextManager[FolderStore]:
+        return folder_server(sealed_models.FOLDER, Authority(self.disk).issue() if tls else None)
 
     @property
     def home(self) -> Path:
@@ -139,8 +133,8 @@ class Lab:
 @contextlib.contextmanager
 def open_lab(*, small: bool) -> Iterator[Lab]:
     with (
-        minio_server() if is_installed("minio") else moto_server() as store,
         tempfile.TemporaryDirectory(prefix="bench-") as disk,
         tempfile.TemporaryDirectory(prefix="bench-", dir="/dev/shm") as memory,
+        contextlib.ExitStack() as stores,
     ):
-        yield Lab(store.bucket("models"), Path(disk), Path(memory, "copy"), small)
+        yield Lab(Path(disk), Path(memory, "copy"), small, stores)

@@ -5,7 +5,8 @@ import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from benchmarks.lab import Contender, Lab, Sample, WrongOutputError, s5cmd_copy, succeeded
+from benchmarks.checks import WrongOutputError, succeeded
+from benchmarks.lab import Contender, Lab, Sample, s5cmd_copy
 from benchmarks.timing import timed
 from modelstage import StagedModel
 from modelstage.pieces.cache import NodeCache

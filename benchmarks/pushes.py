@@ -6,7 +6,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.lab import Lab, Sample, WrongOutputError
+from benchmarks.checks import WrongOutputError
+from benchmarks.lab import Lab, Sample
 from benchmarks.timing import timed
 from modelstage.system.files import sha256_of
 from testbed import models

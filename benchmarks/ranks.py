@@ -12,14 +12,14 @@ from testbed.process import BIN, MODELSTAGE, Env, Process, free_port, wait_for_h
 from testbed.stores import Store
 
 
-def two_ranks(kind: str, *flags: str, stock: bool = False) -> Contender:
+def two_ranks(kind: str, *, stock: bool = False) -> Contender:
     """`kind` is tensor, data or pipeline."""
 
     def prepare(lab: Lab, store: Store) -> Callable[[], Sample]:
         command = [MODELSTAGE, "serve", lab.llama_uri, "--head-start", lab.window]
         if stock:
             command = [BIN / "vllm", "serve", lab.llama_uri, "--load-format", "runai_streamer"]
-        command += [f"--{kind}-parallel-size=2", "--api-server-count=1", *flags]
+        command += [f"--{kind}-parallel-size=2", "--api-server-count=1"]
 
         flags_for = engine.pipeline_flags if kind == "pipeline" else engine.engine_flags
         env = engine.engine_environment(ranks=2) | (NO_PLUGINS if stock else {}) | store.env

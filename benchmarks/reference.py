@@ -1,10 +1,10 @@
-"""What a server must answer, according to transformers running the local copy in float32."""
+"""What a server must answer, according to transformers running the local copy, in float32 if small."""
 
 import json
 from pathlib import Path
 
-from benchmarks.lab import WrongOutputError
-from testbed import engine
+from benchmarks.checks import WrongOutputError
+from testbed import engine, models
 
 TOKENS = [504, 3575, 282, 4649, 314, 7042]
 PROMPTS = [TOKENS[:length] for length in range(3, len(TOKENS) + 1)]
@@ -35,9 +35,8 @@ def _compute(model: Path) -> list[list[int]]:
     import torch
     from transformers import AutoModelForCausalLM
 
+    dtype = torch.float32 if models.weight_bytes(model) < 4e9 else torch.bfloat16
     with torch.inference_mode():
-        logits = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)(
-            torch.tensor([TOKENS])
-        ).logits
+        logits = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)(torch.tensor([TOKENS])).logits
     rows = [logits[0, len(prompt) - 1] for prompt in PROMPTS]
     return [(row >= row.max() - TOLERANCE).nonzero().flatten().tolist() for row in rows]

@@ -3,22 +3,25 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from benchmarks.counting import READS
+from benchmarks.loads import READS
 from benchmarks.results import FIGURES, Results
 from benchmarks.scenarios import LABELS, SCENARIOS
-from benchmarks.sharing import SHARED
 from benchmarks.targets import TARGETS
 
 
 def markdown(results: Results) -> str:
     runs = _table(
-        ["Scenario", "Contender", "Runs", "Time", "Ratio", "Memory", "Rate", "Decoding"], _run_rows(results)
+        ["Scenario", "Contender", "Runs", "Time", "Ratio", "CPU time", "Memory", "Rate", "Decoding"],
+        _run_rows(results),
     )
     targets = _table(["Measure", "modelstage", "Peer", "Ratio", "Target", "Met"], _target_rows(results))
-    reads = _table(
-        ["Scenario", "Contender", "Read from the store", "Most in the window"], _read_rows(results)
-    )
+    reads = _table(["Scenario", "Contender", "Read from the store"], _read_rows(results))
     return f"Medians, with the least and the most in brackets.\n\n{runs}\n\n{reads}\n\n{targets}"
+
+
+def one_line(sample: dict[str, Any]) -> str:
+    figures = (figure for figure in (*FIGURES, READS) if figure in sample)
+    return ", ".join(" ".join(_amount(figure, sample[figure])) for figure in figures)
 
 
 def _table(header: list[str], rows: Iterable[list[str]]) -> str:
@@ -30,8 +33,8 @@ def _amount(figure: str, value: float) -> tuple[str, str]:
         return f"{value:.{2 if value >= 0.1 else 4}f}", "checkpoints"
     if figure == "tokens_per_second":
         return f"{value:.1f}", "tokens/s"
-    if figure == "seconds":
-        return f"{value:.{1 if value >= 10 else 2}f}", "s"
+    if figure in ("seconds", "cpu_seconds"):
+        return f"{value:.{1 if value >= 10 else 2}f}", "s" if figure == "seconds" else "CPU s"
     return f"{value / 1e6:.{1 if value < 1e8 else 0}f}", "MB" if figure.endswith("_bytes") else "MB/s"
 
 
@@ -61,8 +64,7 @@ def _read_rows(results: Results) -> Iterator[list[str]]:
         title = result["title"]
         for name, entry in result["contenders"].items():
             if READS in entry:
-                most = (" ".join(_amount(f, entry[f]["max"])) if f in entry else "" for f in (READS, SHARED))
-                yield [title, LABELS.get(name, name), *most]
+                yield [title, LABELS.get(name, name), " ".join(_amount(READS, entry[READS]["max"]))]
                 title = ""
 
 
@@ -75,7 +77,8 @@ def _target_rows(results: Results) -> Iterator[list[str]]:
     for target in TARGETS:
         goal = f"{'at least' if target.higher_is_better else 'at most'} {target.limit:.2f}"
         fixed = isinstance(target.peer, float)
-        if target.subject not in entries or not (fixed or target.peer in entries):
+        needed = [target.subject] if fixed else [target.subject, target.peer]
+        if not all(target.figure in entries.get(name, ()) for name in needed):
             yield [target.measure, "", "", "", goal, "not run"]
             continue
         ours = entries[target.subject][target.figure]["median"]

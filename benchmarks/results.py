@@ -12,13 +12,12 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from benchmarks.counting import READS
 from benchmarks.lab import Sample
+from benchmarks.loads import READS
 from benchmarks.scenarios import SCENARIOS
-from benchmarks.sharing import SHARED
 from testbed.process import ROOT
 
-FIGURES = ("seconds", "memory_bytes", "bytes_per_second", "tokens_per_second")
+FIGURES = ("seconds", "cpu_seconds", "memory_bytes", "bytes_per_second", "tokens_per_second")
 Results = dict[str, dict[str, Any]]
 
 
@@ -50,7 +49,7 @@ def save(directory: Path, name: str, samples: dict[str, list[Sample]], *, small:
 
 def _summary(runs: list[Sample]) -> dict[str, Any]:
     summary = {}
-    for figure in (*FIGURES, READS, SHARED):
+    for figure in (*FIGURES, READS):
         if values := [run[figure] for run in runs if figure in run]:
             summary[figure] = {"median": statistics.median(values), "min": min(values), "max": max(values)}
     return summary | {"runs": runs}

@@ -1,6 +1,8 @@
 """What is measured: which contenders meet on which link."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Literal
 
 from benchmarks import fetches, prefetches, pushes
 from benchmarks.counting import counted
@@ -9,14 +11,12 @@ from benchmarks.drafts import with_draft
 from benchmarks.first_token import Starts
 from benchmarks.gpu_boot import until_cuda
 from benchmarks.lab import Contender
+from benchmarks.loads import Load
 from benchmarks.ranks import two_ranks
-from benchmarks.sharing import Loads
-from benchmarks.streams import Streams
+from benchmarks.sealed_models import many_tensors, tenfold
 from benchmarks.verification import hashed_then_streamed, verified
-from testbed.devices import gpus
 
 CAP = 50e6
-DISTRIBUTED = '{"distributed": true}'
 
 
 @dataclass(frozen=True)
@@ -31,28 +31,15 @@ class Scenario:
     """For each of --runs, where a run is short and its scatter wide."""
     is_count: bool = False
     """It counts bytes, so one run tells all and its time means nothing."""
+    sendfile: Literal["http", "https"] | None = None
+    """It reads from the folder store, where the link is no limit."""
 
 
 eager, compiled = Starts(eager=True), Starts(eager=False)
 two = Starts(eager=True, ranks=2)
-to_cpu, many = Streams(), Streams(many=True)
+llama = Load(model=None)
 # As on a CPU with many cores: each worker has several OpenMP threads to pin.
 bound = Starts(eager=True, env={"VLLM_CPU_OMP_THREADS_BIND": "0-1"})
-
-
-def _into(gpu: str) -> dict[str, Scenario]:
-    large, small, ring = Streams(gpu), Streams(gpu, many=True), Streams(gpu, device_ring=True)
-    name = gpu.replace(":", "")
-    return {
-        f"stream-{name}": Scenario(
-            f"Stream alone, loopback, into {gpu}",
-            {"streamer": large.streamer, "modelstage": large.modelstage, "device-ring": ring.modelstage},
-        ),
-        f"stream-many-{name}": Scenario(
-            f"100,000 tensors of 8 KiB, into {gpu}",
-            {"streamer": small.streamer, "modelstage": small.modelstage, "buffered": small.buffered},
-        ),
-    }
 
 
 SCENARIOS = {
@@ -98,19 +85,51 @@ SCENARIOS = {
     "decode": Scenario(
         "Decoding 16 tokens", {"spawn": after_boot("spawn"), "defaults": after_boot("auto")}, turns=12
     ),
-    "stream-loopback": Scenario(
-        "Stream alone, loopback",
-        {"streamer": to_cpu.streamer, "s5cmd": to_cpu.s5cmd, "modelstage": to_cpu.modelstage},
-        turns=3,
+    "load-one": Scenario(
+        "One rank, four layers of Llama-70B", {"streamer": Load("streamer"), "one": Load()}, sendfile="http"
     ),
-    "stream-many": Scenario(
-        "100,000 tensors of 8 KiB, loopback",
+    "load-eight": Scenario(
+        "Eight ranks, four layers of Llama-70B",
         {
-            "cloning": many.cloning,
-            "streamer": many.streamer,
-            "modelstage": many.modelstage,
-            "buffered": many.buffered,
+            "streamers": Load("streamer", 8),
+            "distributed": Load("distributed", 8),
+            "streamer": Load("streamer"),
+            "eight": Load(ranks=8),
         },
+        sendfile="http",
+    ),
+    "load-tls": Scenario(
+        "Four layers of Llama-70B over TLS",
+        {"streamer": Load("streamer"), "eight": Load(ranks=8)},
+        sendfile="https",
+    ),
+    "load-many-one": Scenario(
+        "One rank, 100,000 tensors of 8 KiB",
+        {"streamer": Load("streamer", 1, many_tensors), "one": Load(model=many_tensors)},
+        sendfile="http",
+    ),
+    "load-many-eight": Scenario(
+        "Eight ranks, 100,000 tensors of 8 KiB",
+        {"streamers": Load("streamer", 8, many_tensors), "eight": Load(ranks=8, model=many_tensors)},
+        sendfile="http",
+    ),
+    "load-cache": Scenario(
+        "Four layers of Llama-70B from the node cache",
+        {"one": Load(cache="full"), "eight": Load(ranks=8, cache="full")},
+        sendfile="http",
+    ),
+    "load-engine": Scenario(
+        "The load of an engine with two tensor ranks, four layers of Llama-70B",
+        {"limited-stock": partial(two.load_alone, stock=True), "demanding": two.load_alone},
+        sendfile="http",
+    ),
+    "load-memory": Scenario(
+        "The reader and the window, eight ranks",
+        {
+            "usual": Load(ranks=8, watch_memory=True),
+            "tenfold": Load(ranks=8, model=tenfold, watch_memory=True),
+        },
+        sendfile="http",
     ),
     "verify-stream": Scenario(
         "Verified stream, loopback",
@@ -134,13 +153,8 @@ SCENARIOS = {
     "verify-start": Scenario(
         "Verified first token, loopback, eager", {"off": eager.unverified, "list": eager.pushed}, turns=2
     ),
-    **{name: scenario for gpu in gpus() for name, scenario in _into(gpu).items()},
-    "stream-capped": Scenario(
-        "Stream alone, 50 MB/s and 20 ms", {"modelstage": to_cpu.modelstage}, CAP, 0.02
-    ),
-    "stream-distant": Scenario(
-        "Stream alone, 50 MB/s and 100 ms", {"modelstage": to_cpu.modelstage}, CAP, 0.1
-    ),
+    "stream-capped": Scenario("Stream alone, 50 MB/s and 20 ms", {"modelstage": llama}, CAP, 0.02),
+    "stream-distant": Scenario("Stream alone, 50 MB/s and 100 ms", {"modelstage": llama}, CAP, 0.1),
     "fetch-smollm2": Scenario(
         "`fetch` of SmolLM2, 20 ms",
         {"kserve": fetches.kserve, "modelstage": fetches.modelstage},
@@ -168,7 +182,6 @@ SCENARIOS = {
         {
             "stock-data": counted(two_ranks("data", stock=True)),
             "data": counted(two_ranks("data")),
-            "distributed": counted(two_ranks("tensor", "--model-loader-extra-config", DISTRIBUTED)),
             "stock-pipeline": counted(two_ranks("pipeline", stock=True)),
             "pipeline": counted(two_ranks("pipeline")),
         },
@@ -179,41 +192,15 @@ SCENARIOS = {
         {"stock": counted(with_draft(stock=True)), "defaults": counted(with_draft())},
         is_count=True,
     ),
-    "share-loopback": Scenario(
-        "Eight ranks, stream alone, loopback", {"each": Loads(8), "shared": Loads(8, ranks=True)}
-    ),
-    "share-count": Scenario(
-        "Stream alone",
-        {
-            "eight-each": counted(Loads(8)),
-            "eight-shared": counted(Loads(8, ranks=True)),
-            "four-each": counted(Loads(4)),
-            "four-filling": counted(Loads(4, cache="empty")),
-        },
-        is_count=True,
-    ),
     "cache-capped": Scenario(
         "Node cache, stream alone, 50 MB/s and 20 ms",
-        {"uncached": Loads(1), "filling": Loads(1, cache="empty")},
+        {"uncached": llama, "filling": Load(model=None, cache="empty")},
         CAP,
         0.02,
     ),
-    "cache-loopback": Scenario(
-        "Node cache, stream alone, loopback",
-        {"uncached": Loads(1), "filling": Loads(1, cache="empty"), "full": Loads(1, cache="full")},
-        turns=2,
-    ),
-    # Last, because their 15 GB push everything else out of the page cache.
+    # Last, because its 15 GB push everything else out of the page cache.
     "push-tenfold": Scenario(
         "`push` of a folder, loopback, ten times the size", {"modelstage": pushes.modelstage_tenfold}
-    ),
-    "stream-tenfold": Scenario(
-        "Stream alone, loopback, ten times the size", {"modelstage": to_cpu.modelstage_tenfold}
-    ),
-    "share-tenfold": Scenario(
-        "Stream alone, ten times the size",
-        {"eight-shared": counted(Loads(8, ranks=True, is_tenfold=True))},
-        is_count=True,
     ),
 }
 
@@ -225,11 +212,16 @@ LABELS = {
     "defaults": "modelstage, defaults",
     "spawn": "modelstage, --boot spawn",
     "spawning": "modelstage, where it must spawn",
-    "cloning": "streamer defaults, cloning each",
-    "buffered": "modelstage, from the window",
-    "device-ring": "modelstage, --device-ring",
     "everything": "modelstage, everything on",
-    "streamer": "streamer defaults",
+    "streamer": "one stock streamer",
+    "streamers": "eight stock streamers, limited to 1 GiB each if memory is short",
+    "distributed": "stock distributed on gloo, limited to 4 GiB if memory is short",
+    "limited-stock": "stock vllm serve s3://, limited to 1 GiB a rank if memory is short",
+    "one": "modelstage, one rank, verified",
+    "eight": "modelstage, eight ranks, verified",
+    "demanding": "modelstage, --verify require",
+    "usual": "four layers",
+    "tenfold": "forty layers",
     "kserve": "kserve-storage, skipping weights",
     "off": "--verify off",
     "crc": "by the store's CRC64NVME",
@@ -239,17 +231,9 @@ LABELS = {
     "apart": "SHA-256, then --verify off",
     "window": "modelstage, window of a sixth",
     "cached": "modelstage, from the node cache",
-    "each": "each for itself",
-    "shared": "sharing one read",
-    "eight-each": "eight ranks, each for itself",
-    "eight-shared": "eight ranks, sharing",
-    "four-each": "four loads without a cache",
-    "four-filling": "four loads on an empty cache",
     "uncached": "without a cache",
     "filling": "filling the cache",
-    "full": "from the cache",
     "data": "modelstage, data parallel",
-    "distributed": "modelstage, tensor parallel and distributed",
     "pipeline": "modelstage, pipeline parallel",
     "stock-data": "stock, data parallel",
     "stock-pipeline": "stock, pipeline parallel",

@@ -4,7 +4,8 @@ import json
 import sys
 from collections.abc import Sequence
 
-from benchmarks.lab import Sample, succeeded
+from benchmarks.checks import succeeded
+from benchmarks.lab import Sample
 from testbed.process import Env, run
 
 # A child's peak memory starts at its parent's, so the parent has to be small.

@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.fingerprints import fingerprints_in
-from benchmarks.lab import Contender, Lab, Sample, succeeded
-from benchmarks.streams import Streams
+from benchmarks.checks import succeeded
+from benchmarks.lab import Contender, Lab, Sample
+from benchmarks.loads import Load
 from testbed.process import modelstage
 from testbed.signatures import key_pair, reference_sign
 from testbed.stores import Store
@@ -53,7 +53,8 @@ def verified(kind: str, check: str, *, many: bool = False, **variables: str) -> 
             lab.bucket.store, lab.bucket.name, folder, lab.disk / f"{folder.name}-evidence"
         )
         env = variables | ({"MODELSTAGE_SIGNED_BY": str(published.key)} if check == "signature" else {})
-        return Streams().ours(lab, store, getattr(published, kind), fingerprints_in(folder), env, check)
+        load, uri = Load(model=None, watch_memory=True, check=check), getattr(published, kind)
+        return lambda: load.run(store, folder, uri, lab.home, lab.wipe() | env)
 
     return prepare
 
