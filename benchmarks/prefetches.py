@@ -11,6 +11,8 @@ from benchmarks.timing import timed
 from modelstage import StagedModel
 from modelstage.pieces.cache import NodeCache
 from modelstage.pieces.layout import cut
+from modelstage.policy import Policy
+from modelstage.proof import prove
 from modelstage.system.files import sha256_of
 from testbed.process import MODELSTAGE, run
 from testbed.stores import Store
@@ -44,7 +46,7 @@ def _model(lab: Lab, copies: int) -> str:
 def _cached_sha256(root: Path, staged: StagedModel, name: str) -> str:
     digest = hashlib.sha256(staged.content(name))
     with contextlib.closing(NodeCache(root, None, 0)) as cache, contextlib.suppress(OSError):
-        for piece in cut(staged, name):
+        for piece in cut(prove(staged, Policy()), name):
             digest.update(cache.read(piece))
     return digest.hexdigest()
 

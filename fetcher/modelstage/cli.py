@@ -97,13 +97,12 @@ def prefetch(sources: tuple[str, ...], **given: Any) -> None:
 def check(src: str, as_json: bool, **given: Any) -> None:
     """Check the connection and the model, and write nothing."""
     from modelstage.commands.check import check
-    from modelstage_vllm.bench.command import streamer_read
 
     if given["timeout"] is None and not variable(variable_of("timeout")):
         given["timeout"] = _CHECK_TIMEOUT
     with contextlib.suppress(ModelstageError):  # The report has it, as its first step.
         log_settings("check", Options.read(given), version=__version__, arguments=[src])
-    report = asyncio.run(check(src, given, streamer_read))
+    report = asyncio.run(check(src, given))
     print(report.as_json() if as_json else report.as_text())
     sys.exit(report.error.reason.exit_code if report.error else 0)
 
@@ -166,7 +165,7 @@ def serve(arguments: tuple[str, ...], **given: Any) -> None:
 def bench(src: str, device: str, sample: int, **given: Any) -> None:
     """Measure streaming from this store, and recommend settings."""
     options = _read(given, arguments=[src], device=device, sample=sample)
-    from modelstage_vllm.bench.command import bench
+    from modelstage_vllm.bench import bench
 
     asyncio.run(bench(src, options, device=device, sample=sample))
 

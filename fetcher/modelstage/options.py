@@ -153,7 +153,7 @@ class Options:
         _POD,
     )
     head_start_dir: Path | None = _option(
-        None, _path, "DIR", "A memory-backed folder for it (head-start in the state directory).", _POD
+        None, _path, "DIR", "A memory-backed folder for a sidecar's (head-start in --state-dir).", _POD
     )
     pipeline_stage: tuple[int, int] | None = _option(
         None, _stage, "I/N", "Head start is for stage I of N, from 0, until the server says.", ("fetch",)
@@ -186,7 +186,9 @@ class Options:
     warm_cache_read_only: bool = _option(
         True, parse_bool, "", "Restore, but never publish (the default).", _SERVE
     )
-    device_ring: bool = _option(False, parse_bool, "", "Stream through a ring in GPU memory.", _SERVE)
+    device_ring: bool = _option(
+        True, parse_bool, "", "On CUDA, hand vLLM tensors that are in GPU memory (the default).", _SERVE
+    )
     grace_period: float = _option(
         math.inf,
         _seconds,
@@ -230,8 +232,8 @@ class Options:
         return cls(**values)
 
     @property
-    def buffer_dir(self) -> Path | None:
-        """Where the window is, which head start fills."""
+    def head_start_folder(self) -> Path | None:
+        """Where a sidecar leaves the pieces that it has fetched ahead."""
         if self.head_start_dir:  # Not a volume's root, whose sticky bit lets no other user free a piece.
             return self.head_start_dir / "window"
         return self.state_dir / "head-start" if self.state_dir else None

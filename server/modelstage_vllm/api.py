@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import sys
-import threading
 from collections.abc import Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
@@ -25,7 +24,7 @@ from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY, LOAD_FORMAT
 
 if TYPE_CHECKING:
     from modelstage.proof import Proof
-    from modelstage_vllm.streaming.settings import StreamSettings
+    from modelstage.streaming.tensors import Destination, Rank
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +39,6 @@ class Engine:
 _CONNECTION = {"endpoint_url", "region", "addressing", "anonymous", "ca_bundle"}
 _engines: list[Engine] = []
 """vLLM lets a request name any adapter, so `lora_request` must remember what the engines demand."""
-_streaming_threads: set[int] = set()
 
 
 def engine_args(
@@ -215,7 +213,7 @@ def stream_weights(
 
     The options are the command line's, spelt with underscores. The model is validated and staged by this
     call. Only the stream's end shows that all is verified, and that no shard changed meanwhile. Both raise
-    ModelstageError. Without a digest list, a tensor that was damaged on the way may come a second time.
+    ModelstageError.
 
     `local_ranks` processes of one node, each with its own `local_rank`, share one read of the model.
     """
@@ -229,17 +227,12 @@ def stream_weights(
     compat.require("torch", *compat.STREAMER)
     tidy_environment()
     # Late, because every vLLM process imports this package.
+    from modelstage.streaming.tensors import Destination, Rank
     from modelstage_vllm.engine.prepare import prepare_model
-    from modelstage_vllm.streaming.settings import settings_for
 
-    how = dataclasses.replace(
-        settings_for(str(device), settings),
-        rank=str(local_rank),
-        local_ranks=local_ranks,
-        sharers=local_ranks,
-    )
+    destination = Destination.named(str(device), pins=settings.device_ring)
     proof = run_blocking(prepare_model(model, settings, Progress(), wait=False))
-    staged, how = proof.staged, dataclasses.replace(how, policy=proof.policy)
+    staged = proof.staged
     if staged.manifest.kind == "presharded":
         raise ModelstageError(
             Reason.WRONG_KIND,
@@ -247,7 +240,9 @@ def stream_weights(
             "Stream the checkpoint that it was made from.",
         )
     _check_all_indexed(staged)
-    return _stream(staged, how, settings)
+    return _stream(
+        proof, settings, Rank(label=str(local_rank), local=local_ranks, sharing=local_ranks), destination
+    )
 
 
 def _check_all_indexed(staged: StagedModel) -> None:
@@ -263,24 +258,15 @@ def _check_all_indexed(staged: StagedModel) -> None:
 
 
 def _stream(
-    staged: StagedModel, how: "StreamSettings", options: Options
+    proof: "Proof", options: Options, rank: "Rank", destination: "Destination | None"
 ) -> Generator[tuple[str, Any], None, None]:
-    from modelstage_vllm.streaming.stream import stream_model
+    from modelstage.streaming.tensors import stream_tensors
 
-    # A process has one streamer. Another thread waits for its turn, but this one would wait for itself.
-    if (thread := threading.get_ident()) in _streaming_threads:
-        raise ModelstageError(
-            Reason.BAD_SETTING,
-            "Another stream of weights is still open.",
-            "Read it to its end or close it first.",
-        )
-    progress = Progress(options.state_dir, f"rank-{how.rank}")
-    _streaming_threads.add(thread)
+    progress = Progress(options.state_dir, f"rank-{rank.label}")
     try:
-        yield from stream_model(staged, how, progress)
+        yield from stream_tensors(proof, None, options, progress, rank, destination)
     except ModelstageError as error:
         progress.failed(error)
         raise
     finally:
-        _streaming_threads.discard(thread)
         progress.close()

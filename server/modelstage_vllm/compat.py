@@ -27,7 +27,7 @@ _LOADERS = "vllm.model_executor.model_loader"
 NEEDS = {
     "server": (
         "modelstage_vllm.plugin",
-        "modelstage_vllm.streaming.stream",
+        "modelstage.streaming.tensors",
         f"{_LOADERS}.runai_streamer_loader.RunaiModelStreamerLoader.load_model",
         f"{_LOADERS}.runai_streamer_loader.RunaiModelStreamerLoader.load_weights",
         f"{_LOADERS}.default_loader.DefaultModelLoader.track_weights_loading",

@@ -1,10 +1,11 @@
 """`modelstage check`: everything that `fetch` would verify, step by step, as a report. It writes nothing."""
 
+import contextlib
 import dataclasses
-import hashlib
+import importlib.util
 import json
+import os
 from collections import Counter
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ from modelstage.integrity.checks import CRCS
 from modelstage.model.layout import Layout
 from modelstage.model.paths import EVIDENCE_FILES, SIGNATURE
 from modelstage.options import Options
+from modelstage.pieces.layout import ranges_of
 from modelstage.staged import Manifest, ShardRead
 from modelstage.staging.request import StageRequest
 from modelstage.staging.resolve import ResolvedModel, check_without_staging, resolve_model
@@ -21,8 +23,12 @@ from modelstage.status.records import NO_CHECK, Verified
 from modelstage.stores.interface import Store
 from modelstage.stores.location import Location
 from modelstage.stores.sources import parse_source
+from modelstage.streaming.connection import Connection
+from modelstage.streaming.messages import Join
+from modelstage.streaming.plan import Plan
 from modelstage.system.redaction import safe_text
 from modelstage.system.sizes import MIB, format_size
+from modelstage.system.tasks import in_thread
 
 STEPS = (
     "settings",
@@ -38,8 +44,7 @@ STEPS = (
     "streamer",
 )
 _MOST_LINES = 30
-StreamerRead = Callable[[Manifest, ShardRead, float], Awaitable[str | None]]
-"""Reads through the streamer and returns the SHA-256 of what came; None if it is not installed."""
+_STREAMER = ("runai_model_streamer", "runai_model_streamer_s3")
 
 # One request walks the first steps at once, so its failure says how far it got.
 _STEP_OF = {
@@ -170,7 +175,7 @@ def _section(title: str, notes: dict[str, str]) -> list[str]:
     return ["", title, *lines[:_MOST_LINES], *rest] if lines else []
 
 
-async def check(text: str, given: dict[str, Any], streamer_read: StreamerRead) -> Report:
+async def check(text: str, given: dict[str, Any]) -> Report:
     report = Report()
     try:
         request = StageRequest.for_model(parse_source(text), Options.read(given))
@@ -179,7 +184,7 @@ async def check(text: str, given: dict[str, Any], streamer_read: StreamerRead) -
         async with request.open_store(Progress()) as store:
             model = await _resolve(report, store, request)
             await _check_files(report, store, model)
-            await _check_reads(report, store, model, streamer_read)
+            await _check_reads(report, store, model)
     except Exception as error:
         report.failed(as_failure(error))
     return report
@@ -246,9 +251,7 @@ async def _check_files(report: Report, store: Store, model: ResolvedModel) -> No
     report.passed("files", f"{len(plan.files)} to stage")
 
 
-async def _check_reads(
-    report: Report, store: Store, model: ResolvedModel, streamer_read: StreamerRead
-) -> None:
+async def _check_reads(report: Report, store: Store, model: ResolvedModel) -> None:
     found = next(((read.shard, t) for read in model.reads() for t in reversed(read.tensors) if t.size), None)
     if found is None:
         report.skipped("ranged read", "nothing here is streamed")
@@ -259,10 +262,9 @@ async def _check_reads(
     data = await store.read(shard.stored, tensor.offset, tensor.offset + size)
     report.passed("ranged read", f"{size} bytes of {shard.key}")
     sample = ShardRead(shard, [tensor._replace(dtype="U8", shape=(size,), size=size)])
-    digest = await streamer_read(model.manifest({}), sample, model.request.timeout)
-    if digest is None:
+    if not all(map(importlib.util.find_spec, _STREAMER)):
         report.skipped("streamer", "not installed here")
-    elif digest == hashlib.sha256(data).hexdigest():
+    elif await in_thread(lambda: _streamed(model.manifest({}), sample, model.request.timeout)) == data:
         report.passed("streamer", "its own client read the same bytes")
     else:
         raise ModelstageError(
@@ -270,6 +272,14 @@ async def _check_reads(
             f"The streamer read other bytes from {store.describe(shard.key)} than modelstage did.",
             "Check for a cache or proxy in front of the store.",
         )
+
+
+def _streamed(manifest: Manifest, sample: ShardRead, timeout: float) -> bytes:
+    """As a load would get it."""
+    plan = Plan.for_sample(manifest, [sample], timeout)
+    join = Join("0", 1, {sample.shard.key: ranges_of(sample.tensors)})
+    with contextlib.closing(Connection(None, join, manifest, lambda: plan, timeout, Progress())) as line:
+        return b"".join(os.pread(line.window, p.end - p.offset, p.address) for p in line.pieces())
 
 
 def _summarise(model: ResolvedModel) -> ModelSummary:

@@ -14,7 +14,7 @@ from typing import NoReturn
 from modelstage.commands.fetch import SIDECAR_ADDRESS
 from modelstage.commands.lifecycle import exit_now, run_command
 from modelstage.errors import ModelstageError, Reason, volume_errors
-from modelstage.integrity.evidence import Evidence, no_evidence
+from modelstage.integrity.evidence import no_evidence
 from modelstage.options import Options
 from modelstage.pieces.cache import NodeCache
 from modelstage.pieces.layout import Piece, cut
@@ -88,7 +88,7 @@ async def _prove(request: StageRequest, dest: Path, progress: Progress) -> Proof
 async def _fill(proof: Proof, cache: NodeCache, workers: FillWorkers, progress: Progress) -> None:
     staged, manifest = proof.staged, proof.staged.manifest
     paths = sorted(manifest.shards, key=lambda path: manifest.shards[path].side)
-    shards = await in_thread(lambda: {path: cut(staged, path) for path in paths})
+    shards = await in_thread(lambda: {path: cut(proof, path) for path in paths})
     with volume_errors(cache.path.parent):
         has_copy = await in_thread(lambda: keep_copy(cache, staged))
     await in_thread(lambda: cache.admit(list(shards.values())))
@@ -160,7 +160,7 @@ def _job(proof: Proof, path: str, pieces: list[Piece], offline: bool) -> ShardFi
         header=proof.staged.content(path),
         pieces=pieces,
         checks=found.part_checks(path, stored.size),
-        evidence=Evidence(signed=found.signed and {}, signer=found.signer, by_list=found.by_list),
+        evidence=found.for_messages(),
         offline=offline,
         wants_checksum=proof.policy.verify and not found.method,
     )

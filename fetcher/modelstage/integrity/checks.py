@@ -1,7 +1,6 @@
 """What bytes must hash to, by a store, a digest list or a signature, and working that out as they come."""
 
 import hashlib
-import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -53,8 +52,6 @@ class Check:
 
 
 Bytes = bytes | memoryview
-IsSame = Callable[[Bytes], bool]
-"""Whether other bytes equal a segment that is no longer at hand."""
 
 
 class CrcTally:
@@ -66,10 +63,12 @@ class CrcTally:
         self._part = check.part_size or check.end or 1
         self._pieces: list[tuple[int, int, int]] = []
 
-    def add(self, offset: int, data: Bytes) -> IsSame:
-        pieces = self._cut(offset, memoryview(data))
-        self._pieces.extend(pieces)
-        return lambda other: self._cut(offset, memoryview(other)) == pieces
+    def add(self, offset: int, data: Bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            size = min(len(rest), self._part - offset % self._part)
+            self._pieces.append((offset, size, self._crc.of(rest[:size])))
+            offset, rest = offset + size, rest[size:]
 
     def passed(self) -> bool:
         return self._check.value in self.values()
@@ -85,52 +84,25 @@ class CrcTally:
             value.to_bytes(crc.size) for value in ([whole, composite] if self._check.part_size else [whole])
         ]
 
-    def _cut(self, offset: int, data: memoryview) -> list[tuple[int, int, int]]:
-        pieces = []
-        while data:
-            size = min(len(data), self._part - offset % self._part)
-            pieces.append((offset, size, self._crc.of(data[:size])))
-            offset, data = offset + size, data[size:]
-        return pieces
-
 
 class HashTally:
-    """A segment that comes before its turn is copied, so give large ones in order."""
+    """Takes one check's bytes in order."""
 
     def __init__(self, check: Check) -> None:
         self._check = check
         self._hash = HASHES[check.algorithm]()
         self._at = check.start
-        self._early: dict[int, bytes] = {}
-        self._lock = threading.Lock()
 
-    def add(self, offset: int, data: Bytes) -> IsSame:
-        with self._lock:
-            if offset != self._at:
-                self._early[offset] = kept = bytes(data)
-                return lambda other: other == kept
-            before = self._hash.copy()
-            self._update(data)
-            after = self._hash.digest()
-            while self._at in self._early:
-                self._update(self._early.pop(self._at))
-
-        def is_same(other: Bytes) -> bool:
-            again = before.copy()
-            again.update(other)
-            return bool(again.digest() == after)
-
-        return is_same
+    def add(self, offset: int, data: Bytes) -> None:
+        assert offset == self._at
+        self._hash.update(data)
+        self._at += len(data)
 
     def passed(self) -> bool:
         return self._at == self._check.end and self._hash.digest() == self._check.value
 
     def values(self) -> list[bytes]:
         return [self._hash.digest()]
-
-    def _update(self, data: Bytes) -> None:
-        self._hash.update(data)
-        self._at += len(data)
 
 
 Tally = CrcTally | HashTally
@@ -141,11 +113,11 @@ def tally_for(check: Check) -> Tally:
 
 
 class FileTally:
-    """All the checks of one file, which follow each other, for a reader that goes from start to end."""
+    """Checks of one file that follow each other, for a reader that goes on from `start`."""
 
-    def __init__(self, checks: Iterable[Check]) -> None:
+    def __init__(self, checks: Iterable[Check], start: int = 0) -> None:
         self._tallies = [(check, tally_for(check)) for check in checks]
-        self._at = self._next = 0
+        self._at, self._next = start, 0
 
     def update(self, chunk: Bytes) -> None:
         data = memoryview(chunk)
@@ -160,8 +132,8 @@ class FileTally:
         return next((replace(c, found=t.values()[0]) for c, t in self._tallies if not t.passed()), None)
 
 
-def first_failed(checks: Iterable[Check], chunks: Iterable[Bytes]) -> Check | None:
-    tally = FileTally(checks)
+def first_failed(checks: Iterable[Check], chunks: Iterable[Bytes], start: int = 0) -> Check | None:
+    tally = FileTally(checks, start)
     for chunk in chunks:
         tally.update(chunk)
     return tally.failed()

@@ -69,8 +69,11 @@ class _List(msgspec.Struct):
 
 def part_sizes(header_size: int, tensors: Sequence[Tensor]) -> tuple[int, ...]:
     """Where a safetensors file is cut."""
-    sizes = (tensor.size for tensor in tensors)
-    return header_size, *regroup(sizes, _SMALL_TENSOR, _LARGEST_GROUP, _LARGEST_PART)
+    return header_size, *cut_parts(tensors, _LARGEST_PART)
+
+
+def cut_parts(tensors: Iterable[Tensor], largest: int) -> Iterator[int]:
+    return regroup((tensor.size for tensor in tensors), _SMALL_TENSOR, _LARGEST_GROUP, largest)
 
 
 def regroup(sizes: Iterable[int], small: int, largest_group: int, largest_part: int) -> Iterator[int]:

@@ -21,7 +21,6 @@ from modelstage.model.paths import DIGEST_LIST, EVIDENCE_FILES, SIGNATURE
 from modelstage.model.skip_rules import Selection
 from modelstage.model.vllm_files import is_standard_vocabulary, is_template, may_be_read
 
-RESTART = "Start again. With digests from `modelstage seal`, damage is mended before vLLM gets it."
 _LEFT_OVER = f" If {SIGNATURE} is left over from another model, --exclude it."
 _SAME_FILES = "To leave out a file of the main model, give the fetcher and the server the same --exclude."
 _CHECKSUM_IN_DOUBT = (
@@ -48,6 +47,10 @@ class Evidence:
     @property
     def method(self) -> str | None:
         return "digest_list" if self.by_list else None if self.signed is None else "signature"
+
+    def for_messages(self) -> "Evidence":
+        """Without its checks, and so small enough to send to another process."""
+        return dataclasses.replace(self, listed=None, signed=self.signed and {})
 
     def method_of(self, path: str) -> str | None:
         covered = self.by_list or self.signer or path in (self.signed or ())

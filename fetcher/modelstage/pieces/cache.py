@@ -1,7 +1,8 @@
 """The node cache: pieces that outlive the pod, under a size limit. docs/node-cache.md describes it.
 
 It is a folder of entries, such as the pieces of one shard. A process holds the entries that it uses, and
-reserves room for them before it writes. Room is made by evicting the entries that nobody holds.
+reserves room for them before it writes. Room is made by evicting the entries that nobody holds. Entries share
+a piece that is named by its content through hard links, so evicting one takes nothing from another.
 """
 
 import concurrent.futures
@@ -11,14 +12,15 @@ import functools
 import itertools
 import os
 import shutil
+import stat
 import struct
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Self
 
-from modelstage.pieces.folder import TRAILER_BYTES, PieceFolder
-from modelstage.pieces.layout import FORMAT, Piece, size_in
+from modelstage.pieces.folder import TRAILER_BYTES, PieceFolder, State
+from modelstage.pieces.layout import BY_CONTENT, Piece, size_in
 from modelstage.status.logs import log
 from modelstage.system.files import (
     PRIVATE_FILE,
@@ -32,6 +34,7 @@ from modelstage.system.tasks import in_background
 
 LOCK_SECONDS = 10.0
 """Whoever holds a lock for longer may be frozen."""
+_FOLDER = "format-1"
 _WHOLE_CACHE = ""
 _LOCKS = "locks"
 _RESERVED = ".reserved"
@@ -116,15 +119,16 @@ class NodeCache(PieceFolder):
     """Close it, or its entries stay held. A volume that cannot be written is only read."""
 
     def __init__(
-        self, root: Path, size: int | None, patience: float, *, keep_free: int | None = None
+        self, root: Path, size: int | None, claim_seconds: float, *, keep_free: int | None = None
     ) -> None:
         """A cache in memory leaves this process `keep_free`: by default, half of what it has now."""
-        super().__init__(root / f"format-{FORMAT}", patience)
+        super().__init__(root / _FOLDER, claim_seconds)
         self._size = size
         self._keep_free = memory_headroom() // 2 if keep_free is None else keep_free
         self.is_in_memory = is_memory_backed(root)
         self._held: set[str] = set()
         self._admitted: set[str] = set()
+        self._unlinked: dict[str, Path] = {}  # Pieces of other entries to which no link could be made.
         self._paced_at, self._keeps_up = 0.0, True
         self._locks: EntryLocks | None = None
         self._deletions: list[concurrent.futures.Future[None]] = []
@@ -139,7 +143,8 @@ class NodeCache(PieceFolder):
                 self._locks = EntryLocks(self.path / _LOCKS, os.O_RDONLY | os.O_NONBLOCK)
 
     def path_of(self, piece: Piece) -> Path:
-        return self.path / piece.identity / piece.name
+        name = piece.cached_name
+        return self._unlinked.get(name) or self.path / piece.identity / name
 
     def hold(self, entries: list[str]) -> None:
         """Keep them from eviction, and mark them as used. The last will be the first to go."""
@@ -160,22 +165,52 @@ class NodeCache(PieceFolder):
 
     def has(self, piece: Piece) -> bool:
         """Whether it is whole. Unlike `look`, this changes nothing."""
-        try:
-            return self.path_of(piece).lstat().st_size == piece.size + TRAILER_BYTES
-        except OSError:
-            return False
+        return _is_whole(self.path_of(piece), piece) or self._has_by_place(piece)
+
+    def look(self, piece: Piece) -> State:
+        return State.WHOLE if self._has_by_place(piece) else super().look(piece)
+
+    def read_into(self, piece: Piece, buffer: memoryview, *, check: bool = True) -> None:
+        if not self._has_by_place(piece):
+            return super().read_into(piece, buffer, check=check)
+        if len(piece.by_place) == 1 and piece.by_place[0].size == piece.size:
+            return super().read_into(piece.by_place[0], buffer, check=check)
+        start = piece.offset - piece.by_place[0].offset
+        buffer[:] = memoryview(b"".join(map(self.read, piece.by_place)))[start : start + piece.size]
+        return None
 
     def read(self, piece: Piece) -> bytes:
         """Raises OSError unless it is whole and sound. One that is damaged is discarded."""
-        with self.open(piece) as file:
-            try:
-                data = os.pread(file.descriptor, piece.size, 0)
-                file.check(data)
-            except OSError as error:
+        data = bytearray(piece.size)
+        try:
+            self.read_into(piece, memoryview(data))
+        except OSError as error:
+            if self.has(piece):
                 log.warning("node_cache_damaged", folder=self.path.parent, cause=str(error))
                 self.discard(piece)
-                raise
-        return data
+            raise
+        return data  # type: ignore[return-value]  # To make bytes of it would copy it.
+
+    def discard(self, piece: Piece) -> None:
+        for each in (piece, *piece.by_place):
+            super().discard(each)
+        self._unlinked.pop(piece.cached_name, None)
+
+    def share(self, pieces: Iterable[Piece]) -> None:
+        """Take those that their entries lack from any other entry with the same content."""
+        lacking = [piece for piece in pieces if piece.checks and not self.has(piece)]
+        entries = _names(self.path) if lacking else []
+        holders = {name: e for e in entries for name in _names(self.path / e) if name.startswith(BY_CONTENT)}
+        for piece in lacking:
+            name = piece.cached_name
+            if name in holders and _is_whole(theirs := self.path / holders[name] / name, piece):
+                try:
+                    make_shared_folder(self.path / piece.identity)
+                    os.link(theirs, self.path_of(piece), follow_symlinks=False)
+                except FileExistsError:
+                    pass
+                except OSError:
+                    self._unlinked[name] = theirs
 
     def is_sound(self, piece: Piece) -> bool:
         try:
@@ -189,10 +224,11 @@ class NodeCache(PieceFolder):
         shards = [pieces for pieces in shards if pieces]
         entries = [pieces[0].identity for pieces in shards]
         self.hold(entries)
-        found = self.names_in(entries)
-        self._admitted |= found  # A damaged piece may be written again.
-        missing = {
-            e: [p for p in each if p.name not in found] for e, each in zip(entries, shards, strict=True)
+        self.share(piece for pieces in shards for piece in pieces)
+        missing = {e: [p for p in each if not self.has(p)] for e, each in zip(entries, shards, strict=True)}
+        # A piece that turns out to be damaged may be written again.
+        self._admitted |= {p.name for each in shards for p in each} - {
+            p.name for each in missing.values() for p in each
         }
         if not any(missing.values()):
             return
@@ -252,24 +288,32 @@ class NodeCache(PieceFolder):
             self._locks = None
         concurrent.futures.wait(self._deletions, LOCK_SECONDS)
 
+    def _has_by_place(self, piece: Piece) -> bool:
+        return bool(piece.by_place) and all(map(self.has, piece.by_place))
+
     def _reserve(self, locks: EntryLocks, wanted: Mapping[str, int], whole: bool) -> dict[str, int]:
         if all(locks.is_held_by_another(e) and self._reservation(e) >= size for e, size in wanted.items()):
-            return dict(wanted)  # Of a node's ranks, only the first has to count the whole cache.
-        entries = [entry for entry in os.scandir(self.path) if entry.is_dir(follow_symlinks=False)]
-        entries.sort(key=lambda entry: entry.stat().st_mtime_ns)  # By their last use.
-        used = {entry.name: _bytes_in(Path(entry)) for entry in entries}
-        freed = sum(used.pop(name) for name in list(used) if name.startswith(_TRASH))
-        theirs = {name for name in used if locks.is_held_by_another(name)}
+            return dict(wanted)  # Only the first of a model's readers has to count the whole cache.
+        entries = _entries_by_last_use(self.path)
+        theirs = {name for name in entries if locks.is_held_by_another(name)}
+        in_use = theirs | self._held
+        unused = [name for name in entries if name not in in_use and not name.startswith(_TRASH)]
+        # A piece that entries share counts for the one that would be evicted last.
+        used, shared, seen = {}, {}, set[int]()
+        for name in [*sorted(in_use & {*entries}), *reversed(unused)]:
+            used[name], shared[name] = _bytes_in(self.path / name, seen)
+        freed = sum(_bytes_in(self.path / name, seen)[0] for name in entries if name.startswith(_TRASH))
         charged = {
-            n: max(size, self._reservation(n)) if n in theirs or n in self._held - wanted.keys() else size
-            for n, size in used.items()
+            name: shared[name] + size
+            if name not in theirs and name not in self._held - wanted.keys()
+            else max(shared[name] + size, self._reservation(name))
+            for name, size in used.items()
         }
         volume = shutil.disk_usage(self.path)
         limit = sum(used.values()) + freed + volume.free
         limit = min(limit, self._size) if self._size is not None else limit - int(volume.total * _FREE_SHARE)
-        room = limit - sum(charged.values())
+        room = limit - sum(charged.values()) + sum(shared.values())
         growth = sum(max(0, size - charged.get(entry, 0)) for entry, size in wanted.items())
-        unused = [name for name in used if name not in theirs and name not in self._held]
         if whole and growth > max(0, room + sum(used[name] for name in unused)):
             return {}
         for name in unused:
@@ -324,11 +368,36 @@ def _names(entry: Path) -> list[str]:
         return []
 
 
-def _bytes_in(entry: Path) -> int:
-    """Pieces count by their names, since there may be hundreds of thousands."""
-    total = ENTRY_BYTES
-    for name in _names(entry):
-        with contextlib.suppress(OSError):
-            if name != _RESERVED:
-                total += _cost(size_in(name) or (entry / name).lstat().st_size)
-    return total
+def _is_whole(path: Path, piece: Piece) -> bool:
+    try:
+        found = path.lstat()
+    except OSError:
+        return False
+    return stat.S_ISREG(found.st_mode) and found.st_size == piece.size + TRAILER_BYTES
+
+
+def _entries_by_last_use(folder: Path) -> list[str]:
+    times = {}
+    for entry in os.scandir(folder):
+        with contextlib.suppress(FileNotFoundError):  # Another process is deleting what it has evicted.
+            if entry.is_dir(follow_symlinks=False):
+                times[entry.name] = entry.stat().st_mtime_ns
+    return sorted(times, key=times.__getitem__)
+
+
+def _bytes_in(entry: Path, seen: set[int]) -> tuple[int, int]:
+    """Its own bytes, and those of files whose inodes have been `seen`. It adds the others to that.
+
+    Pieces count by their names, since there may be hundreds of thousands.
+    """
+    own, shared = ENTRY_BYTES, 0
+    with contextlib.suppress(OSError):
+        for file in list(os.scandir(entry)):
+            with contextlib.suppress(OSError):
+                cost = 0 if file.name == _RESERVED else _cost(size_in(file.name) or file.stat().st_size)
+                if file.inode() in seen:
+                    shared += cost
+                else:
+                    own += cost
+                    seen.add(file.inode())
+    return own, shared

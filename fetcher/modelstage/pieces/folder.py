@@ -11,24 +11,18 @@ import mmap
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Container
 from pathlib import Path
+from typing import BinaryIO
 
 from modelstage.integrity.checks import CRCS
-from modelstage.pieces.layout import Piece
-from modelstage.system.files import try_to_remove
+from modelstage.pieces.layout import Piece, size_in
+from modelstage.system.files import PRIVATE_FILE, try_to_remove
 
 _CRC = CRCS["crc64nvme"]
-TRAILER_BYTES = _CRC.size + 1
+_LAST_BYTE = b"p"
+TRAILER_BYTES = _CRC.size + len(_LAST_BYTE)
 _UNLOCKED_SECONDS = 0.5  # A new claim takes its lock a moment after it has made its file.
-_OPEN = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-
-
-class Writer(bytes, enum.Enum):
-    """The last byte of a piece."""
-
-    PREFETCHER = b"p"
-    RANK = b"r"
 
 
 class State(enum.Enum):
@@ -45,7 +39,7 @@ class Claim:
     def __init__(self, path: Path, piece: Piece, mode: int) -> None:
         self.piece = piece
         self._path = path
-        self._crc = _seed(piece)
+        self._crc = _seed(path)
         self._file = open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode))  # noqa: SIM115
         with contextlib.suppress(OSError):  # Some volumes have neither modes nor locks.
             os.fchmod(self._file.fileno(), mode)
@@ -62,8 +56,8 @@ class Claim:
         with contextlib.suppress(OSError):
             os.utime(self._file.fileno())
 
-    def seal(self, writer: Writer) -> None:
-        self._file.write(self._crc.to_bytes(_CRC.size) + writer.value)
+    def seal(self) -> None:
+        self._file.write(self._crc.to_bytes(_CRC.size) + _LAST_BYTE)
         self._file.flush()
         self._file.close()
 
@@ -77,32 +71,12 @@ class Claim:
                 self._file.close()
 
 
-class PieceFile:
-    """A whole piece, open for reading. Its bytes are the first `piece.size` of the file."""
-
-    def __init__(self, descriptor: int, piece: Piece) -> None:
-        self.descriptor = descriptor
-        self._piece = piece
-        self._trailer = os.pread(descriptor, TRAILER_BYTES + 1, piece.size)
-        if len(self._trailer) != TRAILER_BYTES:
-            raise OSError(f"{piece.name} has the wrong length")
-
-    @property
-    def is_prefetched(self) -> bool:
-        return self._trailer.endswith(Writer.PREFETCHER.value)
-
-    def check(self, data: bytes | memoryview) -> None:
-        """Raises OSError unless these are the bytes that were written."""
-        if _CRC.of(data, _seed(self._piece)).to_bytes(_CRC.size) != self._trailer[: _CRC.size]:
-            raise OSError(f"{self._piece.name} does not match its checksum")
-
-
 class PieceFolder:
-    """`patience` is how long a claim holds while its file is not touched."""
+    """A claim lapses once its file has not been touched for `claim_seconds`."""
 
-    def __init__(self, path: Path, patience: float) -> None:
+    def __init__(self, path: Path, claim_seconds: float) -> None:
         self.path = path
-        self.patience = patience
+        self.claim_seconds = claim_seconds
 
     def path_of(self, piece: Piece) -> Path:
         return self.path / piece.name
@@ -118,7 +92,7 @@ class PieceFolder:
             if found.st_size == piece.size + TRAILER_BYTES:
                 return State.WHOLE
             age = abs(time.time() - found.st_mtime)
-            if age < _UNLOCKED_SECONDS or (age < self.patience and is_locked(path)):
+            if age < _UNLOCKED_SECONDS or (age < self.claim_seconds and _is_locked(path)):
                 return State.CLAIMED
         with contextlib.suppress(OSError):
             if path.lstat() != found:  # It was sealed just now.
@@ -129,22 +103,28 @@ class PieceFolder:
     def claim(self, piece: Piece) -> Claim | None:
         """None if it has a file already. Raises OSError if the folder cannot be written."""
         try:
-            return Claim(self.path_of(piece), piece, self.path.stat().st_mode & 0o640)
+            # The kernel lets another user link to a file only if that user may write to it.
+            return Claim(self.path_of(piece), piece, self.path.stat().st_mode & PRIVATE_FILE)
         except FileExistsError:
             return None
 
-    @contextlib.contextmanager
-    def open(self, piece: Piece) -> Iterator[PieceFile]:
-        """Raises OSError if it is not whole."""
-        descriptor = os.open(self.path_of(piece), _OPEN)
-        try:
-            yield PieceFile(descriptor, piece)
-        finally:
-            os.close(descriptor)
+    def read_into(self, piece: Piece, buffer: memoryview, *, check: bool = True) -> None:
+        """Raises OSError unless it is whole and, with `check`, has the bytes that were written."""
+        path, trailer = self.path_of(piece), bytearray(TRAILER_BYTES + 1)
+        with _open(path) as file:
+            if os.preadv(file.fileno(), [buffer, trailer], 0) != piece.size + TRAILER_BYTES:
+                raise OSError(f"{path.name} has the wrong length")
+        if check and _CRC.of(buffer, _seed(path)).to_bytes(_CRC.size) != trailer[: _CRC.size]:
+            raise OSError(f"{path.name} does not match its checksum")
 
     def discard(self, piece: Piece) -> None:
-        """Whoever has it open or mapped keeps its bytes."""
+        """Whoever has it open keeps its bytes."""
         try_to_remove(self.path_of(piece))
+
+    def clear(self, kept: Container[str] = ()) -> None:
+        """Remove the pieces and claims that lie in the folder itself, but for those of these names."""
+        with contextlib.suppress(OSError):
+            try_to_remove(*(self.path / n for n in os.listdir(self.path) if size_in(n) and n not in kept))
 
 
 def footprint(size: int) -> int:
@@ -152,16 +132,23 @@ def footprint(size: int) -> int:
     return -(-(size + TRAILER_BYTES) // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
-def is_locked(path: Path) -> bool:
+def _is_locked(path: Path) -> bool:
     """Whether the process that made this file is alive, and has it open. True if there is no telling."""
     try:
-        with open(os.open(path, _OPEN), "rb", buffering=0) as file:
+        with _open(path) as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
         return not isinstance(error, FileNotFoundError)
     return False
 
 
-def _seed(piece: Piece) -> int:
+def _open(path: Path) -> BinaryIO:
+    """Whoever can write to the folder must not lead us to another file, or keep us waiting on a pipe."""
+    return open(
+        path, "rb", 0, opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
+    )
+
+
+def _seed(path: Path) -> int:
     """So that a piece under another's name fails its check."""
-    return _CRC.of(piece.name.encode())
+    return _CRC.of(path.name.encode())

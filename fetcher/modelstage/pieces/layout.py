@@ -8,22 +8,27 @@ import bisect
 import functools
 import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from modelstage.integrity.digest_list import regroup
+from modelstage.integrity.checks import Check
+from modelstage.integrity.digest_list import cut_parts, regroup
 from modelstage.model.contents import read_members
-from modelstage.model.headers import Tensor
+from modelstage.model.headers import Tensor, parse_header
 from modelstage.model.listing import StoredObject
 from modelstage.model.stages import TEXT_CONFIGS, in_a_draft, loaded_by
+from modelstage.proof import Proof
 from modelstage.staged import Manifest, ShardRead, StagedModel
 from modelstage.status.records import Stages
 from modelstage.system.sizes import KIB, MIB
 
 _CONFIG = "config.json"
 _CONFIG_MEMBERS = ("num_hidden_layers", "num_nextn_predict_layers", "tie_word_embeddings", *TEXT_CONFIGS)
-FORMAT = 1
 SUFFIX = ".piece"
+BY_CONTENT = "2-"
+"""How the name of a piece in format 2 begins. One in format 1 is named by its place."""
+Range = tuple[int, int]
+"""The offset of its first byte, and that after its last."""
 # Changing one of these makes another format.
 LARGEST_PIECE = 16 * MIB
 _SMALL_TENSOR = 512 * KIB
@@ -37,7 +42,11 @@ class Piece(NamedTuple):
     offset: int
     size: int
     name: str
-    """Of its file: the object's identity, the offset and the size."""
+    """By its place: the object's identity, the offset and the size."""
+    checks: tuple[Check, ...] = ()
+    """The parts of the digest list that it consists of."""
+    by_place: tuple["Piece", ...] = ()
+    """With checks, the pieces that hold its bytes in a cache that was filled without them."""
 
     @property
     def end(self) -> int:
@@ -46,6 +55,14 @@ class Piece(NamedTuple):
     @property
     def identity(self) -> str:
         return self.name.partition("-")[0]
+
+    @property
+    def cached_name(self) -> str:
+        """With checks it follows from the content, and so is the same in every copy and version."""
+        if not self.checks:
+            return self.name
+        content = hashlib.sha256(b"".join(check.value for check in self.checks)).hexdigest()
+        return f"{BY_CONTENT}{content}-{self.size}{SUFFIX}"
 
 
 def identity_of(*parts: object) -> str:
@@ -57,27 +74,57 @@ def shard_entries(manifest: Manifest) -> list[str]:
     return [_identity(manifest, shard.stored) for shard in manifest.shards.values()]
 
 
-def cut(staged: StagedModel, path: str, read: ShardRead | None = None) -> list[Piece]:
-    """All of a shard behind its header, in order.
+def cut(proof: Proof, path: str, read: ShardRead | None = None) -> list[Piece]:
+    """All of a shard behind its header, in order. `read` spares parsing that, and must be unfiltered."""
+    staged, read = proof.staged, read or proof.staged.reads([path])[0]
+    start, size = staged.manifest.files[path].size, read.shard.size
+    by_place = cut_by_place(staged.manifest, read, (start, size))
+    if not proof.evidence.by_list:
+        return by_place
+    # No part may lie in two pieces, so small tensors are first joined as the list joins them.
+    tensors = parse_header(staged.content(path), size, path) if read.shard.skip else read.tensors
+    parts = proof.evidence.part_checks(path, size)
+    number_at = {part.start: number for number, part in enumerate(parts)} | {size: len(parts)}
+    pieces = []
+    for piece in _pieces(staged.manifest, read, start, cut_parts(tensors, size)):
+        if not (piece.offset in number_at and piece.end in number_at):
+            return by_place  # The list has only the whole file's hash.
+        checks = tuple(parts[number_at[piece.offset] : number_at[piece.end]])
+        same = tuple(by_place[n] for n in overlapping(by_place, [(piece.offset, piece.end)]))
+        pieces.append(piece._replace(checks=checks, by_place=same))
+    return pieces
 
-    `read` spares parsing the header again. It must have all the tensors, or the pieces would be others.
-    """
-    manifest, read = staged.manifest, read or staged.reads([path])[0]
-    stored, identity = read.shard.stored, _identity(manifest, read.shard.stored)
-    start = manifest.files[path].size
-    sizes = regroup(_tensors_and_gaps(read, start), _SMALL_TENSOR, _LARGEST_GROUP, LARGEST_PIECE)
+
+def cut_by_place(manifest: Manifest, read: ShardRead, whole: Range) -> list[Piece]:
+    return _pieces(manifest, read, whole[0], _tensors_and_gaps(read, *whole))
+
+
+def _pieces(manifest: Manifest, read: ShardRead, start: int, sizes: Iterable[int]) -> list[Piece]:
+    stored = read.shard.stored
+    identity, sizes = (
+        _identity(manifest, stored),
+        regroup(sizes, _SMALL_TENSOR, _LARGEST_GROUP, LARGEST_PIECE),
+    )
     edges = itertools.pairwise(itertools.accumulate(sizes, initial=start))
     return [Piece(stored, at, end - at, f"{identity}-{at}-{end - at}{SUFFIX}") for at, end in edges]
 
 
-def pieces_with(pieces: list[Piece], tensors: Iterable[Tensor]) -> list[Piece]:
-    """Those of one shard that hold any of these bytes."""
-    starts, numbers = [piece.offset for piece in pieces], set[int]()
-    for tensor in tensors:
-        if tensor.size:
-            first = bisect.bisect_right(starts, tensor.offset) - 1
-            numbers.update(range(first, bisect.bisect_left(starts, tensor.offset + tensor.size, first)))
-    return [pieces[number] for number in sorted(numbers)]
+def ranges_of(tensors: Iterable[Tensor]) -> list[Range]:
+    """Neighbours are joined."""
+    ranges: list[Range] = []
+    for _, _, _, offset, size in tensors:
+        if size:
+            ranges.append((ranges.pop()[0] if ranges and ranges[-1][1] == offset else offset, offset + size))
+    return ranges
+
+
+def overlapping(parts: Sequence[Piece] | Sequence[Check], ranges: Iterable[Range]) -> list[int]:
+    """The numbers of those that hold any of these bytes. The parts follow each other."""
+    numbers = set[int]()
+    for start, end in ranges:
+        first = bisect.bisect_right(parts, start, key=lambda part: part.end)
+        numbers.update(range(first, bisect.bisect_left(parts, end, first, key=lambda p: p.end - p.size)))
+    return sorted(numbers)
 
 
 def size_in(name: str) -> int | None:
@@ -93,15 +140,14 @@ def _identity(manifest: Manifest, stored: StoredObject) -> str:
     )
 
 
-def _tensors_and_gaps(read: ShardRead, header_size: int) -> Iterator[int]:
+def _tensors_and_gaps(read: ShardRead, at: int, end: int) -> Iterator[int]:
     """Their sizes. A gap holds tensors that the index takes from elsewhere, which a signature covers too."""
-    at = header_size
     for tensor in read.tensors:
         if tensor.offset > at:
             yield tensor.offset - at
         yield tensor.size
         at = max(at, tensor.offset + tensor.size)
-    yield read.shard.size - at
+    yield end - at
 
 
 def tensors_of(
@@ -118,15 +164,13 @@ def tensors_of(
     return lambda name: is_loaded(name) and not is_a_drafts(name)
 
 
-def shards_with(
-    staged: StagedModel, is_loaded: Callable[[str], bool]
-) -> Iterator[tuple[list[Piece], list[Piece]]]:
+def shards_with(proof: Proof, is_loaded: Callable[[str], bool]) -> Iterator[tuple[list[Piece], list[Piece]]]:
     """For each main shard that has such tensors: all of its pieces, and those that hold them."""
-    for path in staged.main_shards:
-        (read,) = staged.reads([path])
-        pieces = cut(staged, path, read)
-        if wanted := pieces_with(pieces, (tensor for tensor in read.tensors if is_loaded(tensor.name))):
-            yield pieces, wanted
+    for path in proof.staged.main_shards:
+        (read,) = proof.staged.reads([path])
+        pieces = cut(proof, path, read)
+        if wanted := overlapping(pieces, ranges_of(t for t in read.tensors if is_loaded(t.name))):
+            yield pieces, [pieces[number] for number in wanted]
 
 
 def every_tensor(_: str) -> bool:

@@ -23,7 +23,7 @@ from modelstage.model.listing import StoredObject
 from modelstage.model.paths import MANIFEST_NAME
 from modelstage.model.skip_rules import Selection
 from modelstage.pieces.cache import NodeCache, room_for
-from modelstage.pieces.folder import State, Writer
+from modelstage.pieces.folder import State
 from modelstage.pieces.layout import (
     LARGEST_PIECE,
     SUFFIX,
@@ -35,6 +35,7 @@ from modelstage.pieces.layout import (
     size_in,
     tensors_of,
 )
+from modelstage.proof import Proof
 from modelstage.staged import Manifest, StagedModel, read_manifest
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
@@ -84,13 +85,12 @@ def report_outage(source: str, cause: str, progress: Progress) -> None:
     log.warning("store_outage", source=source, cause=cause, message=message)
 
 
-def missing_bytes(cache: NodeCache, staged: StagedModel, stages: Stages | None) -> int:
+def missing_bytes(cache: NodeCache, proof: Proof, stages: Stages | None) -> int:
     """Of the main shards' tensors, or of those of these pipeline stages. It holds their shards."""
-    missing = 0
-    for _, wanted in shards_with(staged, tensors_of(staged, stages) or every_tensor):
-        cache.hold([wanted[0].identity])
-        missing += sum(piece.size for piece in wanted if not cache.has(piece))
-    return missing
+    shards = [wanted for _, wanted in shards_with(proof, tensors_of(proof.staged, stages) or every_tensor)]
+    cache.hold([wanted[0].identity for wanted in shards])
+    cache.share(pieces := [piece for wanted in shards for piece in wanted])
+    return sum(piece.size for piece in pieces if not cache.has(piece))
 
 
 def keep_checksum(cache: NodeCache, piece: Piece, check: Check) -> None:
@@ -143,7 +143,7 @@ def keep_copy(cache: NodeCache, staged: StagedModel) -> bool:
         if has_room and cache.look(piece) is State.MISSING and (claim := cache.claim(piece)):
             with contextlib.closing(claim):
                 claim.write(_part_of(path, piece) if path else data)
-                claim.seal(Writer.PREFETCHER)
+                claim.seal()
         return has_room
 
     if not (

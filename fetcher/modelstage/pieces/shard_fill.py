@@ -10,11 +10,11 @@ import errno
 import functools
 import gc
 import itertools
+import math
 import multiprocessing
+import operator
 import os
 import signal
-import time
-from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
@@ -26,27 +26,25 @@ from modelstage.integrity.checks import Check, FileTally
 from modelstage.integrity.evidence import Evidence
 from modelstage.model.listing import StoredObject
 from modelstage.pieces.cache import NodeCache
-from modelstage.pieces.folder import Claim, State, Writer
+from modelstage.pieces.filler import REQUESTS, fill_run, runs_of
+from modelstage.pieces.folder import State
 from modelstage.pieces.layout import Piece
 from modelstage.pieces.outage import forget_checksum, keep_checksum, kept_checksum
-from modelstage.pieces.window import LOW_MEMORY
 from modelstage.staged import Manifest
 from modelstage.status.progress import Progress
 from modelstage.stores.factory import open_store
 from modelstage.stores.interface import Store
 from modelstage.stores.location import Connection, Location
 from modelstage.stores.retry import note_retry, stall_window
-from modelstage.system.resources import memory_headroom, usable_cores
+from modelstage.system.resources import LOW_MEMORY, memory_headroom, usable_cores
 from modelstage.system.sizes import MIB
 from modelstage.system.tasks import cancel, in_background
 
 _MOST_WORKERS = 32
 _WORKER_MEMORY = 64 * MIB
-# A request costs as much processor time as some megabytes do, so neighbouring pieces share one.
 _REQUEST_BYTES = 64 * MIB
-_REQUEST_PIECES = 24  # Each is an open file.
-_REQUESTS = 8  # S3 gives a connection about 90 MB/s, and a core takes about ten times that.
-_KEEP_SECONDS = 0.25
+_BEAT_SECONDS = 0.5
+_LEAST_SILENCE = 10.0
 _ATTEMPTS = 3
 
 
@@ -75,14 +73,28 @@ class FillWorkers:
         self._cache = cache
         self._timeout = timeout
         gc.freeze()  # A collection would copy each page that it looks at.
-        self._pool = ProcessPoolExecutor(self.count, multiprocessing.get_context("fork"), _begin)
+        forks = multiprocessing.get_context("fork")
+        self._beats = forks.RawArray("Q", self.count)
+        self._pool = ProcessPoolExecutor(self.count, forks, _begin, (self._beats, forks.Value("i")))
         self._pool.submit(int)  # The first job forks them all.
 
     async def fill(self, manifest: Manifest, shard: ShardFill) -> tuple[int, str | None]:
         """Returns the bytes fetched, and what verified the shard. The caller has reserved its room."""
         store = manifest.location, manifest.connection, self._timeout
         try:
-            return await asyncio.wrap_future(self._pool.submit(_fill, self._cache, store, shard))
+            job = asyncio.wrap_future(self._pool.submit(_fill, self._cache, store, shard))
+            while True:
+                before, limit = list(self._beats), max(self._timeout, _LEAST_SILENCE)
+                for _ in range(math.ceil(limit)):  # In steps, since we may have been paused ourselves.
+                    if (await asyncio.wait([job], timeout=1))[0]:
+                        return job.result()
+                if any(map(operator.eq, before, self._beats)):
+                    job.cancel()
+                    raise ModelstageError(
+                        Reason.STORE_STALLED,
+                        f"A process that fills the node cache has been frozen for {limit:.0f} s.",
+                        "Check the node's memory pressure, and run this again.",
+                    )
         except BrokenProcessPool:
             raise ModelstageError(
                 Reason.MEMORY_TOO_SMALL,
@@ -92,16 +104,21 @@ class FillWorkers:
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
+        for worker in multiprocessing.active_children():
+            worker.kill()  # One that is frozen would not end by itself.
 
 
-def _begin() -> None:
-    """A worker ends with its parent, and not before: a terminal's Ctrl-C reaches them all."""
+def _begin(beats: Any, started: Any) -> None:
+    """A worker shows that it lives. It ends with its parent, and not by a Ctrl-C, which reaches them all."""
 
     def end_with_parent() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
+        while (parent := multiprocessing.parent_process()) and parent.is_alive():
+            beats[number] += 1
+            parent.join(_BEAT_SECONDS)
         os._exit(1)
 
+    with started.get_lock():
+        number, started.value = started.value, started.value + 1
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     in_background(end_with_parent)
@@ -161,8 +178,9 @@ async def _fill_once(store: Store, cache: NodeCache, shard: ShardFill, checks: l
     """Pieces are read back in order, a few requests behind the front, while they are still in memory."""
     tally = FileTally(checks)
     tally.update(shard.header)
-    started = ((run, asyncio.create_task(_fetch(store, cache, run))) for run in _runs(shard.pieces))
-    under_way = collections.deque(itertools.islice(started, _REQUESTS))
+    runs = runs_of(shard.pieces, _REQUEST_BYTES)
+    started = ((run, asyncio.create_task(_fetch(store, cache, run))) for run in runs)
+    under_way = collections.deque(itertools.islice(started, REQUESTS))
     try:
         while under_way:
             run, task = under_way[0]
@@ -175,17 +193,6 @@ async def _fill_once(store: Store, cache: NodeCache, shard: ShardFill, checks: l
     finally:
         await asyncio.gather(*(cancel(task) for _, task in under_way))
     return tally.failed()
-
-
-def _runs(pieces: list[Piece]) -> Iterator[list[Piece]]:
-    run: list[Piece] = []
-    for piece in pieces:
-        if run and (piece.end - run[0].offset > _REQUEST_BYTES or len(run) == _REQUEST_PIECES):
-            yield run
-            run = []
-        run.append(piece)
-    if run:
-        yield run
 
 
 async def _read(store: Store, cache: NodeCache, piece: Piece) -> bytes:
@@ -202,43 +209,9 @@ async def _read(store: Store, cache: NodeCache, piece: Piece) -> bytes:
     raise AssertionError
 
 
-async def _fetch(store: Store, cache: NodeCache, run: list[Piece]) -> set[Piece]:
-    """Those that nobody has written or claimed. Returns them."""
-    left, written = iter(run), set[Piece]()
-    while len(written) < len(run):
-        with contextlib.ExitStack() as cleanup:
-            claims: list[Claim] = []
-            for piece in left:
-                if cache.look(piece) is State.MISSING and (claim := cache.claim(piece)):
-                    claims.append(cleanup.enter_context(contextlib.closing(claim)))
-                elif claims:
-                    break
-            if not claims:
-                break
-            if cache.is_in_memory and not cache.keeps_up():
-                raise OSError(errno.ENOSPC, "it is in memory, and this container has no more")
-            await _copy(store, collections.deque(claims))
-            written.update(claim.piece for claim in claims)
+async def _fetch(store: Store, cache: NodeCache, run: list[Piece]) -> list[Piece]:
+    if cache.is_in_memory and not cache.keeps_up() and not all(map(cache.has, run)):
+        raise OSError(errno.ENOSPC, "it is in memory, and this container has no more")
+    written: list[Piece] = []
+    await fill_run(store, cache, run, written.append)
     return written
-
-
-async def _copy(store: Store, claims: collections.deque[Claim]) -> None:
-    """One request for these neighbours."""
-    first, kept_at = claims[0].piece, time.monotonic()
-    at = first.offset
-
-    def write(chunk: bytes) -> None:
-        nonlocal at, kept_at
-        data = memoryview(chunk)
-        while data:
-            size = min(len(data), claims[0].piece.end - at)
-            claims[0].write(data[:size])
-            at, data = at + size, data[size:]
-            if at == claims[0].piece.end:
-                claims.popleft().seal(Writer.PREFETCHER)
-        if time.monotonic() - kept_at > _KEEP_SECONDS:
-            kept_at = time.monotonic()
-            for claim in claims:
-                claim.keep()
-
-    await store.copy(first.stored, write, at, claims[-1].piece.end)

@@ -235,8 +235,8 @@ def _log_connection(store: Store) -> None:
 
 def open_cache(request: StageRequest) -> contextlib.closing[NodeCache]:
     assert request.node_cache
-    patience = stall_window(request.timeout)
-    return contextlib.closing(NodeCache(request.node_cache, request.node_cache_size, patience))
+    cache = NodeCache(request.node_cache, request.node_cache_size, stall_window(request.timeout))
+    return contextlib.closing(cache)
 
 
 def keep_in_cache(request: StageRequest, staged: StagedModel) -> None:
@@ -314,6 +314,6 @@ def _checked(cache: NodeCache, request: StageRequest, staged: StagedModel) -> St
     if request.policy.demands and staged.manifest.shards and not proof.evidence.method:
         why = "verification is required, and only the store has this model's checksums"
         raise ModelstageError(Reason.EVIDENCE_MISSING, why, "")
-    if missing := outage.missing_bytes(cache, staged, request.stages):
+    if missing := outage.missing_bytes(cache, proof, request.stages):
         raise ModelstageError(Reason.NOT_STAGED, f"the node cache lacks {missing} bytes of its weights", "")
     return staged

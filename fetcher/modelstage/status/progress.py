@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -40,7 +40,6 @@ class Progress:
         self.name = name
         self._record = Record()
         self._load_began = 0.0
-        self._received: Callable[[], int] | None = None
         self._lock = threading.Lock()
         self._written = b""
         self._warned = False
@@ -133,9 +132,10 @@ class Progress:
     def went_on_in_outage(self) -> None:
         self._record.outage = True
 
-    def shares_a_read_of(self, count: int) -> None:
+    def reader_got(self, received: int, more_to_read: int) -> None:
         if load := self._record.load:
-            load.shared_bytes = count
+            load.received_bytes += received
+            load.pod_bytes += more_to_read
 
     def outran_cache(self) -> None:
         if load := self._record.load:
@@ -148,35 +148,27 @@ class Progress:
         self._record.stages = stages
 
     @contextlib.contextmanager
-    def loading(
-        self, rank: str, local_ranks: int, expected: int, received: Callable[[], int] | None = None
-    ) -> Iterator[None]:
-        """Around one stream of weights. Within it, `delivered` counts.
-
-        `received` is asked in the background for the bytes that have arrived since it was last asked.
-        """
+    def loading(self, rank: str, local_ranks: int, expected: int) -> Iterator[None]:
+        """Around one stream of weights. Within it, `delivered` counts."""
         load = self._record.load or Load(rank, local_ranks)
         load.expected_bytes += expected
         self._load_began = time.monotonic() - load.seconds
         load.active = True
-        self._record.load, self._received = load, received
+        self._record.load = load
         self.enter("loading")
         try:
             yield
             self._record.phases["warming"] = time.monotonic()
         finally:
-            self._received = None
             load.seconds, load.active = time.monotonic() - self._load_began, False
             self.flush()
 
-    def delivered(self, count: int, origins: Mapping[Origin, int] | None = None) -> None:
-        """By default, they all came from the store."""
+    def delivered(self, count: int, origin: Origin) -> None:
         if load := self._record.load:
             load.loaded_bytes += count
-            if origins:
-                load.head_start_bytes += origins.get(Origin.HEAD_START, 0)
-                load.neighbour_bytes += origins.get(Origin.NEIGHBOUR, 0)
-                load.cache_bytes += origins.get(Origin.CACHE, 0)
+            load.head_start_bytes += count * (origin is Origin.HEAD_START)
+            load.neighbour_bytes += count * (origin is Origin.NEIGHBOUR)
+            load.cache_bytes += count * (origin is Origin.CACHE)
 
     def fetched(self, count: int) -> None:
         self._record.fetch_bytes += count
@@ -238,8 +230,6 @@ class Progress:
             time.sleep(_WRITE_INTERVAL)  # In some builds of Python, Event.wait goes by the wall clock.
             if self._closed:
                 return
-            if (received := self._received) and (load := self._record.load):
-                load.received_bytes += received()
             self.flush()
 
 

@@ -119,11 +119,11 @@ class Load(msgspec.Struct):
     head_start_bytes: Count = 0
     neighbour_bytes: Count = 0
     cache_bytes: Count = 0
-    """The rest of the loaded bytes are those that this rank read from the store."""
+    """The rest of the loaded bytes came from the store, and this rank was the first to get them."""
     received_bytes: Count = 0
-    """What has come over this rank's connections, delivered or not."""
-    shared_bytes: Count = 0
-    """If it shares one read with other ranks: the size of the shards in that read."""
+    """What the reader has received from the store, as far as it has told this rank and no other."""
+    pod_bytes: Count = 0
+    """What the reader has to read for all of the pod's ranks."""
     seconds: Seconds = 0.0
     active: bool = False
     outran_cache: bool = False

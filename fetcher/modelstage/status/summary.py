@@ -227,7 +227,7 @@ def _estimate(records: Records, loading_began: float | None) -> tuple[float, flo
     # With all of the model on the node, delivery is all there is to measure.
     head = next((each for each in heads if each.held_bytes < each.expected_bytes), HeadStart(0, 0, 0))
     begun = _share(len(loads), max((load.local_ranks for load in loads), default=1))
-    needed = _needed(loads, begun, head)
+    needed = max([head.expected_bytes, *(load.pod_bytes for load in loads)])
     received = head.received_bytes + sum(load.received_bytes for load in loads)
     arrived = _share(head.held_bytes + received, needed) if needed else 0.0
     # A full window waits for vLLM's boot, which says nothing about the link.
@@ -247,12 +247,6 @@ def _estimate(records: Records, loading_began: float | None) -> tuple[float, flo
     rests = [rest_of(load) for load in loads] + ([rest_of_transfer(0)] if not loads else [])
     progress = delivered + _WORTH_OF_ARRIVAL * max(0.0, arrived - delivered)
     return progress, None if None in rests else max(rest or 0.0 for rest in rests)
-
-
-def _needed(loads: list[Load], begun: float, head: HeadStart) -> float:
-    """What the pod must fetch. Ranks that read the same shards together need them once."""
-    alone = sum(load.expected_bytes for load in loads if not load.shared_bytes)
-    return max(head.expected_bytes, sum({load.shared_bytes for load in loads}) + (alone and alone / begun))
 
 
 def _rest(share: float, seconds: float) -> float:

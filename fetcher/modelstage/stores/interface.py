@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.integrity.checks import Check
@@ -53,6 +53,8 @@ class StreamerAccess:
     root: str
     credentials: dict[str, str | None] = field(default_factory=dict, repr=False)
     variables: dict[str, str | None] = field(default_factory=dict)
+    descriptors: tuple[int, ...] = ()
+    """Open files that the variables name, which its process must inherit."""
 
 
 class KeyTaken(Exception):
@@ -65,8 +67,6 @@ class Store(abc.ABC):
     A transient failure is retried until `timeout` passes without progress, unless `once` is set.
     """
 
-    in_flight_variable: ClassVar[str | None] = None
-    """Bounds what each of the streamer's clients has requested. None where the streamer has no clients."""
     connection: Connection | None = None
     """As the store's answers have corrected it. None for a store that needs no network."""
     answering = False

@@ -4,6 +4,7 @@ import copyreg
 import pkgutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import ClassVar
 from urllib.parse import quote, unquote, unquote_plus
 
 from msgspec import UNSET, UnsetType
@@ -16,6 +17,8 @@ copyreg.pickle(UnsetType, lambda _: (pkgutil.resolve_name, ("msgspec:UNSET",)))
 class Connection:
     """What the fetcher found to work, and the streamer then uses. The manifest has it, but no secret."""
 
+    in_flight_variable: ClassVar[str] = "RUNAI_STREAMER_S3_MAX_INFLIGHT_MIB"
+    """Bounds what each of the streamer's clients has requested."""
     endpoint: str | None
     """None means AWS itself."""
     region: str

@@ -32,7 +32,7 @@ def tidy_environment() -> None:
     for name in [name for name in os.environ if name.startswith(("AWS_", "RUNAI_STREAMER_"))]:
         if not (value := variable(name)):
             os.environ.pop(name, None)
-        elif value != os.environ.get(name):  # A write would replace the value that a running streamer reads.
+        else:
             os.environ[name] = value
     # A Service named "vllm" makes Kubernetes inject this, and vLLM then fails to parse it.
     if "://" in os.environ.get("VLLM_PORT", ""):

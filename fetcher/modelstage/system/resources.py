@@ -5,9 +5,12 @@ import math
 import os
 import re
 import resource
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+LOW_MEMORY = 32 << 20
+"""With less headroom than this, what was fetched ahead is given back."""
 _ENOUGH = 65535  # A hard limit can be a billion, and some programs close every possible descriptor in turn.
 _ROOT = Path("/")
 _FREE_RUN_SHARE = 0.15  # Of the available memory, with the kernel's default ratios.
@@ -81,6 +84,12 @@ def usable_cores(root: Path = _ROOT) -> int:
         if quota.isdecimal() and period.isdecimal():
             cores.append(math.ceil(int(quota) / int(period)))
     return min(cores)
+
+
+def free_threads(root: Path = _ROOT) -> int:
+    """How many more threads and processes the tightest cgroup allows."""
+    counts = ((_read(group / "pids.max"), _read(group / "pids.current")) for group in _cgroups("pids", root))
+    return min((int(most) - int(now) for most, now in counts if most.isdecimal()), default=sys.maxsize)
 
 
 def is_memory_backed(path: Path) -> bool:

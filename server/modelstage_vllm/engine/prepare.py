@@ -172,7 +172,7 @@ async def confirm_source(proof: Proof, options: Options, progress: Progress) -> 
     request = StageRequest.from_manifest(manifest, proof.policy.pinned_to(None), options)
     dest = _writable(staged.path, progress.state_dir)
     async with request.open_store(progress) as store:
-        if request.node_cache and await _goes_on_without(store, request, staged):
+        if request.node_cache and await _goes_on_without(store, request, proof):
             return proof
         change = await find_change(store, request, staged)
         if change is None or (change is Change.SNAPSHOT and not dest):
@@ -193,8 +193,9 @@ async def confirm_source(proof: Proof, options: Options, progress: Progress) -> 
     return await obtain(dataclasses.replace(request, policy=proof.policy), dest, progress)
 
 
-async def _goes_on_without(store: Store, request: StageRequest, staged: StagedModel) -> bool:
+async def _goes_on_without(store: Store, request: StageRequest, proof: Proof) -> bool:
     """Whether the store is down, and the node cache may have all that the ranks will load."""
+    staged = proof.staged
     with open_cache(request) as cache:
         if not await in_thread(lambda: cache.names_in(shard_entries(staged.manifest))):
             return False
@@ -205,7 +206,7 @@ async def _goes_on_without(store: Store, request: StageRequest, staged: StagedMo
             return False
         if cause is None:
             return False
-        if missing := await in_thread(lambda: missing_bytes(cache, staged, store.progress.snapshot().stages)):
+        if missing := await in_thread(lambda: missing_bytes(cache, proof, store.progress.snapshot().stages)):
             # Only the ranks know which tensors they skip, and they wait for any that is missing.
             log.warning("node_cache_incomplete", missing_bytes=missing, cause=cause)
         else:

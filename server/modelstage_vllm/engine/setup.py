@@ -16,7 +16,6 @@ from modelstage_vllm.engine.names import LOAD_FORMAT, PLUGIN
 # A week. ZeroMQ counts the wait in milliseconds, in 32 bits.
 _LONG_SECONDS = 7 * 24 * 3600
 _READY_TIMEOUT = "VLLM_ENGINE_READY_TIMEOUT_S"
-_BROADCAST_TIMEOUT = "RUNAI_STREAMER_DIST_TIMEOUT"
 _LOADER_OPTIONS = (
     "timeout",
     "state_dir",
@@ -130,19 +129,12 @@ def lengthen_timeouts(setting: Callable[[str], Any], *, separate_front_end: bool
     replicated = (setting("data_parallel_size") or 1) > 1
     split = any((setting(f"{kind}_parallel_size") or 1) > 1 for kind in ("tensor", "pipeline"))
     names = []
-    if replicated or separate_front_end:
-        _lengthen(_READY_TIMEOUT)
-    if replicated or split:
-        _lengthen(_BROADCAST_TIMEOUT)
-        # Ranks wait for each other on gloo when they have loaded. Fault tolerance finds a dead one by this.
-        if not setting("enable_fault_tolerance"):
-            names.append("cpu_distributed_timeout_seconds")
+    if (replicated or separate_front_end) and not variable(_READY_TIMEOUT):
+        os.environ[_READY_TIMEOUT] = str(_LONG_SECONDS)
+    # Ranks wait for each other on gloo when they have loaded. Fault tolerance finds a dead one by this.
+    if (replicated or split) and not setting("enable_fault_tolerance"):
+        names.append("cpu_distributed_timeout_seconds")
     if replicated and any(map(setting, ("speculative_config", "spec_model", "spec_method"))):
         # They do not after a draft, so one replica may go on to a collective on the GPUs.
         names.append("distributed_timeout_seconds")
     return {name: _LONG_SECONDS for name in names if setting(name) is None}
-
-
-def _lengthen(name: str) -> None:
-    if not variable(name):
-        os.environ[name] = str(_LONG_SECONDS)

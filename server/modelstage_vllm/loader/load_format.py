@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import os
 import sys
 import weakref
 from collections.abc import Generator, Iterator, Mapping
@@ -18,7 +17,7 @@ from vllm.platforms import current_platform
 from modelstage.errors import ModelstageError, Reason
 from modelstage.proof import Proof, prove
 from modelstage.staged import ShardRead, StagedModel, is_staged, read_manifest
-from modelstage.status.logs import log, logging_like
+from modelstage.status.logs import logging_like
 from modelstage.system.environment import tidy_environment
 from modelstage.system.tasks import run_blocking
 from modelstage_vllm.adapters.cpu import shield_base_requests
@@ -28,9 +27,7 @@ from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY
 from modelstage_vllm.engine.setup import read_loader_options
 from modelstage_vllm.loader import completeness, filters, reloading, weight_files
 from modelstage_vllm.loader.ranks import Ranks
-from modelstage_vllm.loader.redelivery import Redelivery
 from modelstage_vllm.loader.reloading import Checkpoint, Load, Reload
-from modelstage_vllm.streaming.settings import StreamSettings
 
 Weights = Generator[tuple[str, Any], None, None]
 _TRACK = "enable_weights_track"  # The default loader's name for the same switch.
@@ -85,10 +82,10 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
         self._on_last_stage_only = (
             self._is_draft and speculative.target_parallel_config.pipeline_parallel_size > 1
         )
-        # Those stages would never join its collective.
-        together = not self._is_draft or (bool(self._is_distributed) and not self._on_last_stage_only)
         target = Ranks.latest  # A draft's config hides nodes and replicas too.
-        self._ranks = Ranks.of(vllm_config.parallel_config, self._options, self._pod_ranks, together=together)
+        self._ranks = Ranks.of(
+            vllm_config.parallel_config, self._options, self._pod_ranks, together=not self._is_draft
+        )
         if self._is_draft and target:
             self._ranks.label, self._ranks.local = target.label, target.local
         self._ranks.progress.begin_boot_step("model")
@@ -101,11 +98,12 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
     def load_weights(self, model: Any, model_config: Any) -> None:
         with self._ranks.reporting():
             staged = self._ranks.agree(lambda: self._open(model_config))
-            with self._ranks.finishing_together(streaming_together=self._streams_together(staged)):
+            with self._ranks.finishing_together():
                 if staged.manifest.kind == "presharded":
                     weight_files.load_presharded(staged, model, model_config, self.load_config, self._stream)
                 else:
                     self._fill(staged, model, model_config)
+        _free_device_memory()
         assert self._proof
         self._policy = self._proof.policy.pinned_to(staged.revision)
         self._checkpoint = self._checkpoint_of(staged)
@@ -161,6 +159,7 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
         def reload(load: Load) -> Any:
             with logging_like(_VLLM_LOG), self._ranks.reporting(), reloading.stopping_on_failure(model):
                 loaded = self._hand_over(self._weights_again(model_config, model), load)
+            _free_device_memory()
             self._ranks.progress.reloaded(old.manifest.source, checkpoint.staged.manifest.source)
             return loaded
 
@@ -172,7 +171,7 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
 
     def _weights_again(self, model_config: Any, model: Any) -> Weights:
         unused = filters.in_any_load(model, model_config)
-        return self._weights(self._open(model_config), model_config, model, Redelivery(), unused)
+        return self._weights(self._open(model_config), model_config, model, unused)
 
     def _hand_over(self, weights: Weights, load: Load) -> Any:
         with contextlib.closing(weights):
@@ -196,10 +195,9 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
         return self._proof.staged
 
     def _fill(self, staged: StagedModel, model: Any, model_config: Any) -> None:
-        again = Redelivery(model)
         unused = filters.in_first_load(staged, model, model_config, self.load_config, draft=self._is_draft)
-        with again.naming_failures(), completeness.watching(model) as slots:
-            weights = self._weights(staged, model_config, model, again, unused)
+        with completeness.watching(model) as slots:
+            weights = self._weights(staged, model_config, model, unused)
             loaded = self._hand_over(weights, model.load_weights)
         if self._tracks is not None and not self._tracks:
             return
@@ -211,62 +209,43 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
             except ValueError as error:
                 raise completeness.incomplete(staged, model, str(error)) from None
 
-    def _weights(
-        self, staged: StagedModel, model_config: Any, model: Any, again: Redelivery, unused: filters.Unused
-    ) -> Weights:
+    def _weights(self, staged: StagedModel, model_config: Any, model: Any, unused: filters.Unused) -> Weights:
         def stream(reads: list[ShardRead], owners: Mapping[str, str] | None) -> Iterator[tuple[str, Any]]:
             if owners is not None:
                 names = (tensor.name for read in reads for tensor in read.tensors)
-                skipped = {name for name in names if unused(owners.get(name, name))}
-                if self._streams_together(staged):  # The ranks of a collective must ask for the same bytes.
-                    skipped = self._ranks.common(skipped)
-                reads = filters.without(reads, skipped)
-            return self._stream(staged, reads, again)
+                reads = filters.without(reads, {name for name in names if unused(owners.get(name, name))})
+            return self._stream(reads)
 
         demanded = bool(self._proof and self._proof.evidence.demands)
         return weight_files.all_weights(
             staged, model, model_config, self.load_config, stream, draft=self._is_draft, demanded=demanded
         )
 
-    def _streams_together(self, staged: StagedModel) -> bool:
-        return bool(self._is_distributed) and self._ranks.together and staged.manifest.kind == "model"
-
-    def _stream(
-        self, staged: StagedModel, reads: list[ShardRead], again: Redelivery | None = None
-    ) -> Weights:
+    def _stream(self, reads: list[ShardRead]) -> Weights:
         # Late, as every vLLM process imports this module and only workers stream.
-        from modelstage_vllm.streaming.stream import stream_tensors
+        from modelstage.streaming.tensors import Destination, Rank, stream_tensors
 
-        distributed = self._streams_together(staged)
-        on_device = (distributed or self._options.device_ring) and current_platform.is_cuda_alike()
-        if self._options.device_ring and not on_device:
-            log.warning("device_ring_off", why="this engine has no CUDA device")
-        if distributed and not on_device:
-            os.environ.setdefault("RUNAI_STREAMER_DIST", "1")  # Else it silently declines on gloo.
+        assert self._proof
         self._streams += 1
-        settings = dataclasses.replace(
-            StreamSettings.of(self._options),
-            device=f"cuda:{torch.cuda.current_device()}" if on_device else "cpu",
-            distributed=distributed,
-            rank=self._ranks.label,
-            local_ranks=self._ranks.local,
-            sharers=self._sharers(staged),
+        local = self._ranks.local
+        rank = Rank(
+            label=self._ranks.label,
+            local=local,
+            sharing=min(local, get_tp_group().world_size) if self._on_last_stage_only else local,
             purpose=f"{'draft' if self._is_draft else 'model'} {self._streams}",
         )
-        guard = (again or Redelivery()).of
-        yield from stream_tensors(
-            staged.manifest, reads, settings, self._ranks.progress, self._proof, guard, staged=staged
-        )
-        if on_device:
-            torch.cuda.empty_cache()  # vLLM sizes its KV cache from what is free.
+        destination = None
+        if self._options.device_ring and current_platform.is_cuda():
+            # The other half is for what the model makes of them, even if it keeps every tensor.
+            device = torch.device("cuda", torch.cuda.current_device())
+            destination = Destination(device, most_bytes=torch.cuda.mem_get_info(device)[0] // 2)
+        yield from stream_tensors(self._proof, reads, self._options, self._ranks.progress, rank, destination)
 
-    def _sharers(self, staged: StagedModel) -> int:
-        """Each rank has pre-sharded files of its own, and a draft lives on the last pipeline stage."""
-        if staged.manifest.kind == "presharded":
-            return 1
-        if self._on_last_stage_only:
-            return min(self._ranks.local, get_tp_group().world_size)
-        return self._ranks.local
+
+def _free_device_memory() -> None:
+    """torch would keep what our tensors had, and vLLM sizes its KV cache from what is free."""
+    if current_platform.is_cuda():
+        torch.cuda.empty_cache()
 
 
 @contextlib.contextmanager

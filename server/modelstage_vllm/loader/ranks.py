@@ -106,15 +106,10 @@ class Ranks:
                 )
         return staged
 
-    def common(self, names: set[str]) -> set[str]:
-        """Those that every rank has."""
-        return names.intersection(*(theirs for _, theirs in self._gather(names)))
-
     @contextlib.contextmanager
-    def finishing_together(self, *, streaming_together: bool) -> Iterator[None]:
+    def finishing_together(self) -> Iterator[None]:
         """Leave the load together, so that each pod can name a failure on another."""
-        # Ranks that stream together are inside another collective, and would never hear.
-        with contextlib.nullcontext() if streaming_together else self._broadcasting_failures():
+        with self._broadcasting_failures():
             yield
         if self.together:
             self._gather(None)

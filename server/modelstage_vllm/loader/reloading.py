@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import torch
 
 from modelstage.errors import ModelstageError, Reason, abbreviate, as_failure
+from modelstage.integrity.evidence import no_evidence
 from modelstage.model.paths import EVIDENCE_FILES
 from modelstage.proof import Proof
 from modelstage.staged import StagedModel
@@ -19,7 +20,6 @@ from modelstage.status.progress import Progress
 from modelstage.stores.factory import open_store
 from modelstage.system.tasks import gather_or_cancel
 from modelstage_vllm.boot.steps import ENGINE_PROCESS, WORKER_PROCESS, describe
-from modelstage_vllm.streaming.spans import store_checks
 
 Load = Callable[[Iterator[tuple[str, Any]]], Any]
 Reload = Callable[[Load], Any]
@@ -86,8 +86,11 @@ async def check_store(proof: Proof, timeout: float) -> None:
     manifest = proof.staged.manifest
     async with open_store(manifest.location, manifest.connection, timeout, Progress()) as store:
         await gather_or_cancel(store.probe(shard.stored) for shard in manifest.shards.values())
-        if proof.policy.demands:
-            await store_checks(store, proof, proof.staged.reads())
+        if proof.policy.demands and not proof.evidence.method:
+            shards = [read.shard.stored for read in proof.staged.reads() if read.tensors]
+            found = await gather_or_cancel(map(store.checksum, shards))
+            if lacking := [stored.key for stored, each in zip(shards, found, strict=True) if not each.crc]:
+                raise no_evidence(lacking)
 
 
 def through_the_model(

@@ -127,7 +127,7 @@ def load_presharded(
     model: Any,
     model_config: Any,
     load_config: Any,
-    stream: Callable[[StagedModel, list[ShardRead]], Iterator[tuple[str, Any]]],
+    stream: Callable[[list[ShardRead]], Iterator[tuple[str, Any]]],
 ) -> None:
     """Through vLLM's own sharded loader, with our stream beneath it."""
     check_ranks(staged, stages=get_pp_group().world_size, ranks=get_tp_group().world_size)
@@ -140,7 +140,7 @@ def load_presharded(
             reads = staged.reads(sorted(os.path.basename(path) for path in paths))
             names = {tensor.name for read in reads for tensor in read.tensors}
             embeddings = _untied_embeddings(model, model_config, names)
-            for name, tensor in stream(staged, reads):
+            for name, tensor in stream(reads):
                 yield name, tensor
                 if name.endswith("lm_head.weight"):
                     yield from ((embedding, tensor) for embedding in embeddings)

@@ -19,7 +19,6 @@ from modelstage_vllm import compat
 from modelstage_vllm.boot.handover import PLAIN
 from modelstage_vllm.boot.method import VARIABLE
 from modelstage_vllm.engine.flags import Flags, local_stages
-from modelstage_vllm.engine.names import EXTRA_CONFIG_FLAG
 from modelstage_vllm.engine.setup import check_load_format, lengthen_timeouts, prepare_environment
 from modelstage_vllm.serve.front_end import settle_front_end, uses_rust
 from modelstage_vllm.serve.supervisor import VllmProcess, forget_earlier_run
@@ -57,7 +56,7 @@ def serve(arguments: list[str], options: Options) -> NoReturn:
         options = dataclasses.replace(options, state_dir=state_dir)
         progress = Progress(state_dir, SERVER)
         forget_earlier_run(progress)
-        if stages and _reads_pieces(flags, options):
+        if stages and flags.value("load-format") != "dummy":
             progress.has_stages(stages)
         else:
             progress.decline_head_start()
@@ -107,16 +106,10 @@ def _local_stages(flags: Flags) -> Stages | None:
     return Stages(max(1, size), tuple(local), variable("VLLM_PP_LAYER_PARTITION")) if local else None
 
 
-def _reads_pieces(flags: Flags, options: Options) -> bool:
-    if flags.members(EXTRA_CONFIG_FLAG).get("distributed") or flags.value("load-format") == "dummy":
-        return False
-    return bool(options.node_cache) or not options.device_ring
-
-
 @contextlib.contextmanager
 def state_directory(wanted: Path | None) -> Iterator[Path | None]:
     """The pod's if there is one, else the supervisor's own."""
-    files.remove_abandoned(_MEMORY, _PREFIX)  # A supervisor that was killed leaves its head start there.
+    files.remove_abandoned(_MEMORY, _PREFIX)  # Those of supervisors that were killed.
     if wanted:
         with contextlib.suppress(OSError):
             files.make_folder(wanted, files.PRIVATE_FOLDER)
@@ -124,7 +117,7 @@ def state_directory(wanted: Path | None) -> Iterator[Path | None]:
             yield wanted
             return
         log.warning("state_dir_unwritable", state_dir=wanted)
-    for parent in (_MEMORY, None):  # Memory first, so that head start can use it.
+    for parent in (_MEMORY, None):  # Memory first, as the root may be read-only.
         with contextlib.ExitStack() as cleanup:
             try:
                 folder = cleanup.enter_context(files.temporary_folder(parent, _PREFIX))

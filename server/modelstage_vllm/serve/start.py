@@ -7,15 +7,15 @@ from functools import partial
 from typing import Any
 
 from modelstage.options import Options
-from modelstage.pieces.head_start import run_head_start
 from modelstage.proof import Proof
-from modelstage.staged import StagedModel
 from modelstage.status.logs import log
 from modelstage.status.monitor import monitored, report_start
 from modelstage.status.progress import Progress
 from modelstage.status.records import NO_CHECK, SERVER, Verified
 from modelstage.status.summary import summarise
-from modelstage.stores.factory import store_class
+from modelstage.streaming.early import EarlyReader
+from modelstage.streaming.plan import tuning_for
+from modelstage.streaming.tuning import STOCK_CLIENTS, WINDOW
 from modelstage.system.sizes import GIB
 from modelstage.system.tasks import cancel, gather_or_cancel, in_thread
 from modelstage_vllm.boot.handover import PLAIN, Handover
@@ -30,7 +30,6 @@ from modelstage_vllm.serve import supervisor
 from modelstage_vllm.serve.adapters import adapters_on_demand, check_adapter_flags, check_named_adapters
 from modelstage_vllm.serve.front_end import Drain, follow_leader, takes_middleware, url_of, watch_port
 from modelstage_vllm.serve.supervisor import VllmExit, VllmProcess
-from modelstage_vllm.streaming.tuning import Host, check_ring, tune
 from modelstage_vllm.warm_cache.cache import WarmCache
 
 # What vLLM's own processes take before the weights, which head start must leave them.
@@ -51,6 +50,7 @@ async def start_server(
 
         def on_serving() -> None:
             report_start(summarise(progress.all_records()), name=name, url=url_of(flags))
+            reader.stop()
             start(warm.publish())
 
         async def run(child: VllmProcess) -> VllmExit:
@@ -72,15 +72,16 @@ async def start_server(
             progress.enter("booting")
             # Last, since vLLM waits for the others, and this would take most of the link from them.
             if progress.snapshot().wants_head_start:
-                reserved = _SERVER_MEMORY + flags.local_ranks * _RANK_MEMORY
-                start(run_head_start(staged, options, progress, reserved=reserved))
+                start(reader.run())
 
         proof = await _prepare(model, flags, options, progress)
         staged = proof.staged
         progress.serves_as(name := flags.value("served-model-name") or default_name(staged))
         adapters = await background.enter_async_context(adapters_on_demand(flags, proof, options))
         warm = WarmCache(staged, flags, options, progress)
-        await gather_or_cancel([_check_memory(staged, flags, options), download()])
+        reader = _early_reader(proof, flags, options, progress)
+        # The headers are parsed here, once for all ranks.
+        await gather_or_cancel([in_thread(lambda: open_cached(staged.path, options.state_dir)), download()])
 
         ending = await run(child)
         cause = ending.cause
@@ -123,17 +124,14 @@ def _setting(flags: Flags, name: str) -> str | None:
     return flags.value(flag) or ("true" if flags.has(flag) else None)
 
 
-async def _check_memory(staged: StagedModel, flags: Flags, options: Options) -> None:
-    """The loader decides with the memory that is free then. This spares a boot that cannot work."""
-    reads = await in_thread(lambda: open_cached(staged.path, options.state_dir).reads())
-    sizes = [tensor.size for read in reads for tensor in read.tensors]
-    limit = flags.members(EXTRA_CONFIG_FLAG).get("memory_limit")
-    if str(limit).isdecimal():
-        check_ring(int(str(limit)), max(sizes))
-    else:
-        # One rank, since there is no telling yet which of them will share this container.
-        in_flight_variable = store_class(staged.manifest.location).in_flight_variable
-        tune(Host.here(1), in_flight_variable, latency=0, largest=max(sizes), total=sum(sizes))
+def _early_reader(proof: Proof, flags: Flags, options: Options, progress: Progress) -> EarlyReader:
+    """It refuses settings for the stream that cannot work, which spares a boot."""
+    extra, ranks = flags.members(EXTRA_CONFIG_FLAG), flags.local_ranks
+    names = {"memory_limit": WINDOW, "concurrency": STOCK_CLIENTS}  # As the stock loader exports them.
+    variables = {name: str(extra[key]) for key, name in names.items() if key in extra}
+    tuning_for(proof.staged.manifest, options, ranks, variables)
+    reserved = _SERVER_MEMORY + ranks * _RANK_MEMORY
+    return EarlyReader(proof, options, progress, ranks=ranks, reserved=reserved, variables=variables)
 
 
 def _arguments(proof: Proof, flags: Flags, options: Options, for_adapters: list[str]) -> list[str]:

@@ -63,7 +63,6 @@ def streamer_access(
         "AWS_DEFAULT_REGION": connection.region,  # Also keeps the SDK from asking the metadata service.
         "RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING": str(int(connection.addressing == "virtual")),
         "RUNAI_STREAMER_S3_UNSIGNED": str(int(connection.anonymous)),
-        "RUNAI_STREAMER_NO_BOTO3_SESSION": "1",
         **hosts.streamer_proxy_variables(connection, bucket),
         **{f"AWS_{name.upper()}": str(on).lower() for name, on in hosts.host_switches(connection).items()},
     }
@@ -79,7 +78,8 @@ def streamer_access(
         "endpoint": connection.endpoint,
     }
     with hosts.bundle_file(connection.ca) if connection.tls else contextlib.nullcontext() as bundle:
-        yield StreamerAccess(f"s3://{bucket}/", arguments, variables | {"AWS_CA_BUNDLE": bundle})
+        inherited = (int(os.path.basename(bundle)),) if bundle else ()
+        yield StreamerAccess(f"s3://{bucket}/", arguments, variables | {"AWS_CA_BUNDLE": bundle}, inherited)
 
 
 class Slots:

@@ -1,9 +1,6 @@
 """The one credential chain. Both our client and the streamer are handed what it resolves."""
 
 import contextlib
-import functools
-import os
-import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +8,6 @@ from typing import Any
 import botocore.session
 from botocore import exceptions
 from botocore.config import Config
-from botocore.credentials import ProcessProvider, ProfileProviderBuilder
 
 from modelstage.errors import ModelstageError, Reason, file_limit_failure
 from modelstage.stores import kserve
@@ -39,14 +35,6 @@ class Credentials:
     origin: str
 
 
-class _Profiles(ProfileProviderBuilder):  # type: ignore[misc]
-    """Left to itself, a helper would inherit the variables of a streamer that is running."""
-
-    def _create_process_provider(self, profile_name: str) -> Any:
-        popen = functools.partial(subprocess.Popen, env=os.environ)
-        return ProcessProvider(profile_name, lambda: self._session.full_config, popen)
-
-
 class _Session(botocore.session.Session):  # type: ignore[misc]
     """Keeps the S3 endpoint away from STS, to which AWS_ENDPOINT_URL would also apply."""
 
@@ -55,11 +43,6 @@ class _Session(botocore.session.Session):  # type: ignore[misc]
         self._connection = connection
         self._cleanup = cleanup
         super().__init__()
-        chain, profiles = self.get_component("credential_provider"), _Profiles(self)
-        chain.insert_before(
-            ProcessProvider.METHOD, profiles._create_process_provider(self.profile or "default")
-        )
-        chain.get_provider("assume-role")._profile_provider_builder = profiles  # For its source_profile.
 
     def create_client(self, service_name: str, **arguments: Any) -> Any:
         ours = Config(

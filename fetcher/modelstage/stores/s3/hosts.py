@@ -90,7 +90,7 @@ def client_proxies(connection: Connection, bucket: str) -> dict[str, str]:
 
 
 def streamer_proxy_variables(connection: Connection, bucket: str) -> dict[str, str]:
-    """Adds the hosts by their bare names, which the streamer understands, and keeps the rest for others."""
+    """Adds the hosts by their bare names, which the streamer understands."""
     hosts, listed = exempt_hosts(connection, bucket), _no_proxy()
     if not hosts or listed == "*":
         return {}

@@ -54,7 +54,6 @@ _MAX_REFUSALS = 2
 class S3Store(Store):
     """One bucket. Its first listing finds the addressing style, and any answer may correct the region."""
 
-    in_flight_variable = "RUNAI_STREAMER_S3_MAX_INFLIGHT_MIB"
     connection: Connection
 
     def __init__(self, location: Location, connection: Connection, timeout: float, progress: Progress):

@@ -1,0 +1,220 @@
+"""A rank's end of the line to its reader. The first to want a reader starts it."""
+
+import contextlib
+import errno
+import os
+import pickle
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+import msgspec
+
+from modelstage.errors import ModelstageError, Reason, file_limit_failure
+from modelstage.staged import Manifest
+from modelstage.status.logs import log
+from modelstage.status.progress import Progress
+from modelstage.streaming.messages import NUMBER, Answer, Ask, Delivery, HeadStart, Join, frame, is_ours
+from modelstage.streaming.plan import Plan
+from modelstage.system.tasks import in_background
+
+_T = TypeVar("_T")
+_STARTS = 3
+_LEAST_SILENCE = 10.0  # On a busy node, the reader's imports can outlast a short --timeout.
+_STEP_SECONDS = 1.0
+_LISTEN_PAUSES = (0.001, 0.01, 0.1, 1.0)  # Another rank has the name, and is about to listen.
+
+
+class Connection:
+    """Close it. Without a `name` the reader is this rank's alone. `make_plan` is called only to start one.
+
+    A reader that ends before it has handed over a piece is started again. After that its end is a failure,
+    because another could not vouch for what the first has handed over.
+    """
+
+    def __init__(
+        self,
+        name: str | None,
+        request: Join | HeadStart,
+        manifest: Manifest,
+        make_plan: Callable[[], Plan],
+        timeout: float,
+        progress: Progress,
+    ) -> None:
+        self.window = -1
+        """Its descriptor, once an answer has come."""
+        self.latest = Answer()
+        self._name, self._request, self._manifest, self._make_plan = name, request, manifest, make_plan
+        self._silence = max(timeout, _LEAST_SILENCE)
+        self._progress = progress
+        self._socket: socket.socket | None = None
+        self._pid: int | None = None
+        self._starts_left = _STARTS if isinstance(request, Join) else 1
+        self._is_closed = False
+
+    def pieces(self, released: Callable[[], list[int]] = list) -> Generator[Delivery, None, None]:
+        """In reading order. Only its end shows that all is verified and unchanged.
+
+        `released` is asked whenever all have been taken. The others stay as they are, even after `close`.
+        """
+        while self.latest.methods is None:
+            yield from self.ask(released()).pieces
+
+    def open(self) -> None:
+        """Wait until the reader has started. `ask` does that too."""
+        self._with_reader(lambda: None)
+
+    def ask(self, released: list[int]) -> Answer:
+        def exchange() -> Answer:
+            self._send(Ask(released))
+            (length,) = NUMBER.unpack(self._receive(NUMBER.size))
+            return msgspec.msgpack.decode(self._receive(length), type=Answer)
+
+        answer = self._with_reader(exchange)
+        if answer.pieces:
+            self._starts_left = 0
+        self._report(answer)
+        self.latest = answer
+        if answer.failure:
+            raise answer.failure.error
+        return answer
+
+    def interrupt(self) -> None:
+        """From any thread. It also reaches the reader if a fork of this process has the socket."""
+        self._is_closed = True
+        if line := self._socket:
+            with contextlib.suppress(OSError):
+                line.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.interrupt()
+        self._disconnect()
+
+    def _with_reader(self, work: Callable[[], _T]) -> _T:
+        while True:
+            try:
+                if not self._socket:
+                    self._connect()
+                return work()
+            except ConnectionError:
+                self._disconnect()
+                if self._starts_left <= 0 or self._is_closed:
+                    raise self._failure(
+                        Reason.STREAM_FAILED, "has ended, most often for lack of memory"
+                    ) from None
+            except TimeoutError:
+                if self._pid:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(self._pid, signal.SIGKILL)
+                raise self._failure(
+                    Reason.STORE_STALLED, f"has been frozen for {self._silence:.0f} s"
+                ) from None
+            except OSError as error:
+                problem = f"cannot be started: {error}"
+                raise file_limit_failure(error) or self._failure(Reason.STREAM_FAILED, problem) from None
+
+    def _disconnect(self) -> None:
+        if self._socket:
+            self._socket.close()
+        if self.window >= 0:
+            os.close(self.window)
+        self._socket, self._pid, self.window = None, None, -1
+
+    def _connect(self) -> None:
+        self._starts_left -= 1
+        if self._name and not self._join_or_start(self._name):
+            log.warning("sharing_off", why="another container or user has the name of the reader's socket")
+            self._name = None
+        if not self._name:
+            self._join_or_start(f"modelstage-reader-{secrets.token_hex(16)}")
+        pid, descriptors = self._patiently(lambda line: socket.recv_fds(line, NUMBER.size, 1)[:2])
+        if not descriptors:
+            raise ConnectionResetError
+        (self._pid,), (self.window,) = NUMBER.unpack(pid), descriptors
+        os.set_inheritable(self.window, False)
+        self._send(self._request)
+
+    def _join_or_start(self, name: str) -> bool:
+        """Only one process can bind the name, and it is free again when the reader has ended."""
+        for pause in _LISTEN_PAUSES:
+            with socket.socket(socket.AF_UNIX) as listener:
+                try:
+                    listener.bind(f"\0{name}")
+                    listener.listen()
+                except OSError as error:
+                    if error.errno != errno.EADDRINUSE:
+                        raise
+                    listener.close()
+                self._socket = line = socket.socket(socket.AF_UNIX)
+                line.settimeout(_STEP_SECONDS)
+                if not line.connect_ex(f"\0{name}") and is_ours(line):
+                    if listener.fileno() >= 0:
+                        self._start_reader(listener)
+                    return True
+            self._disconnect()
+            time.sleep(pause)
+        return False
+
+    def _start_reader(self, listener: socket.socket) -> None:
+        with open(os.memfd_create("modelstage-plan"), "wb") as plan:
+            descriptors = listener.fileno(), plan.fileno()
+            arguments = self._manifest.location.scheme, *descriptors, os.getpid()
+            # -P: a file in the working directory must not stand in for one of its imports.
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "modelstage.streaming", *map(str, arguments)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                pass_fds=descriptors,
+            )
+            self._pid = process.pid
+            in_background(process.wait)
+            assert process.stdin
+            with process.stdin:
+                pickle.dump(self._make_plan(), plan)
+                plan.flush()
+                process.stdin.write(b"go")
+
+    def _send(self, message: msgspec.Struct) -> None:
+        rest = memoryview(frame(message))
+        while rest:
+            rest = rest[self._patiently(lambda line: line.send(rest, socket.MSG_NOSIGNAL)) :]  # noqa: B023
+
+    def _receive(self, count: int) -> bytes:
+        data = b""
+        while len(data) < count:
+            if not (more := self._patiently(lambda line: line.recv(count - len(data)))):  # noqa: B023
+                raise ConnectionResetError
+            data += more
+        return data
+
+    def _patiently(self, call: Callable[[socket.socket], _T]) -> _T:
+        """In steps, since this process may have been paused along with the reader."""
+        assert self._socket
+        for _ in range(round(self._silence / _STEP_SECONDS)):
+            with contextlib.suppress(TimeoutError):
+                return call(self._socket)
+        raise TimeoutError
+
+    def _report(self, answer: Answer) -> None:
+        progress, news = self._progress, answer.news
+        for event in news.events:
+            getattr(log, event.pop("level"))(**event)
+        for retry in news.retries:
+            progress.retried(retry.error)
+        if answer.is_offline:
+            progress.went_on_in_outage()
+        if answer.outran_cache:
+            progress.outran_cache()
+        progress.reader_got(news.received, max(0, answer.to_read - self.latest.to_read))
+
+    def _failure(self, reason: Reason, what: str) -> ModelstageError:
+        return ModelstageError(
+            reason,
+            f"The process that reads {self._manifest.source} {what}.",
+            "Check the container's limits, the node's memory pressure and the log above, and start again.",
+        )

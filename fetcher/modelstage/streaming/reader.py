@@ -1,0 +1,229 @@
+"""The reader's process, which serves the ranks of one load.
+
+It ends with the last rank that is connected, unless others are still to come and its starter lives.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import itertools
+import logging
+import os
+import socket
+from collections.abc import Coroutine
+from typing import Any
+
+import msgspec
+
+from modelstage.errors import ModelstageError, as_failure
+from modelstage.status.logs import log
+from modelstage.status.progress import Progress
+from modelstage.status.records import Failure
+from modelstage.stores.factory import open_store
+from modelstage.streaming.load import Load
+from modelstage.streaming.messages import (
+    ANSWER_SECONDS,
+    NUMBER,
+    Answer,
+    Ask,
+    Delivery,
+    HeadStart,
+    Join,
+    News,
+    frame,
+    is_ours,
+)
+from modelstage.streaming.plan import Plan
+from modelstage.streaming.schedule import Asked, Joined, Left, ReadEarly, Released, Waited
+from modelstage.streaming.tuning import check_memory
+from modelstage.system.resources import LOW_MEMORY, machine_available, memory_headroom
+
+_TICK = 0.1
+
+
+class _Reports(Progress):
+    """Collects what the reader would record and log, until a rank takes it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.news = News()
+        logger = logging.getLogger("modelstage")
+        logger.setLevel(logging.INFO)
+        logger.addFilter(self._keep_event)
+
+    def _keep_event(self, record: logging.LogRecord) -> bool:
+        self.news.events.append(vars(record)["modelstage"])
+        return False
+
+    def fetched(self, count: int) -> None:
+        self.news.received += count
+
+    def retried(self, error: ModelstageError) -> None:
+        super().retried(error)
+        self.news.retries.append(Failure.of(error, final=False))
+
+
+@dataclasses.dataclass(eq=False)
+class _Peer:
+    """A rank or `serve`, and what it is yet to be told."""
+
+    number: int
+    request: Join | HeadStart
+    answer: Answer = dataclasses.field(default_factory=Answer)
+    has_answer: asyncio.Event = dataclasses.field(default_factory=asyncio.Event)
+    has_joined: bool = False
+    is_finishing: bool = False
+
+
+class Reader:
+    """All but the hashing and the disk runs on one event loop. `starter` is the parent's process ID."""
+
+    def __init__(self, plan: Plan, starter: int) -> None:
+        self._plan, self._starter, self._reports = plan, starter, _Reports()
+        manifest = plan.manifest
+        store = open_store(manifest.location, manifest.connection, plan.options.timeout, self._reports)
+        self._load = Load(plan, store, self._start, self._hand)
+        self._schedule = self._load.schedule
+        self._peers: dict[int, _Peer] = {}
+        self._came: set[str] = set()
+        self._wanted: set[int] = set()
+        self._to_read = 0
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._connections: dict[int, asyncio.Task[None]] = {}
+        self._failure: Failure | None = None
+        self._is_over = asyncio.Event()
+
+    async def run(self, listener: socket.socket) -> None:
+        self._start(self._accept(listener))
+        self._start(self._watch())
+        await self._is_over.wait()
+        for task in self._tasks - {*self._connections.values()}:
+            task.cancel()
+        await asyncio.sleep(0)  # They give up their claims.
+        listener.close()
+        self._load.close()
+        while self._connections and self._failure:  # Each is told why, when it next asks.
+            await asyncio.wait(self._connections.values())
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        def ended(task: asyncio.Task[None]) -> None:
+            self._tasks.remove(task)
+            if not task.cancelled() and (error := task.exception()):
+                self._failure = self._failure or Failure.of(as_failure(error))
+                self._is_over.set()
+                for peer in self._peers.values():
+                    peer.has_answer.set()
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(ended)
+        return task
+
+    async def _accept(self, listener: socket.socket) -> None:
+        listener.setblocking(False)
+        for number in itertools.count():
+            line, _ = await asyncio.get_running_loop().sock_accept(listener)
+            if is_ours(line):
+                self._connections[number] = self._start(self._serve(number, line))
+            else:
+                line.close()
+
+    async def _serve(self, number: int, line: socket.socket) -> None:
+        async def receive(kind: Any) -> Any:
+            (length,) = NUMBER.unpack(await incoming.readexactly(NUMBER.size))
+            return msgspec.msgpack.decode(await incoming.readexactly(length), type=kind)
+
+        try:
+            with contextlib.suppress(ConnectionError, asyncio.IncompleteReadError):
+                socket.send_fds(line, [NUMBER.pack(os.getpid())], [self._load.window.descriptor])
+                incoming, outgoing = await asyncio.open_unix_connection(sock=line)
+                peer = self._peers[number] = _Peer(number, await receive(Join | HeadStart))
+                if not self._is_over.is_set():
+                    self._start(self._admit(peer))
+                while True:
+                    outgoing.write(frame(await self._answer(peer, await receive(Ask))))
+        finally:
+            del self._connections[number]
+            if (gone := self._peers.pop(number, None)) and gone.has_joined:
+                self._load.on(Left(number))
+            self._end_if_unneeded()
+
+    async def _admit(self, peer: _Peer) -> None:
+        request, sizes = peer.request, self._schedule.sizes
+        wants = await self._load.pieces_for(request.ranges)
+        if isinstance(request, HeadStart):
+            self._load.on(ReadEarly(wants, request.budget))
+            await self._watch_memory()
+        elif peer.number in self._peers:
+            if not self._came:
+                check_memory(request.holds, memory_headroom() + self._schedule.early_bytes)
+                log.info(
+                    "streaming",
+                    source=self._plan.manifest.source,
+                    ranks=request.ranks,
+                    head_start_bytes=self._schedule.early_bytes,
+                    **vars(self._plan.tuning),
+                )
+            self._to_read += sum(sizes[number] for number in {*wants} - self._wanted)
+            self._wanted.update(wants)
+            self._came.add(request.rank)
+            peer.has_joined = True
+            self._load.on(Joined(peer.number, wants, is_last=len(self._came) >= request.ranks))
+            self._ask(peer)
+
+    async def _answer(self, peer: _Peer, ask: Ask) -> Answer:
+        if ask.released:
+            self._load.on(Released(ask.released))
+        if not (peer.has_answer.is_set() or self._failure):
+            if peer.has_joined:
+                self._ask(peer)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(ANSWER_SECONDS):
+                    await peer.has_answer.wait()
+        answer, peer.answer = peer.answer, Answer()
+        peer.has_answer.clear()
+        if isinstance(peer.request, Join) or not self._came:
+            answer.news, self._reports.news = self._reports.news, News()
+        answer.failure, answer.reused, answer.to_read = self._failure, self._load.reused, self._to_read
+        answer.head_start_bytes, answer.is_offline = self._schedule.early_bytes, self._load.is_offline
+        answer.outran_cache = self._load.sources.outran_cache
+        return answer
+
+    def _ask(self, peer: _Peer) -> None:
+        if not self._schedule.has_all(peer.number):
+            self._load.on(Asked(peer.number))
+        elif not peer.is_finishing:
+            peer.is_finishing = True
+            self._start(self._finish(peer))
+
+    def _hand(self, number: int, pieces: list[Delivery]) -> None:
+        self._peers[number].answer.pieces = pieces
+        self._peers[number].has_answer.set()
+
+    async def _finish(self, peer: _Peer) -> None:
+        peer.answer.methods = await self._load.confirm(peer.request.ranges)
+        peer.has_answer.set()
+
+    async def _watch(self) -> None:
+        """It counts ticks and not time, since the whole pod may have been paused."""
+        while True:
+            await asyncio.sleep(_TICK)
+            self._load.sources.watch(_TICK)
+            self._load.on(Waited(_TICK))
+            self._end_if_unneeded()
+
+    async def _watch_memory(self) -> None:
+        """During head start. Pods without a limit share the node's memory, and must not take it all."""
+        least = machine_available() // 2
+        while self._schedule.is_gathering:
+            if (shortage := LOW_MEMORY - memory_headroom()) > 0 and self._schedule.early_bytes:
+                log.warning("head_start_shrinking", why="memory is short")
+                self._load.on(ReadEarly([], self._schedule.early_bytes - shortage - 2 * LOW_MEMORY))
+            elif machine_available() < least:
+                self._load.on(ReadEarly([], self._schedule.early_bytes))
+            await asyncio.sleep(_TICK)
+
+    def _end_if_unneeded(self) -> None:
+        supervisors = sum(isinstance(peer.request, HeadStart) for peer in self._peers.values())
+        is_awaited = self._schedule.is_gathering and (self._came or supervisors)
+        if len(self._connections) == supervisors and not (is_awaited and os.getppid() == self._starter):
+            self._is_over.set()

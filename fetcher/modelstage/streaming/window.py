@@ -1,0 +1,60 @@
+"""The window: anonymous shared memory, in which the reader gives each piece a place.
+
+It has no name, so nothing else can write to it, and nothing is left of it after the last process that has it.
+"""
+
+import bisect
+import contextlib
+import mmap
+import os
+from collections.abc import Sequence
+
+
+class Window:
+    """The lowest free place is used again, because a fresh page costs more than filling it does.
+
+    Its length allows for every piece at once. Only the pages that have been written take memory.
+    """
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        # Twice, as free places may be too small for the piece at hand.
+        self.length = 2 * sum(map(in_pages, sizes)) + mmap.PAGESIZE
+        self.descriptor = os.memfd_create("modelstage-window")
+        os.ftruncate(self.descriptor, self.length)
+        self._memory = mmap.mmap(self.descriptor, self.length)
+        self._free = [(0, self.length)]
+
+    def view(self, address: int, size: int) -> memoryview:
+        return memoryview(self._memory)[address : address + size]
+
+    def take(self, size: int) -> int:
+        """Returns the address, which is that of a page."""
+        size = in_pages(size)
+        number, (start, end) = next(item for item in enumerate(self._free) if item[1][1] - item[1][0] >= size)
+        self._free[number : number + 1] = [(start + size, end)] if start + size < end else []
+        return start
+
+    def give_back(self, address: int, size: int) -> None:
+        end = address + in_pages(size)
+        first = last = bisect.bisect(self._free, (address, end))
+        if first and self._free[first - 1][1] == address:
+            first -= 1
+            address = self._free[first][0]
+        if last < len(self._free) and self._free[last][0] == end:
+            end = self._free[last][1]
+            last += 1
+        self._free[first:last] = [(address, end)]
+
+    def free_pages(self, address: int, size: int) -> None:
+        """Never where a rank may still copy from pinned memory: CUDA would go on reading the old pages."""
+        with contextlib.suppress(OSError):  # Some sandboxes cannot, and then free them with the window.
+            self._memory.madvise(mmap.MADV_REMOVE, address, in_pages(size))
+
+    def free_unused_pages(self) -> None:
+        """At the end. A tensor that a model keeps would hold all of the window's memory."""
+        for start, end in self._free:
+            self.free_pages(start, end - start)
+
+
+def in_pages(size: int) -> int:
+    return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE

@@ -1,1 +1,0 @@
-"""`modelstage bench`, and the measuring of one stream in a child process."""
