@@ -7,9 +7,16 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from modelstage import StagedModel
-from modelstage.pieces.folder import Writer
-from modelstage.pieces.layout import cut
-from modelstage.pieces.window import Window
+from modelstage.pieces.folder import PieceFolder
+from modelstage.pieces.layout import Piece, cut
+from modelstage.policy import Policy
+from modelstage.proof import prove
+from modelstage.system.files import make_private_folder
+
+
+def pieces_of(staged: StagedModel, path: str) -> list[Piece]:
+    """As a load with default options cuts this shard."""
+    return cut(prove(staged, Policy()), path)
 
 
 def fill_window(
@@ -18,12 +25,13 @@ def fill_window(
     files: Mapping[str, bytes],
     keep: Callable[[int], bool] = lambda number: True,
 ) -> Path:
-    window = Window.at(folder, 0)
+    """As a sidecar fills its head start folder."""
+    make_private_folder(folder)
     for path in staged.main_shards:
-        for number, piece in enumerate(cut(staged, path)):
-            if keep(number) and (claim := window.claim(piece)):
+        for number, piece in enumerate(pieces_of(staged, path)):
+            if keep(number) and (claim := PieceFolder(folder, 0).claim(piece)):
                 claim.write(files[path][piece.offset : piece.end])
-                claim.seal(Writer.PREFETCHER)
+                claim.seal()
     return folder
 
 
