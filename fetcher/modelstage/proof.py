@@ -179,7 +179,12 @@ def _check_plan(staged: StagedModel, sizes: dict[str, int]) -> None:
         headers = {}
         for path in layout.candidates.keys() | manifest.shards.keys():
             raw = staged.content(path)
-            headers[path] = Header.of(raw, parse_header(raw, sizes[path], path))
+            # The load will want the same tensors, and `reads` remembers them.
+            is_read_whole = path in manifest.shards and not manifest.shards[path].skip
+            tensors = (
+                staged.reads([path])[0].tensors if is_read_whole else parse_header(raw, sizes[path], path)
+            )
+            headers[path] = Header.of(raw, tensors)
         if set((weight_map or {}).values()) & sizes.keys() <= headers.keys():
             planned = {p: (s.skip, s.side) for p, s in make_plan(layout, weight_map, headers).shards.items()}
     recorded = {path: (shard.skip, shard.side) for path, shard in manifest.shards.items()}

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -173,6 +173,8 @@ class StagedModel:
 
     path: Path
     manifest: Manifest
+    parsed: dict[str, bytes] = field(default_factory=dict, repr=False, compare=False)
+    """The tensors of each shard that has been parsed, in msgpack. As objects they would take far more."""
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "StagedModel":
@@ -226,7 +228,12 @@ class StagedModel:
         return data
 
     def _read(self, path: str) -> ShardRead:
-        return shard_read(path, self.manifest.shards[path], self.content(path))
+        shard = self.manifest.shards[path]
+        if path in self.parsed:
+            return ShardRead(shard, msgspec.msgpack.decode(self.parsed[path], type=list[Tensor]))
+        read = shard_read(path, shard, self.content(path))
+        self.parsed[path] = msgspec.msgpack.encode(read.tensors)
+        return read
 
 
 def is_staged(folder: str | os.PathLike[str]) -> bool:

@@ -131,7 +131,9 @@ def tensors_from(
             for name, kind, shape, offset, size in read.tensors:
                 if kind == _PACKED and shape:
                     shape = (*shape[:-1], shape[-1] // 2)
-                yield name, taker.take(key, offset, size, safetensors_to_torch_dtype[kind]).view(shape)
+                tensor = taker.take(key, offset, size, safetensors_to_torch_dtype[kind])
+                yield name, tensor if len(shape) == 1 else tensor.view(shape)
+                del tensor
         taker.finish()
 
 
@@ -162,9 +164,13 @@ class _Taker:
                 0, dtype=dtype, device=self._destination.device if self._destination else "cpu"
             )
         piece, end = self._piece, offset + size
-        if not (piece and piece.key == key and end <= piece.end):
-            piece = None
-        elif not self._destination and piece.number in self._mapped:
+        if (
+            piece
+            and piece.key == key
+            and end <= piece.end
+            and piece.number in self._mapped
+            and not self._destination
+        ):
             self._progress.delivered(size, piece.origin)
             return self._mappings[-1].view(offset, size, dtype)
         if (copy := self._allocate(size)) is not None:

@@ -5,7 +5,6 @@ file has been touched.
 """
 
 import contextlib
-import dataclasses
 import hashlib
 import os
 import time
@@ -16,9 +15,8 @@ from pathlib import Path
 import msgspec
 
 from modelstage.errors import ModelstageError
-from modelstage.model.headers import Tensor
 from modelstage.model.paths import MANIFEST_NAME
-from modelstage.staged import Manifest, ShardRead, StagedModel, read_manifest
+from modelstage.staged import Manifest, StagedModel, read_manifest
 from modelstage.system.files import PRIVATE_FILE, make_private_folder, try_lock, write_whole
 from modelstage.system.sizes import MIB
 
@@ -38,17 +36,6 @@ class _Result(msgspec.Struct):
     """By shard, packed."""
 
 
-@dataclasses.dataclass(frozen=True)
-class CachedModel(StagedModel):
-    """A staged model whose headers have been parsed already."""
-
-    tensors: dict[str, bytes] = dataclasses.field(repr=False)
-
-    def _read(self, path: str) -> ShardRead:
-        tensors = msgspec.msgpack.decode(zlib.decompress(self.tensors[path]), type=list[Tensor])
-        return ShardRead(self.manifest.shards[path], tensors)
-
-
 def open_cached(path: str | os.PathLike[str], state_dir: Path | None) -> StagedModel:
     """As `StagedModel.open`. Without a state directory that works, each process checks for itself."""
     folder = Path(os.path.abspath(path))
@@ -63,7 +50,7 @@ def open_cached(path: str | os.PathLike[str], state_dir: Path | None) -> StagedM
     return StagedModel.open(folder)
 
 
-def _from_cache(folder: Path, manifest: Manifest, file: Path) -> CachedModel | None:
+def _from_cache(folder: Path, manifest: Manifest, file: Path) -> StagedModel | None:
     try:
         result = msgspec.msgpack.decode(file.read_bytes(), type=_Result)
     except (OSError, ValueError):
@@ -71,21 +58,21 @@ def _from_cache(folder: Path, manifest: Manifest, file: Path) -> CachedModel | N
     if (result.format, result.stamps) != (FORMAT, _stamps(folder, manifest)):
         return None
     # Read again, since an update may have come between the first look and the stamps.
-    return CachedModel(folder, manifest, result.tensors) if read_manifest(folder) == manifest else None
+    parsed = {path: zlib.decompress(packed) for path, packed in result.tensors.items()}
+    return StagedModel(folder, manifest, parsed) if read_manifest(folder) == manifest else None
 
 
 def _check(folder: Path, manifest: Manifest, file: Path) -> StagedModel:
     stamps = _stamps(folder, manifest)  # First, so that a change during the check outdates the result.
     staged = StagedModel.open(folder)
-    tensors = {
-        path: zlib.compress(msgspec.msgpack.encode(staged.reads([path])[0].tensors), 1)
-        for path in staged.manifest.shards
-    }
+    for path in staged.manifest.shards:
+        staged.reads([path])
+    tensors = {path: zlib.compress(packed, 1) for path, packed in staged.parsed.items()}
     data = msgspec.msgpack.encode(_Result(FORMAT, stamps, tensors))
     if len(data) <= _MAX_BYTES:
         with contextlib.suppress(OSError):
             write_whole(file, data, mode=PRIVATE_FILE)
-    return CachedModel(folder, staged.manifest, tensors)
+    return staged
 
 
 def _stamps(folder: Path, manifest: Manifest) -> Stamps:
