@@ -28,10 +28,9 @@ def logged(caplog, name):
 def assert_streams(staged, files, relay):
     """The streamer's own client delivers exactly these tensors. Returns its requests."""
     # Late, because it imports torch.
-    from modelstage_vllm.streaming.settings import StreamSettings
-    from modelstage_vllm.streaming.stream import stream_model
+    from tests.server.streaming.load import stream_model
 
-    assert hash_tensors(stream_model(staged, StreamSettings(timeout=30))) == tensor_hashes(files)
+    assert hash_tensors(stream_model(staged, timeout=30)) == tensor_hashes(files)
     requests = list(filter(from_streamer, relay.requests))
     assert requests
     return requests

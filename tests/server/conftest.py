@@ -1,4 +1,4 @@
-"""A staged model behind the relay, large enough that a load takes several rounds of the ring."""
+"""A staged model behind the relay, large enough that a load takes several rounds of the window."""
 
 import dataclasses
 
@@ -36,7 +36,7 @@ def other_files():
 
 @pytest.fixture
 def model(model_files, bucket, relay, setenv, tmp_path):
-    # A ring of two tensors, so that a fault meets a load that has delivered some and not all.
+    # A window of two tensors, so that a fault meets a load that has delivered some and not all.
     env = relay.env | {"RUNAI_STREAMER_MEMORY_LIMIT": str(2 * TENSOR)}
     setenv(env)
     uri = bucket.upload(model_files)
