@@ -1,6 +1,7 @@
 """Ranks that stream one model without vLLM, each in a process of its own. torch is imported once for all."""
 
 import contextlib
+import ctypes
 import gc
 import json
 import multiprocessing
@@ -8,8 +9,8 @@ import os
 import tempfile
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,11 @@ from testbed.process import Env, Result, clean_environment
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
-    ["modelstage_vllm.streaming.stream", "modelstage_vllm.engine.prepare", "modelstage.stores.s3.store"]
+    ["modelstage.streaming.tensors", "modelstage_vllm.engine.prepare", "modelstage.stores.s3.store"]
 )
+_WINDOW = "memfd:modelstage-window"
+MARK = "TESTBED_POD"
+"""A variable by whose value `helpers_of` knows the processes that some ranks have started."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ class Rank:
         return Result(self.process.exitcode, out, err)
 
     def wait(self, timeout: float = 90) -> dict[str, Any]:
-        """Its `crcs` by name, when it `began` and `ended`, and how many pieces it still had `mapped`."""
+        """Its `crcs` by name, when it `began` and `ended`, and how much of the window was still `mapped`."""
         self.process.join(timeout)
         if (result := self.result()).code != 0:
             raise AssertionError(f"The rank has not ended well: {result}")
@@ -98,12 +102,7 @@ def _stream(job: Job, folder: Path, delivered: Any) -> None:
     log_to_stderr()
     torch.set_num_threads(1)
     if job.uid is not None:
-        import boto3.s3.transfer  # Python itself may be in root's home, so nothing loads later.
-
-        os.umask(0o077)
-        os.setuid(job.uid)
-        if not os.access(boto3.__file__, os.R_OK):
-            raise SystemExit(f"User {job.uid} cannot read {boto3.__file__}. Let others read the checkout.")
+        _become(job.uid)
 
     def crc(tensor: Any) -> object:
         return job.checksum(tensor.reshape(-1).view(torch.uint8).numpy())
@@ -118,27 +117,66 @@ def _stream(job: Job, folder: Path, delivered: Any) -> None:
                 time.sleep(job.pause)
     except ModelstageError as error:
         raise SystemExit(report_failure(error, None)) from None
-    ended, mapped = time.monotonic(), Path("/proc/self/maps").read_text().count(".piece")
+    ended, maps = time.monotonic(), Path("/proc/self/maps").read_text().splitlines()
+    spans = (line.split()[0].split("-") for line in maps if _WINDOW in line)
+    mapped = sum(int(end, 16) - int(start, 16) for start, end in spans)
     crcs = {name: crc(tensor) for name, tensor in found.items()} if job.keeps else found
     print(json.dumps({"crcs": crcs, "began": began, "ended": ended, "mapped": mapped}), flush=True)
 
 
+def _become(uid: int) -> None:
+    """The user and its children may read anything, since Python itself may be in root's home."""
+    set_dumpable, keep_capabilities, ambient, raise_one, read_search, version = 4, 8, 47, 2, 2, 0x20080522
+    libc = ctypes.CDLL(None)
+    os.umask(0o077)
+    libc.prctl(keep_capabilities, 1, 0, 0, 0)
+    os.setuid(uid)
+    sets = (ctypes.c_uint32 * 6)(*[1 << read_search] * 3)
+    assert not libc.capset((ctypes.c_uint32 * 2)(version, 0), sets)
+    assert not libc.prctl(ambient, raise_one, read_search, 0, 0)
+    libc.prctl(set_dumpable, 1, 0, 0, 0)
+
+
 def _some(job: Job) -> Iterator[tuple[str, Any]]:
-    from modelstage import StagedModel
     from modelstage.options import Options
     from modelstage.staged import ShardRead
     from modelstage.status.progress import Progress
-    from modelstage_vllm.streaming.settings import StreamSettings
-    from modelstage_vllm.streaming.stream import stream_tensors
+    from modelstage.streaming import tensors
+    from modelstage.system.tasks import run_blocking
+    from modelstage_vllm.engine.prepare import prepare_model
 
-    options, staged, wanted = dict(job.options), StagedModel.open(job.model), set(job.only or ())
-    rank, ranks = options.pop("local_rank"), options.pop("local_ranks")
-    settings = replace(
-        StreamSettings.of(Options.read(options)), rank=str(rank), local_ranks=ranks, sharers=ranks
-    )
-    reads = [ShardRead(read.shard, [t for t in read.tensors if t.name in wanted]) for read in staged.reads()]
-    with contextlib.closing(Progress(options.get("state_dir"), f"rank-{rank}")) as progress:
-        yield from stream_tensors(staged.manifest, reads, settings, progress, staged=staged)
+    keywords, wanted = dict(job.options), set(job.only or ())
+    label, ranks = str(keywords.pop("local_rank")), keywords.pop("local_ranks")
+    options, rank = Options.read(keywords), tensors.Rank(label=label, local=ranks, sharing=ranks)
+    proof = run_blocking(prepare_model(job.model, options, Progress(), wait=False))
+    reads = [ShardRead(r.shard, [t for t in r.tensors if t.name in wanted]) for r in proof.staged.reads()]
+    with contextlib.closing(Progress(options.state_dir, f"rank-{label}")) as progress:
+        yield from tensors.stream_tensors(proof, reads, options, progress, rank)
+
+
+def helpers_of(mark: object, program: str = "") -> list[int]:
+    """The readers and their children that have this `MARK`, and whose command line contains `program`."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            command = (process / "cmdline").read_text(errors="replace").replace("\0", " ")
+            is_helper = " -P " in command and "streaming" in command and program in command
+            if is_helper and f"{MARK}={mark}".encode() in (process / "environ").read_bytes().split(b"\0"):
+                found.append(int(process.name))
+    return found
+
+
+def window_bytes(pids: Iterable[int]) -> int:
+    """The memory of the windows that these processes have open."""
+    windows = {}
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+                with contextlib.suppress(OSError):
+                    if _WINDOW in os.readlink(descriptor):
+                        status = descriptor.stat()
+                        windows[status.st_ino] = status.st_blocks * 512
+    return sum(windows.values())
 
 
 def crcs_of(files: Mapping[str, bytes]) -> dict[str, int]:

@@ -12,7 +12,7 @@ from modelstage.status.summary import summarise
 from modelstage.system.sizes import KIB, MIB
 from testbed import faults
 from testbed.checkpoints import INDEX, shard_name, small_files, to_json
-from testbed.ranks import Job, crcs_of, start_ranks
+from testbed.ranks import MARK, Job, crcs_of, helpers_of, start_ranks, window_bytes
 from tests.support.pod import memory_volume
 
 WINDOW = 16 * MIB
@@ -43,11 +43,12 @@ class Node:
         self.crcs = crcs_of(files)
         self.size = sum(tensor.size for read in self.staged.reads() for tensor in read.tensors)
         self.window, self.cache = memory / "head-start", folder / "cache"
+        self.env = relay.env | ROOM | {MARK: folder}
         relay.requests.clear()
 
     def job(self, rank=0, ranks=1, *, window=WINDOW, **options):
         options = {"state_dir": self.memory, "local_rank": rank, "local_ranks": ranks, **options}
-        return Job(self.staged.path, self.relay.env | ROOM | {"MODELSTAGE_HEAD_START": window}, options)
+        return Job(self.staged.path, self.env | {"MODELSTAGE_HEAD_START": window}, options)
 
     def jobs(self, ranks, *, keeps=False, pause=0, **options):
         jobs = (self.job(rank, ranks, **options) for rank in range(ranks))
@@ -58,6 +59,16 @@ class Node:
             for rank in ranks:
                 assert rank.wait()["crcs"] == self.crcs
             return [rank.result() for rank in ranks]
+
+    def helpers(self, program=""):
+        """The process IDs of its readers and their children."""
+        return helpers_of(self.folder, program)
+
+    def readers(self):
+        return self.helpers("-m modelstage.streaming ")
+
+    def window_bytes(self):
+        return window_bytes(self.readers())
 
     @property
     def checkpoints_read(self):
