@@ -1,1 +1,1 @@
-"""Pieces of shards on the node: the window that head start fills and ranks share, and the node cache."""
+"""Pieces of shards on the node: the folder that a sidecar's head start fills, and the node cache."""

@@ -9,6 +9,7 @@ import enum
 import fcntl
 import mmap
 import os
+import shutil
 import stat
 import time
 from collections.abc import Container
@@ -82,7 +83,7 @@ class PieceFolder:
         return self.path / piece.name
 
     def look(self, piece: Piece) -> State:
-        """This also clears away a claim that has lapsed."""
+        """This also clears away a claim that has lapsed, and whatever else is in the piece's place."""
         path = self.path_of(piece)
         try:
             found = path.lstat()
@@ -97,7 +98,7 @@ class PieceFolder:
         with contextlib.suppress(OSError):
             if path.lstat() != found:  # It was sealed just now.
                 return State.CLAIMED
-            path.unlink()
+            (shutil.rmtree if stat.S_ISDIR(found.st_mode) else os.unlink)(path)
         return State.MISSING
 
     def claim(self, piece: Piece) -> Claim | None:

@@ -22,7 +22,7 @@ from modelstage.integrity.checks import CRCS, Check
 from modelstage.model.listing import StoredObject
 from modelstage.model.paths import MANIFEST_NAME
 from modelstage.model.skip_rules import Selection
-from modelstage.pieces.cache import NodeCache, room_for
+from modelstage.pieces.cache import NodeCache
 from modelstage.pieces.folder import State
 from modelstage.pieces.layout import (
     LARGEST_PIECE,
@@ -35,6 +35,7 @@ from modelstage.pieces.layout import (
     size_in,
     tensors_of,
 )
+from modelstage.pieces.room import room_for
 from modelstage.proof import Proof
 from modelstage.staged import Manifest, StagedModel, read_manifest
 from modelstage.status.logs import log

@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from modelstage.errors import ModelstageError, Reason, volume_errors
-from modelstage.integrity.checks import Check, FileTally
+from modelstage.integrity.checks import Check, FileTally, first_failed
 from modelstage.integrity.evidence import Evidence
 from modelstage.model.listing import StoredObject
 from modelstage.pieces.cache import NodeCache
@@ -161,7 +161,8 @@ async def fill_shard(store: Store, cache: NodeCache, shard: ShardFill) -> str | 
             forget_checksum(cache, shard.pieces[0], failed)
             return None
         for piece in shard.pieces:
-            if piece.end > failed.start:  # Only the first failure is known, and more may follow it.
+            # Only the first failure is known, and more may follow it.
+            if piece.end > failed.start and not _passes_alone(cache, piece):
                 cache.discard(piece)
         key, twice = shard.stored.key, failed in failures
         error = shard.evidence.mismatch(
@@ -172,6 +173,12 @@ async def fill_shard(store: Store, cache: NodeCache, shard: ShardFill) -> str | 
         failures.append(failed)
         note_retry(error, store.progress)
     return (shard.evidence.method or checks[0].algorithm) if checks and end == shard.stored.size else None
+
+
+def _passes_alone(cache: NodeCache, piece: Piece) -> bool:
+    with contextlib.suppress(OSError):
+        return bool(piece.checks) and not first_failed(piece.checks, [cache.read(piece)], piece.offset)
+    return False
 
 
 async def _fill_once(store: Store, cache: NodeCache, shard: ShardFill, checks: list[Check]) -> Check | None:

@@ -131,10 +131,13 @@ class Sources:
     ) -> None:
         """What outlives the load must be verified, or else be known to be of the shard's version."""
         piece = claim.piece
+        downloads = self._streamer if piece.checks else self._own_client
         with contextlib.closing(claim):
             self._claims.add(claim)
-            await self._download(self._streamer if piece.checks else self._own_client, piece, address, data)
-            self._claims.remove(claim)
+            try:
+                await self._download(downloads, piece, address, data)
+            finally:
+                self._claims.remove(claim)
             try:
                 await self._on_volume(cache, lambda: claim.write(data))
                 claim.seal()

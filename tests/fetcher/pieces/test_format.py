@@ -12,7 +12,7 @@ from modelstage import StagedModel, stage
 from modelstage.integrity.checks import Check
 from modelstage.model.listing import StoredObject
 from modelstage.options import Options
-from modelstage.pieces.layout import Piece, cut
+from modelstage.pieces.layout import Piece
 from modelstage.pieces.outage import kept_checksum
 from modelstage.staging.destination import Destination
 from modelstage.staging.request import StageRequest
@@ -20,6 +20,7 @@ from modelstage.staging.stage import stage_from_cache
 from modelstage.stores.sources import parse_source
 from modelstage.system.sizes import KIB, MIB
 from testbed.checkpoints import small_files
+from testbed.pieces import pieces_of
 from tests.fetcher.caching import opened
 
 SAMPLE = Path(__file__).with_name("cache-format-1")
@@ -36,7 +37,7 @@ def test_the_sample_is_staged_and_read_whole(tmp_path, dest):
     listed = json.loads(staged.content("modelstage.digests.json"))["files"]
     with opened(root) as cache:
         for path, file in listed.items():
-            weights = map(cache.read, cut(staged, path)) if path in staged.main_shards else ()
+            weights = map(cache.read, pieces_of(staged, path)) if path in staged.main_shards else ()
             assert hashlib.sha256(b"".join([staged.content(path), *weights])).hexdigest() == file["sha256"]
     assert (len(listed), len(staged.main_shards)) == (7, 2)
 
@@ -55,5 +56,5 @@ def test_shards_are_cut_as_they_were(bucket, setenv, dest):
     sizes = [*[500 * KIB] * 9, 512 * KIB, 4, 17 * MIB, 8, 8]
     tensors = {f"layer.{number:02}": np.zeros(size, np.uint8) for number, size in enumerate(sizes)}
     files = small_files() | {"model.safetensors": safetensors.numpy.save(tensors)}
-    pieces = cut(stage(bucket.upload(files), dest), "model.safetensors")
+    pieces = pieces_of(stage(bucket.upload(files), dest), "model.safetensors")
     assert [piece.size for piece in pieces] == [4000 * KIB, 500 * KIB, 512 * KIB, 4, 16 * MIB, MIB, 16]

@@ -8,11 +8,9 @@ import pytest
 from modelstage import stage
 from modelstage.options import Options
 from modelstage.pieces.cache import NodeCache
-from modelstage.pieces.folder import Writer
-from modelstage.pieces.layout import cut
-from modelstage.pieces.window import Window
 from modelstage_vllm.engine.header_cache import open_cached
 from testbed.checkpoints import checkpoint, write_files
+from testbed.pieces import fill_window
 from testbed.process import MODELSTAGE, modelstage, run
 from tests.fetcher.confinement import as_user, needs_root
 from tests.server.warm_cache.test_cache import Replica
@@ -69,10 +67,8 @@ def test_a_state_directory(source, named, volume, dest, umask):
     assert open_to_others(volume.rglob("*")) == closed_to_the_group(volume.rglob("*")) == []
 
 
-def test_a_window(source, named, volume, dest, umask):
-    staged = stage(source, dest)
-    piece = next(iter(cut(staged, staged.main_shards[0])))
-    Window.at(Options(head_start_dir=named).buffer_dir, 10).claim(piece).seal(Writer.RANK)
+def test_a_head_start_folder(source, named, volume, dest, umask):
+    fill_window(Options(head_start_dir=named).head_start_folder, stage(source, dest), checkpoint())
     assert open_to_others(volume.rglob("*")) == closed_to_the_group(volume.rglob("*")) == []
 
 
