@@ -94,7 +94,8 @@ class Load:
                 case Drop(number):
                     address, size = self._addresses.pop(number), self._pieces[number].size
                     self.window.give_back(address, size)
-                    if number in self._early and address >= self.reused:
+                    # A rank pins the reused part only once it has been handed a piece.
+                    if number in self._early and (address >= self.reused or not self._handed):
                         self.window.free_pages(address, size)
                     self._early.discard(number)
                 case GoOnWithout(stopped, late):

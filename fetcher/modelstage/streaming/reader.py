@@ -151,8 +151,9 @@ class Reader:
         request, sizes = peer.request, self._schedule.sizes
         wants = await self._load.pieces_for(request.ranges)
         if isinstance(request, HeadStart):
-            self._load.on(ReadEarly(wants, request.budget))
-            await self._watch_memory()
+            if request.budget:
+                self._load.on(ReadEarly(wants, request.budget))
+                await self._watch_head_start()
         elif peer.number in self._peers:
             if not self._came:
                 check_memory(request.holds, memory_headroom() + self._schedule.early_bytes)
@@ -211,10 +212,12 @@ class Reader:
             self._load.on(Waited(_TICK))
             self._end_if_unneeded()
 
-    async def _watch_memory(self) -> None:
-        """During head start. Pods without a limit share the node's memory, and must not take it all."""
-        least = machine_available() // 2
+    async def _watch_head_start(self) -> None:
+        """Pods without a limit share the node's memory, and must not take it all."""
+        least, is_filled = machine_available() // 2, False
         while self._schedule.is_gathering:
+            if not is_filled and (is_filled := not self._schedule.reading):
+                log.info("head_start_filled", bytes=self._schedule.early_bytes)
             if (shortage := LOW_MEMORY - memory_headroom()) > 0 and self._schedule.early_bytes:
                 log.warning("head_start_shrinking", why="memory is short")
                 self._load.on(ReadEarly([], self._schedule.early_bytes - shortage - 2 * LOW_MEMORY))
