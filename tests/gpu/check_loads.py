@@ -99,8 +99,11 @@ def test_each_rank_gets_every_bit_and_no_gpu_memory_stays_taken(awkward_model, r
     store, staged, expected = awkward_model
     job = Job("modelstage", ranks, DEVICE, staged, options={"verify": "require", "device_ring": device_ring})
 
-    sample, _ = job.run(store.env | {MEMORY_LIMIT: str(WINDOW)}, [Path(__file__).with_name("exact_rank.py")])
+    sample, result = job.run(
+        store.env | {MEMORY_LIMIT: str(WINDOW)}, [Path(__file__).with_name("exact_rank.py")]
+    )
 
+    assert not result.named("pinning_off")
     assert len(sample["found"]) == ranks
     for found in sample["found"]:
         assert dict(found["handed"]) == expected
@@ -109,6 +112,20 @@ def test_each_rank_gets_every_bit_and_no_gpu_memory_stays_taken(awkward_model, r
         assert found["devices"] == [found["device"]]
         assert (found["left"]["allocated"], found["left"]["reserved"]) == (0, 0)
         assert found["left"]["used"] <= ranks * DRIVER_SLACK
+
+
+@pytest.mark.parametrize("pinning", ["works", "fails"])
+def test_under_vllms_budget_a_model_that_keeps_everything_gets_the_rest_on_the_host(awkward_model, pinning):
+    store, staged, expected = awkward_model
+    command = [sys.executable, Path(__file__).with_name("keeping_rank.py"), staged, DEVICE, pinning]
+
+    result = run(command, env=store.env | {MEMORY_LIMIT: str(WINDOW)}, timeout=120)
+
+    assert result.code == 0, result
+    found = json.loads(result.stdout)
+    assert found["tensors"] == {name: each for name, each in expected.items() if ".layer." in name}
+    assert 0 < found["copies"] < len(found["tensors"])
+    assert bool(result.named("pinning_off")) == (DEVICE == "cuda" and pinning == "fails")
 
 
 @pytest.fixture(scope="session")

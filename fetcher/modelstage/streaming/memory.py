@@ -15,6 +15,7 @@ from modelstage.streaming.messages import Delivery
 
 _MAP_FIXED = 0x10
 _MOVE_TO_ADDRESS = 3  # MREMAP_MAYMOVE and MREMAP_FIXED.
+_ALREADY_PINNED = 712  # cudaErrorHostMemoryAlreadyRegistered.
 _ACCESS = mmap.PROT_READ | mmap.PROT_WRITE
 _ADDRESS, _SIZE, _INT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -41,7 +42,7 @@ class Mapping:
             _checked(_libc.mmap(address, size, _ACCESS, mmap.MAP_PRIVATE | _MAP_FIXED, window, piece.address))
 
     def view(self, offset: int, size: int, dtype: Any) -> Any:
-        """By its offset in the shard. All that shares its memory, even a numpy array, keeps its view alive."""
+        """By its offset in the shard. What shares its memory, even a numpy array, keeps its view alive."""
         at = offset - self._offset
         view = self._memory[at : at + size]
         if at % dtype.itemsize:  # Files need not align their tensors.
@@ -86,7 +87,18 @@ class Copier:
         self._window = window
         self._size = pinned
         self._memory = torch.frombuffer(mmap.mmap(window, pinned), dtype=torch.uint8) if pinned else None
-        self._is_pinned = bool(pinned) and device.type == "cuda" and self._pin()
+        self._is_pinned = False
+
+    def pin(self) -> None:
+        if self._memory is None or self.device.type != "cuda":
+            return
+        self._is_pinned = True
+        error = self._call("cudaHostRegister", self._size, 0)
+        if error == _ALREADY_PINNED:  # CUDA would read the pages that were once at this address.
+            raise RuntimeError("something has unmapped memory that CUDA still has pinned")
+        if error:
+            self._is_pinned = False
+            log.warning("pinning_off", why=f"CUDA error {error}", message="The copies to the GPU are slower.")
 
     def copy(self, piece: Delivery, tensor: Any, offset: int) -> None:
         """What it has of the tensor of bytes that begins at this offset in the shard."""
@@ -102,13 +114,6 @@ class Copier:
         if self._is_pinned:  # While it is still mapped.
             self._call("cudaHostUnregister")
         self._memory, self._is_pinned = None, False
-
-    def _pin(self) -> bool:
-        if error := self._call("cudaHostRegister", self._size, 0):
-            log.warning(
-                "pinning_off", why=f"CUDA error {error}", message="The weights go through pageable memory."
-            )
-        return not error
 
     def _call(self, function: str, *arguments: int) -> int:
         assert self._memory is not None

@@ -27,6 +27,7 @@ from modelstage.streaming.plan import FIRST_LOAD, Plan, in_reading_order, reader
 
 Tensors = Generator[tuple[str, Any], None, None]
 _PACKED = "F4"  # torch holds these in pairs along the last axis.
+_ROOM = 4  # A device needs room for so many of the largest tensor.
 _MOST_KEPT = 4096  # Mappings, of the 65,000 that a process may have. After that, tensors are copies.
 
 
@@ -83,6 +84,8 @@ def stream_tensors(
     ranges = {read.shard.key: ranges_of(read.tensors) for read in reads}
     sizes = {key: sum(end - start for start, end in each) for key, each in ranges.items()}
     largest = max((_check_layouts(read.tensors) for read in reads), default=0)
+    if destination and destination.most_bytes is not None and destination.most_bytes < _ROOM * largest:
+        destination = None  # All stay on the host, since a model may join a large tensor with a small one.
     # A loop still has its last tensor while it waits for the next.
     join = Join(rank.label, rank.sharing, ranges, 0 if destination else min(2 * largest, sum(sizes.values())))
 
@@ -246,5 +249,6 @@ class _Taker:
         if not self._copier:
             place = self._destination
             pinned = self._line.latest.reused if not place or place.pins else 0
-            self._copier = Copier(self._line.window, place.device if place else device, pinned)
+            self._copier = Copier(self._line.window, device, pinned)
+            self._copier.pin()  # Only now, so that `close` undoes it whatever interrupts it.
         return self._copier

@@ -9,10 +9,8 @@ from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from vllm.distributed import get_pcp_group, get_pp_group, get_tp_group
 from vllm.model_executor.model_loader.runai_streamer_loader import RunaiModelStreamerLoader
-from vllm.platforms import current_platform
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.proof import Proof, prove
@@ -25,7 +23,7 @@ from modelstage_vllm.engine.header_cache import open_cached
 from modelstage_vllm.engine.model_checks import check_kind, unverifiable
 from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY
 from modelstage_vllm.engine.setup import read_loader_options
-from modelstage_vllm.loader import completeness, filters, reloading, weight_files
+from modelstage_vllm.loader import completeness, device, filters, reloading, weight_files
 from modelstage_vllm.loader.ranks import Ranks
 from modelstage_vllm.loader.reloading import Checkpoint, Load, Reload
 
@@ -55,6 +53,7 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
         self._is_draft = False
         self._on_last_stage_only = False
         self._streams = 0
+        self._destination: Any = None
         self._ranks = Ranks.of_this_process(self._options)
 
     def download_model(self, model_config: Any) -> None:
@@ -99,11 +98,13 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
         with self._ranks.reporting():
             staged = self._ranks.agree(lambda: self._open(model_config))
             with self._ranks.finishing_together():
+                if self._options.device_ring:
+                    self._destination = device.destination_for(model, model_config)
                 if staged.manifest.kind == "presharded":
                     weight_files.load_presharded(staged, model, model_config, self.load_config, self._stream)
                 else:
                     self._fill(staged, model, model_config)
-        _free_device_memory()
+        self._destination = None
         assert self._proof
         self._policy = self._proof.policy.pinned_to(staged.revision)
         self._checkpoint = self._checkpoint_of(staged)
@@ -159,7 +160,6 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
         def reload(load: Load) -> Any:
             with logging_like(_VLLM_LOG), self._ranks.reporting(), reloading.stopping_on_failure(model):
                 loaded = self._hand_over(self._weights_again(model_config, model), load)
-            _free_device_memory()
             self._ranks.progress.reloaded(old.manifest.source, checkpoint.staged.manifest.source)
             return loaded
 
@@ -223,7 +223,7 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
 
     def _stream(self, reads: list[ShardRead]) -> Weights:
         # Late, as every vLLM process imports this module and only workers stream.
-        from modelstage.streaming.tensors import Destination, Rank, stream_tensors
+        from modelstage.streaming.tensors import Rank, stream_tensors
 
         assert self._proof
         self._streams += 1
@@ -234,18 +234,9 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
             sharing=min(local, get_tp_group().world_size) if self._on_last_stage_only else local,
             purpose=f"{'draft' if self._is_draft else 'model'} {self._streams}",
         )
-        destination = None
-        if self._options.device_ring and current_platform.is_cuda():
-            # The other half is for what the model makes of them, even if it keeps every tensor.
-            device = torch.device("cuda", torch.cuda.current_device())
-            destination = Destination(device, most_bytes=torch.cuda.mem_get_info(device)[0] // 2)
-        yield from stream_tensors(self._proof, reads, self._options, self._ranks.progress, rank, destination)
-
-
-def _free_device_memory() -> None:
-    """torch would keep what our tensors had, and vLLM sizes its KV cache from what is free."""
-    if current_platform.is_cuda():
-        torch.cuda.empty_cache()
+        yield from stream_tensors(
+            self._proof, reads, self._options, self._ranks.progress, rank, self._destination
+        )
 
 
 @contextlib.contextmanager
