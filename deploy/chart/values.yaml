@@ -87,10 +87,10 @@ server:
   extraArgs: []
   # Variables for the server alone. They win over those of the same name in extraEnv.
   extraEnv: []
-  # The GPUs are added to the limits. A memory limit also bounds the stream's buffers. With several ranks,
-  # leave room in it for headStart.size.
+  # The GPUs are added to the limits. A memory limit also bounds the stream's buffers.
   resources:
-    # auto is 2 cores and 8Gi with one GPU, and 4 cores and 16Gi for each of several, but never above your limit.
+    # auto is 2 cores and 8Gi with one GPU. Each of several has 4 cores, and adds 6Gi. In init mode,
+    # headStart.size is added too. It is never above your limit.
     requests:
       cpu: auto
       memory: auto
@@ -102,8 +102,8 @@ server:
     key: api-key
 
 headStart:
-  # Memory for weights that are fetched while vLLM boots, in Mi or Gi. The pod's ranks then share one read
-  # through it. With 0 there is no head start, and they share through /dev/shm.
+  # Memory for weights that are fetched while vLLM boots, in Mi or Gi. With 0 there is no head start.
+  # A size below 3Gi also limits the memory through which the ranks then read, which can slow a fast link.
   size: 4Gi
 
 # Keeps weights on the node, for restarts and for other pods. Name a claim or a hostPath to turn it on.

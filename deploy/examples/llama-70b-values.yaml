@@ -16,12 +16,11 @@ s3:
   credentialsSecret: s3-credentials
 
 server:
-  # Tensor parallel, with 35 GB of weights on each GPU. The pod requests 16 cores and 64Gi.
+  # Tensor parallel, with 35 GB of weights on each GPU. The pod requests 16 cores and 32Gi.
   gpus: 4
   extraArgs: [--max-model-len=32768]
   resources:
-    # The request, and room for the window below, to which the ranks write too.
-    limits: {memory: 96Gi}
+    limits: {memory: 64Gi}
   apiKey:
     secret: llm-api-key
 

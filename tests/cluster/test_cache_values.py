@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from modelstage.system.sizes import GIB, parse_size
-from modelstage_vllm.streaming.tuning import Host, tune
+from modelstage.streaming.tuning import Host, tune
+from modelstage.system.sizes import GIB
 from tests.cluster.containers import options_of, parameters_of
 from tests.cluster.kube import CommandError, merged, only, render
 from tests.cluster.values import EVERYTHING, LEAST, OPENSHIFT, pod_spec
@@ -33,19 +33,20 @@ def writable_volume(spec, container, folder):
     return volume
 
 
-@MODES
-def test_by_default_eight_ranks_have_a_window_that_fills_a_fast_link(mode):
-    spec = pod_spec({"fetcher": {"mode": mode}, "server": {"gpus": 8}})
+def test_the_server_can_take_and_free_a_sidecars_head_start():
+    spec = pod_spec({})
     fetchers, servers = (
         writable_volume(spec, each, options_of(each).head_start_dir)
         for each in spec["initContainers"] + spec["containers"]
     )
-    assert servers == fetchers
-    assert servers["emptyDir"]["medium"] == "Memory"
-    host = Host(cores=192, memory=1000 * GIB, ranks=8)
-    tuning = tune(host, "IN_FLIGHT", latency=0.03, largest=2 * GIB, total=141 * GIB)
-    # A rank keeps what it has in flight to half of its part of the window.
-    assert parse_size(servers["emptyDir"]["sizeLimit"]) >= 2 * host.ranks * tuning.in_flight_bytes
+    assert (servers, servers["emptyDir"]["medium"]) == (fetchers, "Memory")
+
+
+@MODES
+def test_the_default_head_start_does_not_narrow_the_window_of_eight_ranks(mode):
+    (server,) = pod_spec({"fetcher": {"mode": mode}, "server": {"gpus": 8}})["containers"]
+    tuning = tune(Host(cores=192, memory=1000 * GIB), {}, None, ranks=8, total=141 * GIB)
+    assert tuning.window <= options_of(server).head_start == 4 * GIB
 
 
 @MODES

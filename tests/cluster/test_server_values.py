@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from modelstage.streaming.tuning import Host, tune
 from modelstage.system.sizes import GIB, parse_size
 from modelstage_vllm.engine.flags import NAMES, Flags
-from modelstage_vllm.streaming.tuning import Host, tune
 from tests.cluster.containers import options_of, parameters_of, variables_of
 from tests.cluster.kube import CHART, CommandError, example, merged, only, render, run
 from tests.cluster.platforms import as_pod
@@ -158,33 +158,31 @@ def test_no_variable_is_put_into_a_name_or_a_uri():
     [
         ({"gpus": 0}, {"cpu": "2", "memory": "8Gi"}),
         ({"gpus": 1}, {"cpu": "2", "memory": "8Gi"}),
-        ({"gpus": 4}, {"cpu": "16", "memory": "64Gi"}),
-        ({"gpus": 4, "resources": {"requests": {"cpu": 3}}}, {"cpu": 3, "memory": "64Gi"}),
-        ({"gpus": 4, "resources": {"requests": {"cpu": None}}}, {"memory": "64Gi"}),
+        ({"gpus": 4}, {"cpu": "16", "memory": "32Gi"}),
+        ({"gpus": 4, "resources": {"requests": {"cpu": 3}}}, {"cpu": 3, "memory": "32Gi"}),
+        ({"gpus": 4, "resources": {"requests": {"cpu": None}}}, {"memory": "32Gi"}),
         (
-            {"gpus": 4, "resources": {"limits": {"cpu": "7500m", "memory": "65G"}}},
-            {"cpu": "7500m", "memory": "65G"},
+            {"gpus": 4, "resources": {"limits": {"cpu": "7500m", "memory": "33G"}}},
+            {"cpu": "7500m", "memory": "33G"},
         ),
         (
             {"gpus": 4, "resources": {"limits": {"cpu": 32, "memory": "0.5Ti"}}},
-            {"cpu": "16", "memory": "64Gi"},
+            {"cpu": "16", "memory": "32Gi"},
         ),
-        ({"gpus": 4, "resources": {"limits": {"cpu": 8, "memory": 2**35}}}, {"cpu": 8, "memory": 2**35}),
+        ({"gpus": 4, "resources": {"limits": {"cpu": 8, "memory": 2**34}}}, {"cpu": 8, "memory": 2**34}),
     ],
 )
 def test_requests_grow_with_the_gpus_and_stay_within_the_limits(server, requests):
     assert server_of({"server": server})["resources"]["requests"] == requests
 
 
-@pytest.mark.parametrize("gpus", [2, 4, 8])
-def test_the_default_request_holds_the_load_of_a_70b_model(gpus):
-    spec = pod_spec({"server": {"gpus": gpus}})
-    requests = spec["containers"][0]["resources"]["requests"]
-    (window,) = (each["emptyDir"]["sizeLimit"] for each in spec["volumes"] if each["name"] == "head-start")
-    model = {"largest": 2 * GIB, "total": 141 * 10**9}
-    host = Host(cores=int(requests["cpu"]), memory=1000 * GIB, ranks=gpus)
-    streams = gpus * tune(host, "IN_FLIGHT", latency=0.03, **model).peak_memory(**model)
-    assert (2 + 3 * gpus) * GIB + streams + parse_size(window) <= parse_size(requests["memory"])
+@pytest.mark.parametrize("mode", ["sidecar", "init"])
+@pytest.mark.parametrize("gpus", [1, 2, 4, 8])
+def test_the_default_request_holds_a_load_on_a_large_node(gpus, mode):
+    server = server_of({"server": {"gpus": gpus}, "fetcher": {"mode": mode}})
+    reader = tune(Host(cores=192, memory=1000 * GIB), {}, None, ranks=gpus, total=141 * GIB).memory
+    head_start = options_of(server).head_start if mode == "init" else 0
+    assert (2 + 3 * gpus) * GIB + reader + head_start <= parse_size(server["resources"]["requests"]["memory"])
 
 
 def test_the_70b_example_is_what_its_comments_say():
@@ -193,7 +191,7 @@ def test_the_70b_example_is_what_its_comments_say():
     (server,) = spec["containers"]
     assert vllm_flags(server).local_ranks == server["resources"]["limits"]["nvidia.com/gpu"] == 4
     assert vllm_flags(server).value("served-model-name") == "llama-3.3-70b"
-    assert server["resources"]["requests"] == {"cpu": "16", "memory": "64Gi"}
+    assert server["resources"]["requests"] == {"cpu": "16", "memory": "32Gi"}
     assert options_of(server).grace_period > 400
     assert {"ScaledObject", "PodDisruptionBudget", "NetworkPolicy"} < {each["kind"] for each in manifests}
 

@@ -127,7 +127,7 @@ def test_every_dashboard_query_runs_and_counts_the_pod_once(release, weight_byte
     assert values["Progress"] == [1]
     assert values["Weights loaded"] == [weight_bytes]
     assert values["Load throughput"] == pytest.approx([status["ranks"]["0"]["bytes_per_second"]], rel=0.01)
-    assert len(values["Throughput by rank"]) == len(values["Head start in the window"]) == 1
+    assert len(values["Throughput by rank"]) == len(values["Head start in memory"]) == 1
     assert values["Revisions"] == [1]
     assert sum(values["Warm cache"]) == 1
     assert {"staging", "booting", "loading"} <= {labels["phase"] for labels, _ in rows["Time in each phase"]}

@@ -26,7 +26,6 @@ def test_the_ranks_share_one_read(namespace, images, cluster_store, mode):
         "headStart": {"size": "320Mi"},
         "server": {
             "extraArgs": [*ENGINE_FLAGS, "--tensor-parallel-size=2", "--dtype=float32"],
-            "resources": {"limits": {"cpu": 2}},  # More cores would need a larger window.
         },
         "extraEnv": ENGINE_ENV + RANKS_ENV,
     }
@@ -37,6 +36,6 @@ def test_the_ranks_share_one_read(namespace, images, cluster_store, mode):
     received = int(re.search(r"eth0:\s*(\d+)", pod.exec("server", "cat", "/proc/net/dev"))[1])
     assert 1 < received / weight_bytes(llama(SIZE)) < 1.1, pod.logs("server")
     assert pod.bytes_from("neighbour") > 0
-    assert ".piece" not in pod.exec("server", "ls", "-R", "/mnt/head-start")
+    assert ".piece" not in pod.exec("server", "ls", "-R", "/mnt")
     answer = json.loads(pod.request(8000, "/v1/completions", {"prompt": "a", "max_tokens": 1}))
     assert answer["usage"]["completion_tokens"] == 1

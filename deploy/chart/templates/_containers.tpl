@@ -46,12 +46,12 @@ the user's, since server-side apply refuses a name that is listed twice.
 {{- $ours = append $ours (dict "name" "MODELSTAGE_STATE_DIR" "value" "/var/lib/modelstage") }}
 {{- end }}
 {{- $ours = append $ours (dict "name" "MODELSTAGE_TIMEOUT" "value" ($root.Values.s3.timeoutSeconds | int | toString)) }}
-{{- if not $root.prefetch }}
-{{- if eq (include "modelstage.headStartMiB" $root) "0" }}
-{{- $ours = append $ours (dict "name" "MODELSTAGE_HEAD_START" "value" "0") }}
-{{- else }}
+{{- if and (not $root.prefetch) (include "modelstage.headStartVolume" $root) }}
 {{- $ours = append $ours (dict "name" "MODELSTAGE_HEAD_START_DIR" "value" "/mnt/head-start") }}
 {{- end }}
+{{- /* A sidecar's volume and limit bound its head start. The server may have neither. */}}
+{{- if and (not $root.prefetch) (or (eq (last .) "server") (not (include "modelstage.headStartVolume" $root))) }}
+{{- $ours = append $ours (dict "name" "MODELSTAGE_HEAD_START" "value" (toString $root.Values.headStart.size)) }}
 {{- end }}
 {{- $theirs := include "modelstage.userEnv" (list $root (last .)) | fromJsonArray }}
 {{- $taken := list }}
@@ -71,7 +71,7 @@ the user's, since server-side apply refuses a name that is listed twice.
 - {name: state, mountPath: /var/lib/modelstage}
 {{- end }}
 - {name: tmp, mountPath: /tmp}
-{{- if and (not .prefetch) (ne (include "modelstage.headStartMiB" .) "0") }}
+{{- if and (not .prefetch) (include "modelstage.headStartVolume" .) }}
 - {name: head-start, mountPath: /mnt/head-start}
 {{- end }}
 {{- if include "modelstage.cached" . }}

@@ -70,16 +70,16 @@ user's sizes leave is tensor parallel within a pod, and pipeline parallel across
 {{- end }}
 
 {{/*
-Each rank is a process with a busy core, threads that receive weights, about 3 GiB for vLLM, and a read buffer
-of four times the largest tensor, which has 2 GiB in a 70B model.
+Each rank has a busy core and about 3 GiB for vLLM. The pod's reader takes up to 5 GiB, and about 20 cores for
+100 Gbit/s over TLS. So each of several GPUs gets the cores for its eighth of such a link.
 */}}
 {{- define "modelstage.serverResources" -}}
 {{- $resources := deepCopy (.Values.server.resources | default dict) }}
 {{- $gpus := include "modelstage.gpus" . | int }}
-{{- $auto := dict "cpu" "2" "memory" "8Gi" }}
-{{- if gt $gpus 1 }}
-{{- $auto = dict "cpu" (mul $gpus 4 | toString) "memory" (mul $gpus 16 | printf "%dGi") }}
-{{- end }}
+{{- $mib := ternary (mul (add 8 (mul $gpus 6)) 1024) 8192 (gt $gpus 1) }}
+{{- if eq .Values.fetcher.mode "init" }}{{ $mib = add $mib (include "modelstage.headStartMiB" .) }}{{ end }}
+{{- $memory := ternary (printf "%dMi" $mib) (printf "%dGi" (div $mib 1024)) (ne (mod $mib 1024) 0) }}
+{{- $auto := dict "cpu" (ternary (mul $gpus 4) 2 (gt $gpus 1) | toString) "memory" $memory }}
 {{- range $name, $wanted := $auto }}
 {{- if eq (dig "requests" $name "" $resources | toString) "auto" }}
 {{- $limit := dig "limits" $name "" $resources | default $wanted }}

@@ -101,6 +101,11 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- mul (regexFind "^[0-9]+" $size | atoi) (ternary 1024 1 (hasSuffix "Gi" $size)) }}
 {{- end }}
 
+{{/* Not empty if a sidecar fetches weights ahead. The server does that in its own memory. */}}
+{{- define "modelstage.headStartVolume" -}}
+{{- if and (eq .Values.fetcher.mode "sidecar") (ne (include "modelstage.headStartMiB" .) "0") }}yes{{ end }}
+{{- end }}
+
 {{/* Every CA bundle, as YAML with one key: bundles. */}}
 {{- define "modelstage.ca" -}}
 {{- $bundles := .Values.s3.caBundles | default list }}

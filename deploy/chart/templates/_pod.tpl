@@ -37,7 +37,7 @@ spec:
     - {name: tmp, emptyDir: {}}
     - name: shm
       emptyDir: {medium: Memory, sizeLimit: {{ .Values.server.shmSize }}}
-    {{- if ne (include "modelstage.headStartMiB" .) "0" }}
+    {{- if include "modelstage.headStartVolume" . }}
     - name: head-start
       emptyDir: {medium: Memory, sizeLimit: {{ .Values.headStart.size }}}
     {{- end }}
