@@ -1,6 +1,7 @@
 """Real stores, a fault relay, models and process control, shared by the tests, the benchmarks and the demo.
 
 stores       moto, MinIO and SeaweedFS on loopback, and buckets in them
+folder_store a folder as a bucket, sent with sendfile so that it sets no limit
 relay        an HTTP relay before a store, with a request log, TLS and outages
 faults       what the relay can do to a request, and predicates that choose requests
 link         the relay's bandwidth cap and latency
