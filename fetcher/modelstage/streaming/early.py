@@ -81,13 +81,13 @@ class EarlyReader:
                 cleanup.enter_context(progress.fetching_ahead(expected, 0))
                 cleanup.callback(progress.head_start_holds, 0)
             try:
-                while not self._is_stopped:
+                while not self._is_stopped and line.latest.methods is None:
                     answer = line.ask([])
                     progress.fetched(answer.news.received)
                     if budget:
                         progress.head_start_holds(answer.head_start_bytes)
             except Exception as error:
-                if not (self._is_stopped or line.latest.to_read):  # Else it has ended with the load.
+                if not (self._is_stopped or line.latest.to_read):  # Else a rank names the cause.
                     log.warning("head_start_stopped", why=as_failure(error).problem)
 
     def _ranges(self) -> dict[str, list[Range]]:

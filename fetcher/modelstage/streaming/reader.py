@@ -104,6 +104,11 @@ class Reader:
         self._load.close()
         while self._connections and self._failure:  # Each is told why, when it next asks.
             await asyncio.wait(self._connections.values())
+        for peer in [peer for peer in self._peers.values() if isinstance(peer.request, HeadStart)]:
+            peer.answer.methods = {}  # So that `serve` does not take this end for a crash.
+            peer.has_answer.set()
+        if self._connections:
+            await asyncio.wait(self._connections.values(), timeout=ANSWER_SECONDS)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         def ended(task: asyncio.Task[None]) -> None:
