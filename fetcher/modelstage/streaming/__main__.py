@@ -1,6 +1,6 @@
 """Becomes a reader: SCHEME LISTENER PLAN STARTER. The second and the third are descriptors.
 
-The starter writes the plan while this imports the store's client, and then closes stdin.
+The starter writes the plan while this imports the store's client, and then a byte to stdin.
 """
 
 import asyncio
@@ -28,7 +28,7 @@ def main(scheme: str, listener: str, plan: str, starter: str) -> None:
     raise_file_limit()
     gc.disable()
     store_class(Location(scheme, "", ""))
-    if sys.stdin.read():  # Else the starter has failed.
+    if os.read(0, 1):  # Else the starter has failed.
         with open(int(plan), "rb") as file:
             file.seek(0)
             made = pickle.load(file)

@@ -28,6 +28,7 @@ _STARTS = 3
 _LEAST_SILENCE = 10.0  # On a busy node, the reader's imports can outlast a short --timeout.
 _STEP_SECONDS = 1.0
 _LISTEN_PAUSES = (0.001, 0.01, 0.1, 1.0)  # Another rank has the name, and is about to listen.
+_NAME_TAKEN = "another container or user has the name of the reader's socket"
 
 
 class Connection:
@@ -56,6 +57,8 @@ class Connection:
         self._pid: int | None = None
         self._starts_left = _STARTS if isinstance(request, Join) else 1
         self._is_closed = False
+        self._to_read = 0  # The most that any reader has named, since one may be started again.
+        self._owner = os.getpid()
 
     def pieces(self, released: Callable[[], list[int]] = list) -> Generator[Delivery, None, None]:
         """In reading order. Only its end shows that all is verified and unchanged.
@@ -92,7 +95,8 @@ class Connection:
                 line.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        self.interrupt()
+        if os.getpid() == self._owner:  # A fork that ends must leave the line to its parent.
+            self.interrupt()
         self._disconnect()
 
     def _with_reader(self, work: Callable[[], _T]) -> _T:
@@ -128,8 +132,10 @@ class Connection:
     def _connect(self) -> None:
         self._starts_left -= 1
         if self._name and not self._join_or_start(self._name):
-            log.warning("sharing_off", why="another container or user has the name of the reader's socket")
-            self._name = None
+            if isinstance(self._request, HeadStart):  # No rank would find its reader.
+                raise OSError(_NAME_TAKEN)
+            log.warning("sharing_off", why=_NAME_TAKEN)
+            self._name, self._request = None, msgspec.structs.replace(self._request, ranks=1)
         if not self._name:
             self._join_or_start(f"modelstage-reader-{secrets.token_hex(16)}")
         pid, descriptors = self._patiently(lambda line: socket.recv_fds(line, NUMBER.size, 1)[:2])
@@ -177,7 +183,7 @@ class Connection:
             with process.stdin:
                 pickle.dump(self._make_plan(), plan)
                 plan.flush()
-                process.stdin.write(b"go")
+                process.stdin.write(b"!")
 
     def _send(self, message: msgspec.Struct) -> None:
         rest = memoryview(frame(message))
@@ -210,7 +216,8 @@ class Connection:
             progress.went_on_in_outage()
         if answer.outran_cache:
             progress.outran_cache()
-        progress.reader_got(news.received, max(0, answer.to_read - self.latest.to_read))
+        progress.reader_got(news.received, more := max(0, answer.to_read - self._to_read))
+        self._to_read += more
 
     def _failure(self, reason: Reason, what: str) -> ModelstageError:
         return ModelstageError(
