@@ -6,6 +6,7 @@ import gc
 import json
 import multiprocessing
 import os
+import signal
 import tempfile
 import time
 import zlib
@@ -38,6 +39,8 @@ class Job:
     """Seconds after each tensor."""
     only: list[str] | None = None
     """The tensors that it wants, as a rank that skips the others."""
+    lingers: bool = False
+    """As a process that lives on after a failure."""
     uid: int | None = None
     checksum: Callable[[Any], object] = zlib.crc32
 
@@ -116,7 +119,10 @@ def _stream(job: Job, folder: Path, delivered: Any) -> None:
             if job.pause:
                 time.sleep(job.pause)
     except ModelstageError as error:
-        raise SystemExit(report_failure(error, None)) from None
+        code = report_failure(error, None)
+        if job.lingers:
+            signal.pause()
+        raise SystemExit(code) from None
     ended, maps = time.monotonic(), Path("/proc/self/maps").read_text().splitlines()
     spans = (line.split()[0].split("-") for line in maps if _WINDOW in line)
     mapped = sum(int(end, 16) - int(start, 16) for start, end in spans)

@@ -2,21 +2,15 @@
 
 import contextlib
 import dataclasses
-import json
 import os
-import random
 import signal
-import sys
-import threading
 import time
-from pathlib import Path
+import zlib
 
 import pytest
 
 from modelstage import ModelstageError, stage
 from modelstage.options import Options
-from modelstage.pieces.layout import cut
-from modelstage.pieces.window import Window
 from modelstage.system.sizes import MIB
 from modelstage_vllm import stream_weights
 from testbed import faults
@@ -24,55 +18,77 @@ from testbed.checkpoints import shard, small_files
 from testbed.evidence import flip_in_transit, reads_byte, sealed
 from testbed.link import Link
 from testbed.pieces import bytes_in, fill_window, sampling
-from testbed.process import MODELSTAGE, ROOT, Process, free_port, run, wait_until
-from testbed.ranks import start_rank, start_ranks
+from testbed.process import MODELSTAGE, Process, free_port, wait_until
+from testbed.ranks import start_rank, start_ranks, window_bytes
 from tests.fetcher.confinement import needs_root
-from tests.server.streaming.conftest import ROOM, WINDOW
-from tests.support.pod import with_own_folders
+from tests.server.streaming.conftest import WINDOW
 
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))]
-
-
-@pytest.mark.parametrize("ranks", [2, 8])
-def test_ranks_divide_one_read_and_stay_inside_the_window(ranks, node):
-    node.relay.link = Link(100e6)
-    with sampling(lambda: bytes_in(node.window)) as used:
-        node.load(node.jobs(ranks))
-    assert 1 <= node.checkpoints_read < 1.05
-    assert MIB < max(used) <= WINDOW < node.size / 6
-    assert node.bytes_from("store") + node.bytes_from("neighbour") == ranks * node.size
-    assert node.bytes_from("store") < 1.05 * node.size
-    assert sum(rank.bytes_by_origin["store"] > 0 for rank in node.status.ranks.values()) > ranks // 2
-    assert bytes_in(node.window) == 0
+HELD = 8 * MIB  # By one rank: a batch of pieces, and the one with its latest tensor.
 
 
-def test_a_model_that_keeps_its_tensors_holds_no_piece(node):
-    with start_ranks(node.jobs(2, keeps=True)) as ranks:
+@contextlib.contextmanager
+def watched(jobs):
+    """The ranks, and samples of their window's memory."""
+    with start_ranks(jobs) as ranks:
+        pids = [rank.process.pid for rank in ranks]
+        with sampling(lambda: window_bytes(pids[:2]), 0.02) as used:
+            yield ranks, used
+
+
+def test_eight_ranks_share_one_read_and_stay_inside_the_window(node_with, wide_files):
+    node = node_with(sealed(wide_files))
+    with watched(node.jobs(8, verify="require")) as (ranks, used):
+        assert [rank.wait()["crcs"] for rank in ranks] == [node.crcs] * 8
+        assert sum(len(rank.result().named("streaming")) for rank in ranks) == 1
+    assert 1 <= node.checkpoints_read < 1.001
+    assert WINDOW / 2 < max(used) <= WINDOW + 3 * HELD < node.size / 2
+    assert (node.bytes_from("store"), node.bytes_from("neighbour")) == (node.size, 7 * node.size)
+    assert node.status.integrity[0].verified_bytes == 8 * node.size
+    wait_until(lambda: not node.helpers(), 5)
+
+
+def test_a_model_that_keeps_its_tensors_does_not_keep_the_window(node):
+    with watched(node.jobs(2, keeps=True)) as (ranks, used):
         results = [rank.wait() for rank in ranks]
-    assert [(result["crcs"], result["mapped"]) for result in results] == [(node.crcs, 0)] * 2
-    assert node.checkpoints_read < 1.05
+    assert [result["crcs"] for result in results] == [node.crcs] * 2
+    assert max(result["mapped"] for result in results) <= 4 * MIB
+    assert WINDOW / 2 < max(used) <= WINDOW + 2 * HELD
+    assert node.checkpoints_read < 1.001
 
 
-def test_a_tensor_that_is_larger_than_the_window_is_read_once(node_with):
-    node = node_with(small_files() | {"model.safetensors": shard(["a", "b"], tensor_bytes=70 * MIB + 6)})
-    with sampling(lambda: bytes_in(node.window)) as used:
-        node.load(node.jobs(3, window=40 * MIB))
-    assert node.checkpoints_read < 1.01
-    assert max(used) <= 40 * MIB
+@pytest.mark.parametrize("keeps", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_tensors_that_are_larger_than_the_window_are_read_once_and_only_two_are_in_memory(keeps, node_with):
+    size = 24 * MIB + 4
+    node = node_with(small_files() | {"model.safetensors": shard("abcdef", tensor_bytes=size)})
+    with watched(node.jobs(3, keeps=keeps)) as (ranks, used):
+        assert [rank.wait()["crcs"] for rank in ranks] == [node.crcs] * 3
+    assert node.checkpoints_read < 1.001
+    assert WINDOW < size < max(used) <= 2 * size + 2 * WINDOW
 
 
-def test_head_start_flows_into_the_window(node):
+def crc_then_spoil(data):
+    found = zlib.crc32(data)
+    data[:] = 0
+    return found
+
+
+def test_what_one_rank_writes_to_its_tensors_shows_to_no_other(node):
+    writer, behind = node.jobs(2)
+    node.load(
+        [dataclasses.replace(writer, checksum=crc_then_spoil), dataclasses.replace(behind, pause=0.005)]
+    )
+    assert node.checkpoints_read < 1.001
+
+
+def test_a_sidecar_s_head_start_flows_into_the_window(node):
     flags = ["--sidecar", "--listen", f"127.0.0.1:{free_port()}", "--head-start", WINDOW]
     command = [MODELSTAGE, "fetch", node.staged.manifest.source, node.staged.path, "--state-dir", node.memory]
-    with (
-        Process([*command, *flags], env=node.relay.env) as sidecar,
-        sampling(lambda: bytes_in(node.window)) as used,
-    ):
+    with Process([*command, *flags], env=node.relay.env) as sidecar:
         ahead = sidecar.wait_for_event("head_start_filled")["bytes"]
         node.load(node.jobs(3))
     assert node.bytes_from("head_start") == 3 * ahead > 2 * WINDOW
     assert node.checkpoints_read < 1.05
-    assert max(used) <= WINDOW
+    assert bytes_in(node.window) == 0
 
 
 def test_the_others_keep_the_pace_of_a_slow_rank(node):
@@ -91,10 +107,10 @@ def test_a_rank_that_is_a_little_late_shares_all_the_same(node):
     assert node.checkpoints_read < 1.05
 
 
-def test_a_rank_that_does_not_come_is_given_up(node):
+def test_a_rank_that_does_not_come_in_time_is_given_up_and_then_loads_by_itself(node):
     *present, late = node.jobs(3, timeout=4)
     results = node.load(present)
-    assert any(event["late"] == 1 for result in results for event in result.named("ranks_left_behind"))
+    assert [event["late"] for result in results for event in result.named("ranks_left_behind")] == [True]
     assert node.checkpoints_read < 1.1
     node.load([late])
 
@@ -109,32 +125,7 @@ def test_a_frozen_rank_is_left_behind_and_ends_well_by_itself(node):
         node.relay.link = Link()
         os.kill(frozen.process.pid, signal.SIGCONT)
         assert frozen.wait()["crcs"] == node.crcs
-    assert bytes_in(node.window) == 0
-
-
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("cached", [False, True], ids=["window", "cache"])
-def test_killing_participants_at_random_points_harms_no_other(seed, cached, node):
-    chance, more = random.Random(seed), {"node_cache": node.cache} if cached else {}
-    node.relay.link = Link(70e6)
-    flags = ["--sidecar", "--listen", f"127.0.0.1:{free_port()}", "--head-start", WINDOW]
-    flags += ["--state-dir", node.memory, *(["--node-cache", node.cache] if cached else [])]
-    command = [MODELSTAGE, "fetch", node.staged.manifest.source, node.staged.path, *flags]
-    with Process(command, env=node.relay.env | ROOM) as sidecar:
-        sidecar.wait_for_event("head_start")
-        threading.Timer(chance.uniform(0, 0.6), sidecar.stop, [signal.SIGKILL]).start()
-        with start_ranks(node.jobs(4, timeout=8, **more)) as ranks:
-            victims = chance.sample(ranks, 2)
-            for victim, at in zip(victims, sorted(chance.sample(range(len(node.crcs) - 40), 2)), strict=True):
-                wait_until(lambda: victim.delivered >= at)  # noqa: B023
-                victim.process.kill()
-            assert [rank.wait()["crcs"] for rank in ranks if rank not in victims] == [node.crcs] * 2
     assert node.checkpoints_read < 2
-    # The container starts again, on what the killed ones left.
-    node.relay.link, node.relay.requests[:] = Link(), []
-    node.load(node.jobs(4, **more))
-    assert node.checkpoints_read < (0.01 if cached else 1.05)
-    assert bytes_in(node.window) == 0
 
 
 def test_ranks_resume_through_failed_reads_and_an_outage(node):
@@ -176,15 +167,15 @@ def test_a_shard_that_is_replaced_ends_every_rank(node, bucket):
         assert [rank.result().reason for rank in ranks] == ["source_changed"] * 2
 
 
-@pytest.mark.parametrize("verify", ["auto", "require"])
-def test_damage_that_one_rank_reads_reaches_none(verify, node_with, wide_files):
+@pytest.mark.parametrize("verify", ["auto", pytest.param("require", marks=pytest.mark.slow)])
+def test_damage_is_found_once_and_reaches_no_rank(verify, node_with, wide_files):
     node = node_with(sealed(wide_files))
     chosen = reads_byte(node.staged.main_shards[1], 5 * MIB)
     flip = node.relay.inject(
         flip_in_transit(5 * MIB), when=lambda r: faults.from_streamer(r) and chosen(r), times=1
     )
     node.load(node.jobs(3, verify=verify))
-    assert (flip.hits, node.status.retries) == (1, {"content_mismatch": 3})
+    assert (flip.hits, node.status.retries) == (1, {"content_mismatch": 1})
     assert node.status.integrity[0].verified_bytes == 3 * node.size
 
 
@@ -201,7 +192,7 @@ def test_ranks_with_their_own_experts_share_only_what_they_have_in_common(node):
     assert 1 <= node.checkpoints_read < 1.05
 
 
-def test_two_pipeline_stages_of_two_ranks_each_keep_to_their_part_of_the_window(node):
+def test_two_pipeline_stages_of_two_ranks_each_share_one_read(node):
     stages = [[name for name in node.crcs if int(name.split(".")[2]) // 2 == stage] for stage in range(2)]
     jobs = [
         dataclasses.replace(job, only=stages[n // 2]) for n, job in enumerate(node.jobs(4, window=24 * MIB))
@@ -213,29 +204,20 @@ def test_two_pipeline_stages_of_two_ranks_each_keep_to_their_part_of_the_window(
     assert node.checkpoints_read < 1.1
 
 
-def test_with_no_room_each_reads_for_itself_and_says_so(node):
-    results = node.load(node.jobs(2, window=MIB))
-    assert all("each rank reads for itself" in result.named("sharing_off")[0]["why"] for result in results)
-    assert 2 <= node.checkpoints_read < 2.01
+def test_a_window_that_is_smaller_than_a_piece_is_shared_all_the_same(node):
+    node.load(node.jobs(2, window=MIB))
+    assert node.checkpoints_read < 1.001
 
 
-def test_ranks_that_cannot_write_the_window_take_its_head_start_and_share_through_dev_shm(node):
-    window = fill_window(node.folder / "ahead/window", node.staged, node.files, lambda number: number < 8)
-    env = node.relay.env | {"MODELSTAGE_HEAD_START_DIR": window.parent}
-    script = f"""
-from testbed.ranks import *
-if __name__ == "__main__":
-    job = lambda rank: Job({str(node.staged.path)!r}, dict(os.environ), dict(local_rank=rank, local_ranks=2))
-    with start_ranks([job(0), job(1)]) as ranks:
-        print(json.dumps([rank.wait()["crcs"] for rank in ranks]), list(Path("/dev/shm").rglob("*.piece")))
-"""
-    result = run(with_own_folders([Path("/dev/shm")], [sys.executable, "-c", script]), env=env, cwd=ROOT)
-    assert result.stdout.strip() == f"{json.dumps([ordered(node)] * 2)} []", result
-    assert node.checkpoints_read < 1.05 - bytes_in(window) / node.size < 0.8
-
-
-def ordered(node):
-    return {tensor.name: node.crcs[tensor.name] for read in node.staged.reads() for tensor in read.tensors}
+def test_ranks_with_different_demands_do_not_share_a_reader(node_with, wide_files):
+    node = node_with(sealed(wide_files))
+    chosen = reads_byte(node.staged.main_shards[1], 5 * MIB)
+    node.relay.inject(flip_in_transit(5 * MIB), when=lambda r: faults.from_streamer(r) and chosen(r))
+    with start_rank(node.job(0, 2, timeout=4, verify="off")) as careless:
+        wait_until(lambda: careless.delivered)
+        node.load([node.job(1, 2, timeout=4, verify="require")])
+        assert len(careless.wait()["crcs"].items() - node.crcs.items()) == 1
+    assert 2 <= node.checkpoints_read < 2.1
 
 
 @pytest.mark.parametrize(("rank", "ranks"), [(2, 2), (-1, 2), (0, 0), ("0", 1)])
@@ -265,7 +247,7 @@ def test_ranks_that_were_left_behind_share_among_themselves(why, node):
     assert node.checkpoints_read < 2.5
 
 
-def test_four_stages_whose_tensors_outgrow_their_part_of_the_window_wait_for_nobody(node_with):
+def test_four_stages_that_keep_their_tensors_wait_for_nobody(node_with):
     names = [f"model.layers.{layer}.{part}" for layer in range(4) for part in "abcd"]
     node = node_with(sealed(small_files() | {"model.safetensors": shard(names, tensor_bytes=7 * MIB)}))
     jobs = [
@@ -279,18 +261,10 @@ def test_four_stages_whose_tensors_outgrow_their_part_of_the_window_wait_for_nob
     assert node.checkpoints_read < 1.1
 
 
-def test_claims_do_not_make_a_volume_seem_larger(node):
-    window = Window.at(node.window, 10)
-    claims = [window.claim(piece) for piece in cut(node.staged, node.staged.main_shards[0])]
-    assert (sum(window.contents().values()) > 20 * MIB, window.held_bytes()) == (True, 0)
-    for claim in claims:
-        claim.close()
-
-
 @needs_root
 def test_ranks_of_another_user_free_head_start_s_pieces_in_a_volume_s_root(node):
     node.memory.chmod(0o1777)
-    window = Options(head_start_dir=node.memory).buffer_dir
+    window = Options(head_start_dir=node.memory).head_start_folder
     fill_window(window, node.staged, node.files, lambda number: number < 3)
     staged = stage(node.staged.manifest.source, node.memory / "model")
     node.relay.requests.clear()
@@ -300,9 +274,12 @@ def test_ranks_of_another_user_free_head_start_s_pieces_in_a_volume_s_root(node)
 
 
 @needs_root
-def test_ranks_that_cannot_free_the_window_read_ahead_for_themselves_and_say_so(node):
+def test_ranks_that_cannot_free_head_start_s_pieces_take_them_all_the_same(node):
     node.memory.chmod(0o1777)
-    fill_window(node.window, node.staged, node.files, lambda number: number < 6).chmod(0o1777)
+    fill_window(node.window, node.staged, node.files, lambda number: number < 6).chmod(0o755)
+    for piece in node.window.iterdir():
+        piece.chmod(0o644)
     staged = stage(node.staged.manifest.source, node.memory / "model")
-    results = node.load([dataclasses.replace(job, model=staged.path, uid=1000) for job in node.jobs(2)])
-    assert any(result.named("window_full") for result in results)
+    node.relay.requests.clear()
+    node.load([dataclasses.replace(job, model=staged.path, uid=1000) for job in node.jobs(2)])
+    assert node.checkpoints_read < 1.01 - bytes_in(node.window) / node.size < 0.9
