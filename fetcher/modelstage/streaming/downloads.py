@@ -3,6 +3,8 @@
 A child reads lines of JSON: first its setup, then `[address, key, offset, size, stored]` for each piece. It
 answers each with a line that has the `address` and perhaps a `failure`. Several times a second, it says how
 many bytes it has `received`, or null if it cannot tell. It ends when its input does.
+
+Our own client repeats a request by itself. It tells of each `error`, and the `final` one ends the load.
 """
 
 import asyncio
@@ -21,8 +23,10 @@ import msgspec
 from modelstage.errors import ModelstageError, Reason
 from modelstage.model.listing import StoredObject
 from modelstage.pieces.layout import Piece
+from modelstage.status.progress import Progress
+from modelstage.status.records import Failure
 from modelstage.stores.interface import Store
-from modelstage.stores.retry import RetryBudget, stall_window
+from modelstage.stores.retry import RetryBudget, note_retry, stall_window
 from modelstage.streaming.plan import Plan
 from modelstage.streaming.versions import Versions
 from modelstage.system.sizes import MIB, format_size
@@ -64,7 +68,9 @@ class Quota:
 class _Child(asyncio.Protocol):
     """One process. A read ends only when nothing can write to its place any more."""
 
-    def __init__(self, process: "subprocess.Popen[bytes]", on_received: Callable[[int], None]) -> None:
+    def __init__(
+        self, process: "subprocess.Popen[bytes]", on_received: Callable[[int], None], progress: Progress
+    ) -> None:
         self.process = process
         self.reads: dict[int, tuple[Piece, asyncio.Future[str | None]]] = {}
         self.ended = asyncio.get_running_loop().create_future()
@@ -73,6 +79,7 @@ class _Child(asyncio.Protocol):
         self.shows_traffic = True
         self.was_stuck = False
         self._on_received = on_received
+        self._progress = progress
         self._received = 0
         self._unread = b""
         self._has_spoken = False
@@ -104,7 +111,14 @@ class _Child(asyncio.Protocol):
             self._has_spoken, self.quiet_seconds = True, 0
         *lines, self._unread = (self._unread + data).split(b"\n")
         for line in map(msgspec.json.decode, lines):
-            if "address" in line:
+            if "error" in line:
+                failure = msgspec.convert(line["error"], Failure)
+                self.quiet_seconds = -_START_SECONDS  # It is not stuck, but pauses before the next attempt.
+                if not failure.final:
+                    note_retry(failure.error, self._progress)
+                elif not (answer := self.reads.pop(line["address"])[1]).cancelled():
+                    answer.set_exception(failure.error)
+            elif "address" in line:
                 self._end_read(line["address"], line["failure"])
                 self.quiet_seconds = self._received = 0
             elif line["received"] is None:
@@ -240,7 +254,7 @@ class Downloads:
             pass_fds=[self._window, *descriptors],
             preexec_fn=lambda: _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL),  # Even if it is frozen.
         )
-        self._children.append(child := _Child(process, self._count))
+        self._children.append(child := _Child(process, self._count, self._store.progress))
         child.send(setup | {"window": self._window})
         return child
 
