@@ -29,6 +29,12 @@ def with_own_folders(folders: list[Path], command: list[object]) -> list[object]
     return _after_mounting([f"-t tmpfs none {quote(str(folder))}" for folder in folders], command)
 
 
+def with_processors(count: int, scratch: Path, command: list[object]) -> list[object]:
+    """The command, on a machine that seems to have so many."""
+    (online := scratch / "online").write_text(f"0-{count - 1}\n")
+    return _after_mounting([f"--bind {quote(str(online))} /sys/devices/system/cpu/online"], command)
+
+
 def _after_mounting(mounts: list[str], command: list[object]) -> list[object]:
     script = " && ".join([*(f"mount {mount}" for mount in mounts), 'exec "$@"'])
     as_root = ["--map-root-user"] if os.getuid() else []

@@ -6,11 +6,12 @@ import time
 import pytest
 
 from modelstage import ModelstageError, Reason, stage
-from modelstage_vllm.streaming.stream import stream_model
+from modelstage.system.sizes import GIB
 from testbed import faults
-from testbed.checkpoints import shard_names
+from testbed.checkpoints import hash_tensors, shard_names, tensor_hashes
 from testbed.process import ROOT, Process, wait_until
 from testbed.tls import Authority
+from tests.server.streaming.load import stream_model
 from tests.support import accounts
 
 
@@ -21,6 +22,11 @@ def start_load(path, env, timeout=3):
 def load(path, env):
     with start_load(path, env) as process:
         return process.wait(120)
+
+
+def reads_weights(request):
+    """By either client. A probe asks for far less."""
+    return bool(request.range) and request.range[1] - request.range[0] > 100_000
 
 
 def in_the_second_shard(request):
@@ -62,7 +68,7 @@ def test_a_read_that_hangs_while_the_store_looks_well_has_a_deadline(model, rela
     )  # Above what the streamer itself gives up on.
     result = load(model.staged.path, model.env)
     assert (result.code, result.reason) == (5, "store_stalled"), result
-    assert "6.0 MiB outstanding" in result.named("failed")[0]["message"]
+    assert "00002-of" in result.named("failed")[0]["message"]
 
 
 def test_revoked_credentials_are_named(minio, model, relay):
@@ -125,9 +131,32 @@ def test_a_shard_replaced_before_the_load_yields_no_tensor(store, model, bucket,
     assert caught.value.reason is Reason.SOURCE_CHANGED
 
 
-def test_a_ring_smaller_than_a_tensor_is_refused_before_the_load(model, relay, setenv):
-    setenv({"RUNAI_STREAMER_MEMORY_LIMIT": 1000})
-    with pytest.raises(ModelstageError) as caught:
-        next(stream_model(model.staged))
-    assert caught.value.reason is Reason.MEMORY_TOO_SMALL
-    assert not any(map(faults.from_streamer, relay.requests))
+@pytest.mark.parametrize("change", ["replaced", "deleted"])
+def test_a_shard_that_changes_on_its_way_into_the_node_cache_is_named_and_not_kept(
+    change, model, bucket, relay, other_files, tmp_path
+):
+    name = shard_names(model.files)[2]
+    key, cache = f"model/{name}", {"node_cache": tmp_path / "cache", "node_cache_size": GIB}
+    act = (lambda: bucket.delete(key)) if change == "deleted" else lambda: bucket.put(key, other_files[name])
+    relay.inject(faults.first(act), when=lambda request: name in request.path and reads_weights(request))
+    with pytest.raises(ModelstageError, match=rf"^source_changed: .*{name}"):
+        list(stream_model(model.staged, **cache))
+    bucket.put(key, model.files[name])
+    assert hash_tensors(stream_model(model.staged, **cache)) == tensor_hashes(model.files)
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (faults.error(503), "store_unavailable"),
+        pytest.param(faults.stall(), "store_stalled", marks=pytest.mark.slow),
+        pytest.param(faults.trickle(5000), "store_stalled", marks=pytest.mark.slow),
+        (faults.error(403, "AccessDenied"), "access_denied"),
+    ],
+    ids=["503", "stalled", "trickle", "denied"],
+)
+def test_reads_for_the_node_cache_that_keep_failing_are_named(fault, reason, model, relay, tmp_path):
+    rule = relay.inject(fault, when=lambda request: "00002-of" in request.path and reads_weights(request))
+    with pytest.raises(ModelstageError, match=rf"^{reason}: .*00002-of"):
+        list(stream_model(model.staged, timeout=2, node_cache=tmp_path / "cache", node_cache_size=GIB))
+    assert time.monotonic() - rule.first_hit < 10 * 2

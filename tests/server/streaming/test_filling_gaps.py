@@ -1,40 +1,22 @@
-"""A CRC covers a whole shard, so a rank that skips a little of one reads that little to keep it verified."""
+"""A rank that skips small tensors reads through the gaps, which costs less than a request for each."""
 
 import pytest
 
 from modelstage import stage
-from modelstage.policy import Policy
-from modelstage.proof import prove
-from modelstage.staged import ShardRead
-from modelstage.status.progress import Progress
-from modelstage.status.summary import summarise
 from modelstage.system.sizes import KIB
-from modelstage_vllm.streaming.settings import StreamSettings
-from modelstage_vllm.streaming.stream import stream_tensors
 from testbed import faults
 from testbed.checkpoints import checkpoint, hash_tensors, tensor_hashes
-from testbed.evidence import upload_with_crc
+from testbed.evidence import sealed
+from tests.server.streaming.load import stream_model
 
-TENSOR, EACH = 64 * KIB, 40
 
-
-@pytest.mark.parametrize(
-    ("skipped", "read", "unverified"),
-    [((1, 1), 80, 0), ((2, 1), 78, 38), ((1, 2), 78, 38), ((3, 3), 74, 74)],
-)
-def test_a_rank_reads_up_to_a_32nd_more_to_complete_shards(
-    skipped, read, unverified, minio, bucket, relay, setenv, tmp_path
-):
+@pytest.mark.parametrize("publish", [dict, sealed], ids=["no list", "list"])
+def test_every_other_of_2000_tensors_takes_few_requests(publish, bucket, relay, setenv, tmp_path):
     setenv(relay.env)
-    files = checkpoint(shards=2, tensors_per_shard=EACH, tensor_bytes=TENSOR)
-    staged, progress = stage(upload_with_crc(bucket, files, "crc32c"), tmp_path), Progress()
-    reads = [
-        ShardRead(whole.shard, whole.tensors[n:]) for whole, n in zip(staged.reads(), skipped, strict=True)
-    ]
-    tensors = hash_tensors(
-        stream_tensors(staged.manifest, reads, StreamSettings(), progress, prove(staged, Policy()))
-    )
-    assert tensors == {t.name: tensor_hashes(files)[t.name] for each in reads for t in each.tensors}
-    assert relay.bytes_sent(faults.from_streamer) == read * TENSOR
-    (found,) = summarise(progress.all_records()).integrity
-    assert found.unverified_bytes == unverified * TENSOR
+    files = checkpoint(shards=1, tensors_per_shard=2000, tensor_bytes=16 * KIB)
+    staged = stage(bucket.upload(publish(files)), tmp_path)
+    wanted = {tensor.name for tensor in staged.reads()[0].tensors[::2]}
+    found = hash_tensors(stream_model(staged, wanted=wanted.__contains__))
+    assert found == {name: value for name, value in tensor_hashes(files).items() if name in wanted}
+    # Eight pieces, which the streamer cuts again at each 8 MiB of the file.
+    assert sum(map(faults.from_streamer, relay.requests)) <= 11

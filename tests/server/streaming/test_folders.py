@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import threading
 
 import pytest
 
@@ -17,7 +16,6 @@ from testbed.checkpoints import (
     write_files,
     write_hub_cache,
 )
-from testbed.process import wait_until
 from tests.server.conftest import TENSOR
 
 
@@ -92,9 +90,3 @@ def test_a_source_that_the_server_has_not_mounted_is_named(source):
     shutil.rmtree(source)
     with pytest.raises(ModelstageError, match=r"^model_not_found: .*my model/ does not exist. Mount it"):
         list(stream_weights(staged))
-
-
-def test_a_stream_leaves_no_thread_behind(source):
-    before = set(threading.enumerate())
-    list(stream_weights(source))
-    assert wait_until(lambda: set(threading.enumerate()) <= before)

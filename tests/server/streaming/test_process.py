@@ -1,48 +1,55 @@
-"""A stream keeps to its memory and its open files, and leaves the environment alone."""
+"""A stream keeps to its threads and its open files, and leaves nothing behind."""
 
+import contextlib
 import json
+import multiprocessing
 import os
-import re
-import subprocess
 import sys
+import threading
+from pathlib import Path
 
 import pytest
-import torch
-from safetensors.torch import save
 
-from modelstage import stage
-from modelstage.stores.s3.settings import Profile
-from modelstage.system.sizes import KIB, MIB
-from modelstage_vllm.streaming.runai import native_variables
-from modelstage_vllm.streaming.settings import StreamSettings
-from modelstage_vllm.streaming.stream import stream_model
+from modelstage import ModelstageError, stage
+from modelstage.system.sizes import GIB
 from testbed import faults
-from testbed.checkpoints import checkpoint, hash_tensors, small_files, tensor_hashes, write_files
-from testbed.process import ROOT, Process, wait_until
+from testbed.checkpoints import checkpoint, hash_tensors, tensor_hashes, write_files
+from testbed.pieces import sampling
+from testbed.process import ROOT, Process, descendants, wait_until
 from testbed.tls import Authority
+from tests.server.streaming.load import stream_model
 from tests.support import accounts
+from tests.support.pod import with_processors
 
 ON_MANY_CORES = """
 import resource, runpy
-from modelstage_vllm.streaming import tuning
+from modelstage.streaming import tuning
 resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
 tuning.usable_cores = lambda: 32
 runpy.run_module("tests.server.streaming.load", run_name="__main__")
 """
 
 
-@pytest.mark.parametrize("kept_bytes", [4 * KIB, 100 * KIB, 900 * KIB])
-def test_a_small_tensor_that_is_kept_holds_no_memory_but_its_own(kept_bytes, tmp_path):
-    tensors = {
-        f"{layer}.{name}": torch.zeros(size, dtype=torch.uint8)
-        for layer in range(4)
-        for name, size in [("large", 5 * MIB), ("norm", kept_bytes)]
-    }
-    staged = stage(write_files(small_files() | {"model.safetensors": save(tensors)}, tmp_path))
-    for name, tensor in stream_model(staged):
-        storage = tensor.untyped_storage()
-        # Only torch's own memory can be resized. The rest is a view of one of the streamer's slots.
-        assert (storage.resizable() and storage.nbytes() == tensor.nbytes) == name.endswith("norm")
+def started(program):
+    """The processes below this one that have this in their command line."""
+    found = []
+    for pid in descendants(os.getpid()):
+        with contextlib.suppress(OSError):
+            if program in Path(f"/proc/{pid}/cmdline").read_text():
+                found.append(pid)
+    return found
+
+
+def descriptors():
+    """Of this process, but for the relay's connections."""
+    found = set()
+    local = Path("/proc/net/unix").read_text().split()
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            target = os.readlink(link)
+            if not target.startswith("socket:") or target[8:-1] in local:
+                found.add((link.name, target))
+    return found
 
 
 @pytest.mark.slow
@@ -61,13 +68,6 @@ def test_the_rest_of_the_process_keeps_its_environment_during_a_stream(model, mo
     before = dict(os.environ)
     for _ in stream_model(model.staged):
         assert dict(os.environ) == before
-
-
-def test_looking_up_credentials_leaves_the_streamer_its_variables(setenv):
-    setenv({"AWS_ENDPOINT_URL": "http://127.0.0.1:1"})
-    with native_variables({"AWS_ENDPOINT_URL": "http://127.0.0.1:2"}):
-        Profile()
-        assert subprocess.check_output(["printenv", "AWS_ENDPOINT_URL"]) == b"http://127.0.0.1:2\n"
 
 
 def test_a_credential_helper_that_runs_during_a_read_can_use_the_certificates(
@@ -94,22 +94,59 @@ def test_a_credential_helper_that_runs_during_a_read_can_use_the_certificates(
         monkeypatch.delenv(name, raising=False)
     setenv({"RUNAI_STREAMER_S3_REQUEST_TIMEOUT_MS": 60_000})  # So that the streamer outlasts the helper.
     relay.inject(faults.call(rotate_during_the_read), when=faults.from_streamer, times=1)
-    assert hash_tensors(stream_model(staged, StreamSettings(timeout=8))) == tensor_hashes(model.files)
+    assert hash_tensors(stream_model(staged, timeout=8)) == tensor_hashes(model.files)
+
+
+@pytest.mark.parametrize("end", ["ends", "fails", "is closed", "is dropped"])
+@pytest.mark.parametrize("program", ["streamer_process", "client_process"])
+def test_nothing_is_left_of_a_stream_that(end, program, model, bucket, tmp_path):
+    def threads():
+        return {thread for thread in threading.enumerate() if thread.name.startswith("modelstage")}
+
+    cache = {"node_cache": tmp_path / "cache", "node_cache_size": GIB} if program == "client_process" else {}
+    descriptors_before, threads_before = descriptors(), threads()
+    stream = stream_model(model.staged, **cache)
+    next(stream)
+    ours = {*started("modelstage.streaming"), *started(program)}
+    assert len(ours) == 2
+    if end == "ends":
+        assert sum(1 for _ in stream) == 11
+    elif end == "fails":
+        bucket.delete("model/model-00003-of-00003.safetensors")
+        with pytest.raises(ModelstageError, match="source_changed"):
+            sum(1 for _ in stream)
+    elif end == "is closed":
+        stream.close()
+    else:
+        del stream
+    assert wait_until(lambda: not any(Path(f"/proc/{pid}").exists() for pid in ours), 10)
+    assert wait_until(lambda: descriptors() <= descriptors_before and threads() <= threads_before, 10)
+    assert not started("modelstage.streaming")
+
+
+@pytest.mark.parametrize("moment", ["during", "after"])
+def test_a_fork_can_stream_and_does_not_disturb_its_parent(moment, model):
+    def stream_all():
+        assert hash_tensors(stream_model(model.staged)) == tensor_hashes(model.files)
+
+    stream = stream_model(model.staged)
+    taken = list(stream) if moment == "after" else [next(stream)]
+    child = multiprocessing.get_context("fork").Process(target=stream_all, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+    assert hash_tensors([*taken, *stream]) == tensor_hashes(model.files)
 
 
 @pytest.mark.slow
-def test_each_rank_of_a_collective_gets_a_whole_ring(model_files, bucket, setenv, tmp_path):
-    setenv(bucket.store.env)
-    staged = stage(bucket.upload(model_files), tmp_path / "model")
-    env = bucket.store.env | {"RUNAI_STREAMER_DIST": "1", "GLOO_SOCKET_IFNAME": "lo"}
+def test_192_processors_get_few_threads(model, tmp_path):
+    def threads():
+        with contextlib.suppress(OSError):
+            return sum(len(os.listdir(f"/proc/{pid}/task")) for pid in descendants(process.pid))
+        return 0
 
-    def start(rank):
-        module = [sys.executable, "-m", "tests.server.streaming.collective"]
-        return Process([*module, staged.path, rank, tmp_path / "meeting"], env=env, cwd=ROOT)
-
-    with start(0) as first, start(1) as second:
-        results = [first.wait(180), second.wait(180)]
-    for result in results:
-        assert json.loads(result.stdout.splitlines()[-1]) == tensor_hashes(model_files), result
-    ring = re.search(r"is a node total: 2 rank\(s\) on this node -> ([\d.]+) MiB", results[0].stderr)
-    assert float(ring[1]) >= 256, results[0]
+    command = with_processors(192, tmp_path, [sys.executable, "-c", ON_MANY_CORES, model.staged.path, 30])
+    with Process(command, env=model.env, cwd=ROOT) as process, sampling(threads, 0.05) as samples:
+        result = process.wait(120)
+    assert (result.code, len(result.stdout.split())) == (0, 12), result
+    assert 192 < max(samples) < 550

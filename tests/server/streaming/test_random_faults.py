@@ -5,12 +5,11 @@ import random
 import pytest
 
 from modelstage import ModelstageError, stage
-from modelstage.system.sizes import KIB, MIB
+from modelstage.system.sizes import GIB, KIB, MIB
 from modelstage.system.tasks import in_background
-from modelstage_vllm.streaming.settings import StreamSettings
-from modelstage_vllm.streaming.stream import stream_model
 from testbed import faults
 from testbed.checkpoints import hash_tensors, shard, shard_name, small_files, tensor_hashes
+from tests.server.streaming.load import stream_model
 
 SHARDS = 48
 TIMEOUT = 4
@@ -57,8 +56,8 @@ def inject_a_mix(relay, seed, share):
     relay.inject(fault)
 
 
-def load(staged, arrived):
-    for item in stream_model(staged, StreamSettings(timeout=TIMEOUT)):
+def load(staged, arrived, **options):
+    for item in stream_model(staged, timeout=TIMEOUT, **options):
         arrived.append(item)
 
 
@@ -69,10 +68,13 @@ def load(staged, arrived):
 def test_a_load_ends_with_the_right_tensors_or_a_named_failure(seed, files, bucket, relay, setenv, tmp_path):
     share = [0.05, 0.15, 0.5][seed % 3]
     setenv(relay.env | {"RUNAI_STREAMER_CHUNK_BYTESIZE": 5 * MIB})
-    staged, arrived = stage(bucket.upload(files), tmp_path), []
+    staged, arrived = stage(bucket.upload(files), tmp_path / "model"), []
+    cache = (
+        {"node_cache": tmp_path / "cache", "node_cache_size": GIB} if seed % 2 else {}
+    )  # The other client.
     relay.requests.clear()
     inject_a_mix(relay, seed, share)
-    failure = in_background(lambda: load(staged, arrived)).exception(BOUND_SECONDS)
+    failure = in_background(lambda: load(staged, arrived, **cache)).exception(BOUND_SECONDS)
     assert any(request.faulted for request in relay.requests)
     order = [tensor.name for read in staged.reads() for tensor in read.tensors]
     expected = tensor_hashes(files)

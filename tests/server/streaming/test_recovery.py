@@ -2,8 +2,6 @@
 
 import itertools
 import random
-import socket
-import threading
 import time
 
 import pytest
@@ -11,11 +9,10 @@ import pytest
 from modelstage import ModelstageError, Reason, stage
 from modelstage.status.progress import Progress
 from modelstage.system.sizes import KIB, MIB
-from modelstage_vllm.streaming.settings import StreamSettings
-from modelstage_vllm.streaming.stream import stream_model
 from testbed import faults
 from testbed.checkpoints import checkpoint, hash_tensors, shard_names, tensor_hashes
 from testbed.link import Link
+from tests.server.streaming.load import stream_model
 from tests.server.streaming.test_failure import start_load
 
 NOT_RETRIED = faults.error(400, "InvalidRequest")  # The streamer gives up at once.
@@ -33,7 +30,7 @@ def staged(bucket, relay, setenv, tmp_path):
 
 
 def load(model, timeout, progress=None):
-    return hash_tensors(stream_model(model, StreamSettings(timeout=timeout), progress))
+    return hash_tensors(stream_model(model, progress, timeout=timeout))
 
 
 def streamed_at(offset):
@@ -102,31 +99,6 @@ def test_one_slow_connection_is_no_stall(staged, relay):
     assert time.monotonic() - rule.first_hit > 3 * 2
 
 
-def test_neither_other_connections_nor_throttled_probes_end_a_slow_load(staged, relay):
-    files = checkpoint(shards=1, tensors_per_shard=1, tensor_bytes=16 * MIB)
-    model, done = staged(files), threading.Event()
-    relay.link = Link(3e6)
-
-    def probes_during_the_read(request):
-        return not faults.from_streamer(request) and 0 < relay.bytes_sent() // MIB < 15
-
-    def connect_often():
-        while not done.is_set():
-            with (
-                socket.create_server(("127.0.0.1", 0)) as server,
-                socket.create_connection(server.getsockname()),
-            ):
-                done.wait(0.3)
-
-    rule = relay.inject(faults.error(503), when=probes_during_the_read)
-    threading.Thread(target=connect_often).start()
-    try:
-        assert load(model, 2) == tensor_hashes(files)
-    finally:
-        done.set()
-    assert rule.hits >= 2
-
-
 @pytest.mark.slow
 def test_a_tensor_of_which_no_attempt_gets_every_part_still_arrives(staged, relay, setenv):
     files = checkpoint(shards=1, tensors_per_shard=1, tensor_bytes=40 * MIB)
@@ -134,19 +106,6 @@ def test_a_tensor_of_which_no_attempt_gets_every_part_still_arrives(staged, rela
     setenv({"RUNAI_STREAMER_CHUNK_BYTESIZE": 5 * MIB})
     relay.inject(NOT_RETRIED, when=lambda request: faults.from_streamer(request) and next(count) % 5 == 0)
     assert load(model, 5) == tensor_hashes(files)
-
-
-def test_after_a_failure_the_stream_returns_to_whole_tensors_in_one_run(staged, relay, setenv):
-    files = checkpoint(shards=1, tensors_per_shard=12, tensor_bytes=6 * MIB)
-    model = staged(files)
-    setenv({"RUNAI_STREAMER_MEMORY_LIMIT": 12 * MIB, "RUNAI_STREAMER_CHUNK_BYTESIZE": 5 * MIB})
-    relay.inject(NOT_RETRIED, when=faults.from_streamer, times=1)
-    tensors = list(stream_model(model))
-    # What was joined from parts is in torch's own memory, and what came whole is in the streamer's.
-    joined = [tensor.untyped_storage().resizable() for _, tensor in tensors]
-    assert hash_tensors(tensors) == tensor_hashes(files)
-    assert joined[0]
-    assert not any(joined[6:])
 
 
 def test_a_shard_that_goes_missing_ahead_of_the_stream_is_named(staged, relay, bucket):

@@ -8,13 +8,16 @@ import pytest
 
 from modelstage import ModelstageError, stage
 from modelstage.system.sizes import MIB
-from modelstage_vllm.streaming.stream import stream_model
 from testbed import faults
 from testbed.checkpoints import checkpoint, hash_tensors, shard_name, tensor_hashes
 from testbed.evidence import flip_in_transit, reads_byte, upload_with_crc
 from testbed.process import modelstage
+from tests.server.streaming.load import stream_model
 
-FILES = checkpoint(shards=2, tensors_per_shard=2, tensor_bytes=MIB) | {"big.tiktoken": b"dG9r 1\n" * 200_000}
+# Each shard is one piece, so it is checked, and can be read again, before any of it is handed over.
+FILES = checkpoint(shards=2, tensors_per_shard=1, tensor_bytes=2 * MIB) | {
+    "big.tiktoken": b"dG9r 1\n" * 200_000
+}
 SHARD, BYTE = shard_name(2, 2), MIB + 5000
 AGREED = "Two reads gave the same bytes"
 
@@ -32,7 +35,7 @@ def test_a_sha256_meets_the_demand_for_verification_and_mends_a_load(minio, uri,
     staged = stage(uri, tmp_path / "model", verify="require")
     assert staged.manifest.files["big.tiktoken"].verified_by == "sha256"
     rule = relay.inject(flip_in_transit(BYTE), when=reads_byte(SHARD, BYTE), times=1)
-    assert (hash_tensors(dict(stream_model(staged)).items()), rule.hits) == (tensor_hashes(FILES), 1)
+    assert (hash_tensors(stream_model(staged)), rule.hits) == (tensor_hashes(FILES), 1)
     report = json.loads(modelstage("check", uri, "--json", env=relay.env).stdout)
     assert report["evidence"]["weights"] == {"sha256": 4 * MIB}
 

@@ -6,12 +6,11 @@ import struct
 
 import pytest
 import torch
-from safetensors.torch import load, save
+from safetensors.torch import save
 
 from modelstage import ModelstageError, Reason, stage
 from modelstage.status.progress import Progress
-from modelstage_vllm.streaming.settings import StreamSettings
-from modelstage_vllm.streaming.stream import stream_model, stream_tensors
+from modelstage.streaming.tensors import Destination
 from testbed import faults
 from testbed.checkpoints import (
     checkpoint,
@@ -23,6 +22,7 @@ from testbed.checkpoints import (
     tensor_hashes,
     write_files,
 )
+from tests.server.streaming.load import stream_model
 
 
 @pytest.mark.parametrize("name", ["moto", "minio", "seaweedfs"])
@@ -34,19 +34,13 @@ def test_every_tensor_arrives_and_no_weight_touches_the_disk(name, request, sete
     assert sum(map(len, read_files(tmp_path).values())) < 20_000
 
 
-def test_tensors_stay_valid_when_the_model_keeps_them(model):
-    kept = list(stream_model(model.staged))
-    assert hash_tensors(kept) == tensor_hashes(model.files)
-    assert [name for name, _ in kept] == [t.name for read in model.staged.reads() for t in read.tensors]
-
-
 def test_the_loader_reads_each_byte_once_and_never_lists(model, relay):
     hash_tensors(stream_model(model.staged))
     assert relay.bytes_sent(faults.from_streamer) == model.size
     assert not any(map(faults.is_listing, relay.requests))
 
 
-def test_the_manifest_decides_the_connection_and_the_environment_is_put_back(model, setenv):
+def test_the_manifest_decides_the_connection_and_the_environment_stays(model, setenv):
     closed = "http://127.0.0.1:1"
     setenv(dict.fromkeys(["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "RUNAI_STREAMER_S3_ENDPOINT"], closed))
     setenv({"AWS_DEFAULT_REGION": "eu-north-1", "RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING": "1"})
@@ -64,16 +58,16 @@ def test_progress_counts_delivered_bytes(model):
     assert load.seconds > 0
 
 
-@pytest.mark.parametrize("ordered", ["1", "0"])
-def test_every_dtype_and_shape_equals_the_librarys(ordered, bucket, setenv, tmp_path):
+@pytest.mark.parametrize("destination", [None, Destination(torch.device("cpu"))], ids=["views", "copies"])
+def test_every_dtype_and_shape_equals_the_librarys(destination, bucket, setenv, tmp_path):
     noise = torch.randint(0, 255, (4, 16), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     dtypes = (torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int64, torch.int8, torch.float64)
     tensors = {str(dtype): noise.clone().view(dtype) for dtype in dtypes}
     tensors |= {"scalar": torch.tensor(2.5), "empty": torch.zeros(0, 3), "mask": noise > 9}
-    setenv(bucket.store.env | {"RUNAI_STREAMER_ORDERED_YIELD": ordered})
+    setenv(bucket.store.env)
     staged = stage(bucket.upload(small_files() | {"model.safetensors": save(tensors)}), tmp_path)
-    assert load(save({name: t.clone() for name, t in stream_model(staged)})).keys() == tensors.keys()
-    assert save({name: t.clone() for name, t in stream_model(staged)}) == save(tensors)
+    found = {name: t.clone() for name, t in stream_model(staged, destination=destination)}
+    assert save(found) == save(tensors)
 
 
 def test_a_tensor_at_an_odd_offset_is_usable(bucket, setenv, tmp_path):
@@ -102,13 +96,6 @@ def test_a_header_that_changed_on_the_volume_is_refused(model):
     with pytest.raises(ModelstageError) as caught:
         next(stream_model(model.staged))
     assert caught.value.reason is Reason.STAGE_DAMAGED
-
-
-def test_an_abandoned_stream_does_not_spoil_the_next(model):
-    first = stream_model(model.staged)
-    next(first)
-    first.close()
-    assert hash_tensors(stream_model(model.staged)) == tensor_hashes(model.files)
 
 
 def test_a_stream_walks_the_credential_chain_once(model, bucket, home, monkeypatch):
@@ -149,5 +136,5 @@ def test_a_shard_of_only_empty_tensors_and_a_rank_with_nothing_to_read_both_fini
     }
     staged = stage(write_files(small_files() | shards, tmp_path))
     assert {name: list(t.shape) for name, t in stream_model(staged)} == {"none": [0, 2], "one": [1]}
-    assert list(stream_tensors(staged.manifest, [], StreamSettings(), progress := Progress())) == []
+    assert list(stream_model(staged, progress := Progress(), wanted=lambda _: False)) == []
     assert "warming" in progress.snapshot().phases

@@ -57,7 +57,7 @@ def test_many_small_tensors_of_mixed_types_take_few_requests(
     found = dict(stream_weights(staged, head_start_dir=buffer.parent, **place))
     assert save({name: tensor.cpu().clone() for name, tensor in found.items()}) == files["model.safetensors"]
     requests = sum(map(faults.from_streamer, relay.requests))
-    assert requests == 0 if buffered == "all" and not place.get("device_ring") else 0 < requests < 10
+    assert requests == 0 if buffered == "all" else 0 < requests < 10
 
 
 @everywhere
@@ -93,9 +93,9 @@ def test_a_piece_that_is_too_short_is_streamed_instead(model, tmp_path):
     )
 
 
-@pytest.mark.parametrize("ring", [0, 1024, 3000])
-def test_small_tensors_still_fit_a_small_ring(ring, bucket, setenv):
-    setenv(bucket.store.env | {"RUNAI_STREAMER_MEMORY_LIMIT": ring})
+@pytest.mark.parametrize("window", [-1, 0, 3000])
+def test_any_memory_limit_gives_a_window_that_works(window, bucket, setenv):
+    setenv(bucket.store.env | {"RUNAI_STREAMER_MEMORY_LIMIT": window})
     assert hash_tensors(stream_weights(bucket.upload(checkpoint()))) == tensor_hashes(checkpoint())
 
 
@@ -124,13 +124,13 @@ def test_a_shard_that_changes_fails_the_streams_end(model, bucket, other_files):
         list(tensors)
 
 
-def test_a_second_stream_in_one_thread_is_refused_until_the_first_is_closed(model):
-    first = stream_weights(model.staged)
-    next(first)
-    with pytest.raises(ModelstageError, match="still open"):
-        next(stream_weights(model.staged))
-    first.close()
-    assert hash_tensors(stream_weights(model.staged)) == tensor_hashes(model.files)
+@pytest.mark.parametrize("has_state", [False, True])
+def test_a_second_stream_in_one_thread_can_run_beside_the_first(has_state, model, tmp_path):
+    options = {"state_dir": tmp_path / "state"} if has_state else {}
+    first = stream_weights(model.staged, **options)
+    begun = next(first)
+    assert hash_tensors(stream_weights(model.staged, **options)) == tensor_hashes(model.files)
+    assert hash_tensors([begun, *first]) == tensor_hashes(model.files)
 
 
 def test_the_manuals_example_runs_where_vllm_cannot_be_imported(model, bucket):

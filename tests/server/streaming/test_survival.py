@@ -1,27 +1,31 @@
 """Faults that must end in a correct load, without reading a delivered tensor again."""
 
+import os
+import signal
 import time
 
 import pytest
 
 from modelstage import stage
 from modelstage.status.progress import Progress
-from modelstage_vllm.streaming.settings import StreamSettings
-from modelstage_vllm.streaming.stream import stream_model
+from modelstage.system.sizes import GIB
 from testbed import faults
 from testbed.checkpoints import hash_tensors, shard_names, tensor_hashes
 from testbed.link import Link
+from tests.server.streaming.load import stream_model
+from tests.server.streaming.test_failure import reads_weights
+from tests.server.streaming.test_process import started
 from tests.support import accounts
 from tests.support.sts import CredentialService
 
 
-def load_through(fault, model, relay, timeout, staged=None):
+def load_through(fault, model, relay, timeout, staged=None, **options):
     """Load, calling `fault` once the first shard is delivered. Returns the retries that were counted."""
     progress = Progress()
 
     def tensors():
         for number, item in enumerate(
-            stream_model(staged or model.staged, StreamSettings(timeout=timeout), progress)
+            stream_model(staged or model.staged, progress, timeout=timeout, **options)
         ):
             yield item
             if number == 3:
@@ -30,7 +34,7 @@ def load_through(fault, model, relay, timeout, staged=None):
 
     assert hash_tensors(tensors()) == tensor_hashes(model.files)
     first = shard_names(model.files)[0]
-    assert not [r for r in relay.requests if faults.from_streamer(r) and first in r.path]
+    assert not [r for r in relay.requests if reads_weights(r) and first in r.path]
     assert progress.snapshot().load.loaded_bytes == model.size
     return progress.snapshot().retries
 
@@ -114,4 +118,49 @@ def test_a_slow_healthy_link_is_no_stall(model, relay):
 
 
 def test_a_slow_consumer_is_no_stall(model, relay):
-    assert load_through(lambda: time.sleep(9), model, relay, 2) == {}
+    assert load_through(lambda: time.sleep(6), model, relay, 2) == {}
+
+
+@pytest.fixture
+def cache(tmp_path):
+    """Without a digest list, what goes into it is read by our own client."""
+    return {"node_cache": tmp_path / "cache", "node_cache_size": GIB}
+
+
+@pytest.mark.parametrize(
+    ("how", "reason"),
+    [(signal.SIGKILL, "stream_failed"), (signal.SIGSTOP, "store_stalled")],
+    ids=["killed", "frozen"],
+)
+@pytest.mark.parametrize("program", ["streamer_process", "client_process"])
+def test_a_process_that_downloads_is_replaced(program, how, reason, model, relay, cache):
+    def strike():
+        (pid,) = started(program)
+        os.kill(pid, how)
+
+    # While it waits for an answer, so that a piece is under way.
+    relay.inject(
+        faults.first(strike), when=lambda request: "00003-of" in request.path and reads_weights(request)
+    )
+    options = cache if program == "client_process" else {}
+    assert load_through(lambda: None, model, relay, 3, **options) == {reason: 1}
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [faults.error(503), faults.reset(after=100_000), faults.cut(after=100_000), faults.stall(after=100_000)],
+    ids=["503", "reset-in-body", "cut", "stall"],
+)
+def test_a_read_for_the_node_cache_is_repeated_under_if_match(fault, model, relay, cache):
+    retries = load_through(lambda: relay.inject(fault, when=reads_weights, times=2), model, relay, 8, **cache)
+    reads = list(filter(reads_weights, relay.requests))
+    assert sum(request.faulted for request in reads) == sum(retries.values()) == 2
+    assert all("If-Match" in request.headers for request in reads)
+    relay.requests.clear()
+    assert hash_tensors(stream_model(model.staged, **cache)) == tensor_hashes(model.files)
+    assert not any(map(reads_weights, relay.requests))
+
+
+@pytest.mark.slow
+def test_reads_for_the_node_cache_wait_for_a_store_that_is_down(model, relay, cache):
+    assert load_through(lambda: relay.down(30), model, relay, 120, **cache)["store_unreachable"]

@@ -1,3 +1,5 @@
+"""The window, the threads and the open files fit the container, and what the user sets wins."""
+
 import dataclasses
 
 import pytest
@@ -5,119 +7,103 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from modelstage import ModelstageError, Reason
-from modelstage.stores.s3.store import S3Store
+from modelstage.stores.location import Connection
+from modelstage.streaming.tuning import CLIENTS, STOCK_CLIENTS, WINDOW, Host, tune
 from modelstage.system.sizes import GIB, MIB
-from modelstage_vllm.streaming.tuning import Host, for_collective, tune
 
-SMALL = Host(cores=2, memory=20 * GIB, ranks=1)
-GPU_NODE = Host(cores=96, memory=1000 * GIB, ranks=1)
-
-
-def window(tuning):
-    return tuning.clients * tuning.in_flight_mib * MIB
+S3 = Connection(endpoint=None, region="us-east-1", addressing="virtual", anonymous=False)
+REQUEST = "RUNAI_STREAMER_CHUNK_BYTESIZE"
+SMALL = Host(cores=2, memory=20 * GIB)
+GPU_NODE = Host(cores=192, processors=192, memory=1000 * GIB)
 
 
-def tuned(host=SMALL, latency=0.002, largest=200 * MIB, total=15 * GIB):
-    return tune(host, S3Store.in_flight_variable, latency=latency, largest=largest, total=total)
+def tuned(host=SMALL, variables=None, *, ranks=1, total=15 * GIB, most=None):
+    return tune(host, variables or {}, S3, ranks=ranks, total=total, most=most)
+
+
+def threads(host, tuning):
+    """The AWS SDK and each client start one for every other processor."""
+    return (1 + tuning.clients) * (host.processors // 2) + 8 * tuning.clients + tuning.hashing_threads
 
 
 def test_two_cores_get_a_small_stream_whatever_the_models_size():
-    assert tuned().peak_memory(200 * MIB, 15 * GIB) < GIB
+    assert tuned().memory < GIB / 2
     assert tuned(total=150 * GIB) == tuned()
 
 
-def test_a_big_node_keeps_enough_in_flight_for_100_gbit_from_s3():
-    tuning = tuned(GPU_NODE, latency=0.03)
+def test_eight_ranks_keep_enough_in_flight_for_100_gbit_from_s3():
+    tuning = tuned(GPU_NODE, ranks=8, total=140 * GIB)
     seconds_per_part = 0.03 + 8 * MIB / 80e6
-    assert window(tuning) / seconds_per_part >= 12e9
-    assert tuning.ring > 2 * window(tuning)
+    assert tuning.in_flight / seconds_per_part >= 12e9
+    assert tuning.window > tuning.in_flight
 
 
-def test_a_near_store_gets_larger_requests_and_as_many_at_once(setenv):
-    near, far = tuned(GPU_NODE, latency=0.009), tuned(GPU_NODE, latency=0.01)
-    assert (near.request_bytes, far.request_bytes) == (16 * MIB, 8 * MIB)
-    assert window(near) / near.request_bytes == pytest.approx(window(far) / far.request_bytes, rel=0.2)
-    setenv({"RUNAI_STREAMER_CHUNK_BYTESIZE": 5 * MIB})
-    assert tuned().request_bytes == 5 * MIB
+def test_an_8b_model_on_one_gpu_of_a_large_node_takes_at_most_3_gib():
+    embedding = 128256 * 4096 * 2  # On the host, a rank holds all of a tensor in the window.
+    assert tuned(GPU_NODE).memory + embedding <= 3 * GIB
 
 
-def test_latency_widens_the_window_and_ranks_share_it():
-    assert window(tuned(latency=0.1)) > 2 * window(tuned(latency=0.01))
-    eight = tuned(Host(cores=96, memory=1000 * GIB, ranks=8), latency=0.03)
-    assert window(eight) < window(tuned(GPU_NODE, latency=0.03)) / 6
+def test_a_near_store_gets_larger_requests():
+    assert [int(tuned().variables(S3, latency)[REQUEST]) for latency in (0.009, 0.01)] == [16 * MIB, 8 * MIB]
 
 
 @settings(derandomize=True, deadline=None)
-@given(
-    cores=st.integers(1, 256),
-    memory=st.integers(0, 64 * GIB),
-    ranks=st.integers(1, 8),
-    latency=st.floats(0, 1),
-    largest=st.integers(1, 4 * GIB),
-)
-def test_all_ranks_together_fit_the_limit_or_the_load_is_refused(cores, memory, ranks, latency, largest):
-    total = 100 * largest
-    least = ranks * (2 * largest + 24 * MIB)
-    host = Host(cores=cores, memory=memory, ranks=ranks)
-    if memory < 2 * largest * ranks:
-        with pytest.raises(ModelstageError, match="memory_too_small"):
-            tuned(host, latency, largest, total)
-    elif memory > least + ranks * 8 * MIB:
-        tuning = tuned(host, latency, largest, total)
-        assert tuning.ring >= largest
-        assert ranks * tuning.peak_memory(largest, total) <= memory
+@given(cores=st.integers(1, 256), memory=st.integers(320 * MIB, 64 * GIB), ranks=st.integers(1, 8))
+def test_half_of_the_memory_is_left_to_vllm(cores, memory, ranks):
+    tuning = tuned(Host(cores=cores, memory=memory), ranks=ranks)
+    assert 16 * MIB <= tuning.in_flight <= tuning.window
+    assert tuning.memory <= memory / 2
+
+
+def test_head_starts_size_caps_the_window():
+    assert tuned(most=20 * MIB).window == 20 * MIB
+    assert tuned(most=0) == tuned(most=10 * GIB) == tuned()
+
+
+@pytest.mark.parametrize(("free", "most"), [(10**6, 550), (2048, 550), (700, 350), (260, 260)])
+def test_192_processors_get_few_threads_and_fewer_under_a_limit(free, most):
+    host = dataclasses.replace(GPU_NODE, threads=free)
+    assert threads(host, tuned(host)) <= most
+    assert tuned(host).in_flight == tuned(GPU_NODE).in_flight
+
+
+@pytest.mark.parametrize(("free", "variables"), [(150, {}), (1000, {STOCK_CLIENTS: "16"})])
+def test_a_limit_on_threads_that_cannot_work_is_named(free, variables):
+    with pytest.raises(ModelstageError, match=r"^bad_setting: The streamer needs \d+ threads.*pids-limit"):
+        tuned(dataclasses.replace(GPU_NODE, threads=free), variables)
 
 
 @pytest.mark.parametrize("cores", [32, 96])
 def test_a_low_file_limit_costs_clients_and_not_requests(cores):
-    free = Host(cores=cores, processors=cores, memory=100 * GIB, ranks=1)
-    tuning = tuned(dataclasses.replace(free, descriptors=1000, file_ceiling=1024), latency=0.03)
-    requests = window(tuning) // tuning.request_bytes
-    assert cores + tuning.clients * (cores + 17) + requests < 1000
-    assert window(tuning) >= 0.9 * window(tuned(free, latency=0.03))
+    free = Host(cores=cores, processors=cores, memory=100 * GIB)
+    tuning = tuned(dataclasses.replace(free, files=1024), ranks=8)
+    assert cores + tuning.clients * (cores + 17) + tuning.in_flight // (8 * MIB) < 1000
+    assert tuning.in_flight == tuned(free, ranks=8).in_flight
 
 
-@pytest.mark.parametrize(("limit", "settings"), [(48, {}), (1024, {"RUNAI_STREAMER_OBJ_CONCURRENCY": 17})])
-def test_a_file_limit_that_cannot_work_is_named(limit, settings, setenv):
-    setenv(settings)
+@pytest.mark.parametrize(("limit", "variables"), [(48, {}), (1024, {CLIENTS: "17"})])
+def test_a_file_limit_that_cannot_work_is_named(limit, variables):
     with pytest.raises(ModelstageError, match=r"^file_limit_too_low"):
-        tuned(dataclasses.replace(SMALL, descriptors=limit - 10, file_ceiling=limit))
+        tuned(dataclasses.replace(SMALL, files=limit), variables)
 
 
-def test_a_collective_gets_the_ring_of_all_its_ranks_as_far_as_one_alone_could_hold_it(setenv):
-    def both(memory):
-        host = Host(cores=96, memory=memory, ranks=8)
-        return tuned(host), for_collective(tuned(host), host, 8, largest=200 * MIB, total=15 * GIB)
-
-    alone, together = both(1000 * GIB)
-    assert together.ring == 8 * alone.ring
-    alone, together = both(16 * GIB)
-    assert together.ring > alone.ring
-    assert together.peak_memory(200 * MIB, 15 * GIB) <= 2 * GIB
-    setenv({"RUNAI_STREAMER_MEMORY_LIMIT": GIB})
-    assert both(1000 * GIB)[1].ring == GIB
-
-
-def test_what_the_user_sets_wins(setenv):
-    setenv({"RUNAI_STREAMER_MEMORY_LIMIT": GIB, "RUNAI_STREAMER_S3_MAX_INFLIGHT_MIB": 40})
-    setenv({"RUNAI_STREAMER_CONCURRENCY": 5})
-    tuning = tuned()
-    assert (tuning.ring, tuning.clients, tuning.in_flight_mib) == (GIB, 5, 40)
-    setenv({"RUNAI_STREAMER_OBJ_CONCURRENCY": 7})
-    assert tuned().clients == 7
+def test_what_the_user_sets_wins():
+    chosen = {WINDOW: str(GIB), S3.in_flight_variable: "40", STOCK_CLIENTS: "5", REQUEST: str(5 * MIB)}
+    tuning = tuned(variables=chosen, most=MIB)
+    assert tuning.window == GIB
+    assert tuning.variables(S3, 0) == {CLIENTS: "5", S3.in_flight_variable: "40", REQUEST: str(5 * MIB)}
+    assert tuned(variables=chosen | {CLIENTS: "7"}).clients == 7
 
 
 @pytest.mark.parametrize(
     ("name", "value", "reason"),
     [
-        ("MEMORY_LIMIT", "-1", Reason.MEMORY_TOO_SMALL),
-        ("MEMORY_LIMIT", "1000", Reason.MEMORY_TOO_SMALL),
-        ("MEMORY_LIMIT", "4GB", Reason.BAD_SETTING),
-        ("OBJ_CONCURRENCY", "0", Reason.BAD_SETTING),
+        (WINDOW, "-1", Reason.MEMORY_TOO_SMALL),
+        (WINDOW, "4GB", Reason.BAD_SETTING),
+        (CLIENTS, "0", Reason.BAD_SETTING),
     ],
 )
-def test_a_setting_that_cannot_work_is_refused(name, value, reason, setenv):
-    setenv({f"RUNAI_STREAMER_{name}": value})
+def test_a_setting_that_cannot_work_is_refused(name, value, reason):
     with pytest.raises(ModelstageError) as caught:
-        tuned(total=100 * GIB)
+        tuned(variables={name: value}, total=100 * GIB)
     assert caught.value.reason is reason

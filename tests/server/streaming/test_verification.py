@@ -3,26 +3,20 @@
 import contextlib
 import dataclasses
 import hashlib
-import json
+import itertools
 import random
-import sys
 
 import pytest
 import safetensors.numpy
 from numpy.random import default_rng
 
 from modelstage import ModelstageError, Reason, stage
-from modelstage.pieces.layout import cut
-from modelstage.policy import Policy
-from modelstage.proof import prove
-from modelstage.staged import ShardRead
 from modelstage.status.progress import Progress
 from modelstage.status.summary import summarise
+from modelstage.streaming.tensors import Rank
+from modelstage.streaming.tuning import WINDOW
 from modelstage.system.sizes import KIB, MIB
 from modelstage_vllm import stream_weights
-from modelstage_vllm.streaming import verifier
-from modelstage_vllm.streaming.settings import StreamSettings
-from modelstage_vllm.streaming.stream import stream_model, stream_tensors
 from testbed import faults
 from testbed.checkpoints import (
     checkpoint,
@@ -35,10 +29,10 @@ from testbed.checkpoints import (
     write_files,
 )
 from testbed.evidence import digest, flip_in_transit, flipped, reads_byte, sealed, upload_with_crc
-from testbed.pieces import fill_window
-from testbed.process import ROOT, Process
+from testbed.pieces import fill_window, pieces_of
 from testbed.signatures import key_pair, reference_sign
 from tests.fetcher.outcomes import logged
+from tests.server.streaming.load import stream_model
 
 CHECKS = {
     "crc64nvme": "crc64nvme",
@@ -82,20 +76,9 @@ def publish(minio, bucket, relay, setenv, tmp_path):
     return publish
 
 
-def load(staged, wanted=lambda name: True, **settings):
+def load(staged, wanted=None, **options):
     """The tensors in the order that they came, and what /status says of them."""
-    reads = [ShardRead(read.shard, [t for t in read.tensors if wanted(t.name)]) for read in staged.reads()]
-    progress = Progress()
-    tensors = list(
-        stream_tensors(
-            staged.manifest,
-            reads,
-            StreamSettings(**settings),
-            progress,
-            prove(staged, Policy()),
-            staged=staged,
-        )
-    )
+    tensors = list(stream_model(staged, progress := Progress(), wanted=wanted, **options))
     return tensors, summarise(progress.all_records())
 
 
@@ -104,19 +87,31 @@ def counts(status):
     return found.check, found.verified_bytes, found.unverified_bytes
 
 
-@pytest.mark.parametrize("kind", CHECKS)
-def test_a_bit_that_flips_once_in_transit_is_read_again(kind, publish, files, relay):
+@pytest.mark.parametrize("kind", [kind for kind in CHECKS if kind != "signed ranges"])
+def test_a_bit_that_flips_once_in_transit_is_read_again_before_it_is_handed_over(kind, publish, files, relay):
+    if "list" not in kind:
+        files = checkpoint(shards=2, tensors_per_shard=1, tensor_bytes=12 * MIB)  # A shard is one piece.
     staged = publish(files, kind)
     rule = relay.inject(flip_in_transit(BYTE), when=reads_byte(SHARD, BYTE), times=1)
     tensors, status = load(staged)
     assert (rule.hits, hash_tensors(tensors)) == (1, tensor_hashes(files))
     assert counts(status) == (CHECKS[kind], 24 * MIB, 0)
     assert status.retries == {"content_mismatch": 1}
-    assert relay.bytes_sent(faults.from_streamer) == 24 * MIB
+    assert relay.bytes_sent() // MIB == 24 + (3 if "list" in kind else 12)
+
+
+@pytest.mark.parametrize("kind", ["crc64nvme", "composite", "signature", "signed ranges"])
+def test_damage_that_shows_only_after_a_piece_was_handed_over_is_named(kind, publish, files, relay, setenv):
+    staged, delivered = publish(files, kind), []
+    setenv({WINDOW: 6 * MIB})
+    relay.inject(flip_in_transit(BYTE), when=reads_byte(SHARD, BYTE), times=1)
+    with pytest.raises(ModelstageError, match=rf"^content_mismatch: .*{SHARD}.*handed over.*modelstage seal"):
+        delivered.extend(stream_model(staged))
+    assert 4 < len(hash_tensors(delivered)) < 8
 
 
 @pytest.mark.parametrize("kind", MAIN)
-def test_a_bit_that_flips_each_time_is_named_and_never_delivered(kind, publish, files, relay, bucket):
+def test_a_bit_that_flips_each_time_is_named(kind, publish, files, relay, bucket):
     staged, delivered = publish(files, kind), []
     relay.inject(flip_in_transit(BYTE), when=reads_byte(SHARD, BYTE))
     with pytest.raises(ModelstageError) as caught:
@@ -130,13 +125,15 @@ def test_a_bit_that_flips_each_time_is_named_and_never_delivered(kind, publish, 
         "byte_range": f"{first}-{last}",
     }
     assert f"Bytes {first}-{last} of {bucket.uri(f'model/{SHARD}')}" in error.problem
-    assert hash_tensors(delivered).items() < tensor_hashes(files).items()
+    assert kind != "list" or hash_tensors(delivered).items() < tensor_hashes(files).items()
 
 
 @pytest.mark.parametrize("kind", ["list", "signature"])
 def test_a_bit_that_is_flipped_in_the_bucket_ends_the_load(kind, publish, files):
     staged = publish(files, kind, {SHARD: flipped(files[SHARD], -1)})
-    with pytest.raises(ModelstageError, match=rf"^content_mismatch: .*{SHARD}.* A second read did not match"):
+    with pytest.raises(
+        ModelstageError, match=rf"^content_mismatch: .*{SHARD}.* (A second read|That showed only)"
+    ):
         load(staged)
 
 
@@ -147,20 +144,20 @@ def test_under_a_third_partys_signature_a_header_is_verified_even_if_no_tensor_i
 
 
 @pytest.mark.parametrize("kind", MAIN)
-def test_a_damaged_piece_in_the_buffer_is_read_from_the_store(kind, publish, files, relay, tmp_path):
+def test_a_piece_that_is_damaged_in_head_start_is_read_from_the_store(kind, publish, files, relay, tmp_path):
     staged = publish(files, kind)
-    fill_window(tmp_path / "buffer", staged, files | {SHARD: flipped(files[SHARD], BYTE)})
-    tensors, status = load(staged, buffer_dir=tmp_path / "buffer")
+    piece = fill_window(tmp_path / "window", staged, files) / pieces_of(staged, SHARD)[2].name
+    piece.write_bytes(flipped(piece.read_bytes(), MIB))
+    tensors, status = load(staged, head_start_dir=tmp_path)
     assert hash_tensors(tensors) == tensor_hashes(files)
-    assert (status.ranks["0"].head_start_bytes, relay.bytes_sent(faults.from_streamer)) == (24 * MIB, 0)
-    assert relay.bytes_sent() < (3.01 if kind == "list" else 12.01) * MIB
+    assert (status.ranks["0"].head_start_bytes, relay.bytes_sent() // MIB) == (21 * MIB, 3)
 
 
-def test_under_a_demand_a_write_to_the_buffer_does_not_reach_a_verified_tensor(publish, files, tmp_path):
+def test_under_a_demand_a_write_to_head_start_does_not_reach_a_verified_tensor(publish, files, tmp_path):
     staged = publish(files, "signed list")
-    buffer = fill_window(tmp_path / "buffer", staged, files)
-    with (buffer / cut(staged, SHARD)[0].name).open("r+b", buffering=0) as piece:
-        stream = stream_model(staged, StreamSettings(buffer_dir=buffer), progress := Progress())
+    buffer = fill_window(tmp_path / "window", staged, files)
+    with (buffer / pieces_of(staged, SHARD)[0].name).open("r+b", buffering=0) as piece:
+        stream = stream_model(staged, progress := Progress(), head_start_dir=tmp_path)
         tensors = [next(stream)]
         while tensors[-1][0].encode() not in header_of(files[SHARD]):
             tensors.append(next(stream))
@@ -180,31 +177,18 @@ def test_a_store_that_hides_its_parts_neither_refuses_nor_excuses_a_shard(publis
         load(staged)
 
 
-@pytest.mark.parametrize("kind", ["crc64nvme", "signature"])
-def test_of_a_shard_too_large_to_hold_back_only_the_damaged_tensor_comes_again(kind, publish, relay):
-    files = checkpoint(shards=1, tensors_per_shard=20, tensor_bytes=4 * MIB, index=False)
-    assert len(files["model.safetensors"]) > verifier.HELD
-    staged = publish(files, kind)
-    relay.inject(flip_in_transit(MIB), when=reads_byte("model.safetensors", MIB), times=1)
-    tensors, status = load(staged)
-    names = [name for name, _ in tensors]
-    assert (len(names), names.count(names[0])) == (21, 2)
-    assert hash_tensors(dict(tensors).items()) == tensor_hashes(files)
-    assert (status.loaded_bytes, counts(status)) == (80 * MIB, (kind, 80 * MIB, 0))
-
-
 @pytest.mark.parametrize(
     ("kind", "verify", "read", "expected"),
     [
-        ("crc32c", "auto", 15, ("crc32c", 12 * MIB, 3 * MIB)),
-        ("crc32c", "require", 24, ("crc32c", 24 * MIB, 0)),
+        ("crc32c", "auto", 24, ("crc32c", 15 * MIB, 0)),
+        ("crc32c", "require", 24, ("crc32c", 15 * MIB, 0)),
         ("list", "auto", 15, ("digest_list", 15 * MIB, 0)),
         ("signed list", "auto", 15, ("digest_list", 15 * MIB, 0)),
-        ("signature", "auto", 24, ("signature", 24 * MIB, 0)),
+        ("signature", "auto", 24, ("signature", 15 * MIB, 0)),
         ("none", "auto", 15, ("none", 0, 15 * MIB)),
     ],
 )
-def test_a_rank_that_skips_reads_more_only_to_meet_a_demand(
+def test_a_rank_that_skips_reads_what_the_checks_of_its_tensors_cover(
     kind, verify, read, expected, publish, files, relay
 ):
     def wanted(name):
@@ -301,11 +285,15 @@ def test_any_sizes_and_any_skipping_find_any_flip(seed, publish, relay):
     victim = rng.choice([t for t in staged.reads()[0].tensors if t.size and t.name in wanted])
     at = victim.offset + rng.randrange(victim.size)
     rule = relay.inject(flip_in_transit(at), when=reads_byte("model.safetensors", at), times=1)
+    if seed % 2:  # A signed range shares its pieces with its neighbours, and is not read again.
+        with pytest.raises(ModelstageError, match=rf"^content_mismatch: Bytes {at - at % (5 * MIB)}-"):
+            load(staged, wanted.__contains__)
     tensors, status = load(staged, wanted.__contains__)
     assert hash_tensors(tensors) == {
         name: value for name, value in tensor_hashes(files).items() if name in wanted
     }
-    assert (rule.hits, status.retries, counts(status)[2]) == (1, {"content_mismatch": 1}, 0)
+    assert (rule.hits, counts(status)[2]) == (1, 0)
+    assert status.retries == ({} if seed % 2 else {"content_mismatch": 1})
 
 
 def test_a_staged_header_that_is_not_the_stores_is_named(publish, files):
@@ -320,26 +308,46 @@ def test_a_staged_header_that_is_not_the_stores_is_named(publish, files):
         load(dataclasses.replace(staged, manifest=edited))
 
 
-@pytest.mark.parametrize("kind", ["list", *(pytest.param(k, marks=pytest.mark.slow) for k in MAIN[::2])])
-def test_two_ranks_that_stream_together_each_mend_what_one_of_them_read(
-    kind, publish, files, relay, tmp_path
+def test_damage_in_a_tensor_that_is_skipped_under_a_crc_is_found(publish, files, relay):
+    staged = publish(files, "crc32c")
+    relay.inject(flip_in_transit(BYTE), when=reads_byte(SHARD, BYTE))
+    with pytest.raises(ModelstageError, match=rf"^content_mismatch: .*{SHARD}"):
+        load(staged, lambda name: ".4." in name)
+
+
+@pytest.mark.parametrize("at", [None, 4 * MIB, 5 * MIB + KIB], ids=["sound", "before", "after"])
+def test_a_piece_that_straddles_two_signed_ranges_is_held_to_both(at, publish, files, relay):
+    """The second of a shard's pieces of 3 MiB lies in the first two of its ranges of 5 MiB."""
+    staged = publish(files, "signed ranges")
+    if at is None:
+        tensors, status = load(staged, lambda name: ".5." in name)
+        assert hash_tensors(tensors).items() < tensor_hashes(files).items()
+        assert (len(tensors), counts(status)) == (1, ("signature", 3 * MIB, 0))
+        return
+    relay.inject(flip_in_transit(at), when=reads_byte(SHARD, at))
+    with pytest.raises(ModelstageError, match=r"^content_mismatch: ") as caught:
+        load(staged, lambda name: ".5." in name)
+    start = at - at % (5 * MIB)
+    assert caught.value.facts["byte_range"] == f"{start}-{start + 5 * MIB - 1}"
+
+
+@pytest.mark.parametrize("times", [1, None], ids=["once", "each time"])
+@pytest.mark.parametrize("kind", ["crc32c", "signature"])
+def test_a_piece_that_is_read_again_for_a_late_rank_must_equal_its_first_read(
+    kind, times, publish, files, relay, setenv
 ):
-    staged = publish(files, kind)
-    relay.inject(flip_in_transit(BYTE), when=reads_byte(SHARD, BYTE), times=1)
-    env = relay.env | {"RUNAI_STREAMER_DIST": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    command = [sys.executable, "-m", "tests.server.streaming.collective", staged.path]
-    with contextlib.ExitStack() as stack:
-        ranks = [
-            stack.enter_context(Process([*command, rank, tmp_path / "meeting"], env=env, cwd=ROOT))
-            for rank in range(2)
-        ]
-        results = [rank.wait(180) for rank in ranks]
-    for result in results:
-        assert json.loads(result.stdout.splitlines()[-1]) == tensor_hashes(files), result
-        assert [(e["check"], e["verified_bytes"]) for e in result.named("loaded")] == [
-            (CHECKS[kind], 24 * MIB)
-        ]
-    # A signature alone needs each shard in order, so there each rank reads for itself.
-    copies, mended = (2, 1) if kind == "signature" else (1, 2)
-    assert relay.bytes_sent(faults.from_streamer) == copies * 24 * MIB
-    assert sum(len(result.named("retrying")) for result in results) == mended
+    def join(label):
+        return stream_model(staged, rank=Rank(label=label, local=2, sharing=2), timeout=4)
+
+    staged, early = publish(files, kind), "model-00001-of-00002.safetensors"
+    setenv({WINDOW: 6 * MIB})
+    first = join("0")
+    hash_tensors(itertools.islice(first, 6))  # By now the first shard has passed its check, and is gone.
+    rule = relay.inject(flip_in_transit(MIB), when=reads_byte(early, MIB), times=times)
+    with contextlib.closing(first):
+        if times:
+            assert hash_tensors(join("1")) == tensor_hashes(files)
+        else:
+            with pytest.raises(ModelstageError, match=rf"^content_mismatch: .*{early}"):
+                next(join("1"))
+    assert rule.hits == (times or 2)
