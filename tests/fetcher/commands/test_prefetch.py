@@ -30,7 +30,19 @@ from testbed.process import (
     wait_until,
 )
 from testbed.signatures import key_pair
-from tests.fetcher.caching import cached_share, copy_files, fill_cache, flip, piece_files
+from tests.fetcher.caching import (
+    bytes_on_volume,
+    cached_share,
+    copy_files,
+    fill_cache,
+    flip,
+    forge,
+    piece_files,
+    reads_weights,
+    shards_of,
+    stale_answer,
+    with_one_tensor_changed,
+)
 from tests.fetcher.confinement import as_user, needs_root, with_mounts
 from tests.fetcher.outcomes import on_disk, staged_form
 from tests.server.serve.launching import is_gone
@@ -70,10 +82,6 @@ def printed(result):
     return [json.loads(line) for line in result.stdout.splitlines()]
 
 
-def reads_weights(request):
-    return faults.reads(".safetensors")(request) and request.range and request.range[0] > 0
-
-
 def test_it_leaves_all_that_a_start_needs_and_pins_only_the_first_model(
     bucket, relay, prefetch, share, cache, tmp_path
 ):
@@ -103,8 +111,10 @@ def test_a_second_run_fetches_only_what_is_missing_or_damaged(uri, cache, prefet
     flip(pieces[2], 1000)
     os.truncate(pieces[5], 1000)
     pieces[8].write_bytes(pieces[9].read_bytes())
+    pieces[11].unlink()
+    (pieces[11] / "folder").mkdir(parents=True)
     (line,) = printed(prefetch(uri))
-    assert (line["fetched_bytes"], line["verified_bytes"], share(uri)) == (4 * MIB, 0, 1)
+    assert (line["fetched_bytes"], line["verified_bytes"], share(uri)) == (5 * MIB, 0, 1)
 
 
 @pytest.mark.parametrize("evidence", ["list", pytest.param("crc64nvme", marks=pytest.mark.slow)])
@@ -112,6 +122,35 @@ def test_damage_on_the_way_is_fetched_again(evidence, minio, bucket, relay, pref
     uri = bucket.upload(sealed(MODEL)) if evidence == "list" else upload_with_crc(bucket, MODEL, evidence)
     rule = relay.inject(flip_in_transit(OFFSET), when=reads_byte(SHARD, OFFSET), times=1)
     assert (printed(prefetch(uri))[0]["verified_bytes"], rule.hits, share(uri)) == (SIZE, 1, 1)
+
+
+def test_a_copy_costs_no_download_and_a_new_version_only_its_changes(bucket, relay, prefetch, share, cache):
+    old, new = sealed(MODEL), with_one_tensor_changed(MODEL, SHARD, OFFSET)
+    uris = bucket.upload(old), bucket.upload(old, "copy"), bucket.store.bucket().upload(old)
+    size = SIZE * 6 // 5
+    lines = printed(prefetch(*uris, bucket.upload(new, "new"), "--node-cache-size", size))
+    assert [line["fetched_bytes"] for line in lines] == [SIZE, 0, 0, MIB]
+    assert [line["verified_bytes"] for line in lines] == [SIZE] * 4
+    assert relay.bytes_sent(reads_weights) == SIZE + MIB < bytes_on_volume(cache) <= size
+    assert [*map(share, uris), share(bucket.uri("new"), new)] == [1] * 4
+
+
+def test_a_forged_piece_is_mended_and_costs_only_itself(bucket, prefetch, share, cache, dest):
+    first = fill_cache(cache, stage(bucket.upload(sealed(MODEL)), dest))
+    for piece in shards_of(first)[1][::2]:
+        forge(cache, piece)
+    copy = bucket.upload(sealed(MODEL), "copy")
+    (line,) = printed(prefetch(copy))
+    assert (line["fetched_bytes"], line["verified_bytes"], share(copy)) == (2 * MIB, SIZE, 1)
+
+
+def test_a_gateways_stale_answer_is_not_kept(uri, relay, prefetch, share):
+    def chosen(request):
+        return reads_weights(request) and SHARD in request.path
+
+    rule = relay.inject(stale_answer(bytes(len(MODEL[SHARD]))), when=chosen, times=1)
+    assert printed(prefetch(uri))
+    assert (rule.hits, share(uri)) == (1, 1)
 
 
 def test_damage_in_the_store_is_named_and_not_kept(bucket, prefetch, share):
@@ -225,6 +264,23 @@ def test_killed_writers_cost_only_time(seed, uri, relay, arguments, prefetch, sh
             assert process.wait().reason == (None if victim == "parent" else "memory_too_small")
             wait_until(lambda workers=workers: all(map(is_gone, workers)), what="the workers to end")
         assert share(uri) < 1
+    assert printed(prefetch(uri))
+    assert share(uri) == 1
+
+
+@pytest.mark.slow
+def test_a_frozen_worker_is_named(uri, relay, arguments, prefetch, share):
+    gate = threading.Event()
+    rule = relay.inject(faults.call(lambda: gate.wait(60)), when=reads_weights)
+    with start_modelstage(*arguments(uri, "--timeout", 8), env=relay.env) as process:
+        wait_until(lambda: rule.hits, process=process)
+        workers = descendants(process.pid)
+        for worker in workers:
+            os.kill(worker, signal.SIGSTOP)
+        gate.set()
+        result = process.wait(60)
+        assert (result.reason, "frozen" in result.stderr) == ("store_stalled", True), result
+        wait_until(lambda: all(map(is_gone, workers)), what="the workers to end")
     assert printed(prefetch(uri))
     assert share(uri) == 1
 

@@ -1,19 +1,34 @@
 """What the node cache keeps, and what it gives up, under its limit."""
 
+import os
 import random
 import shutil
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
 import pytest
 
 from modelstage import stage
-from modelstage.pieces.layout import shard_entries
+from modelstage.pieces.layout import cut, shard_entries
+from modelstage.policy import Policy
+from modelstage.proof import prove
 from modelstage.system.sizes import MIB
-from testbed.checkpoints import checkpoint
+from testbed.checkpoints import checkpoint, shard_name
+from testbed.evidence import sealed
 from testbed.pieces import bytes_in
 from testbed.relay import Relay
-from tests.fetcher.caching import cached_share, copy_files, fill_cache, opened, shards_of
+from tests.fetcher.caching import (
+    bytes_on_volume,
+    cached_share,
+    copy_files,
+    fill_cache,
+    opened,
+    piece_files,
+    shards_of,
+    with_one_tensor_changed,
+)
 from tests.fetcher.outcomes import logged
 
 MODEL = checkpoint(shards=2, tensors_per_shard=2, tensor_bytes=MIB)
@@ -132,3 +147,79 @@ def test_the_same_key_and_etag_in_two_stores_are_two_objects(root, models, bucke
         theirs = stage(ours.manifest.source, tmp_path / "theirs", endpoint_url=other.endpoint)
     assert theirs.manifest.shards == ours.manifest.shards
     assert shares(root, [fill_cache(root, ours), theirs]) == [1, 0]
+
+
+@pytest.fixture
+def versions(bucket, tmp_path, setenv):
+    """Two sealed ones, which differ in one tensor of four, and their files."""
+    setenv(bucket.store.env)
+    both = sealed(MODEL), with_one_tensor_changed(MODEL, shard_name(1, 2), 5000)
+    return [(stage(bucket.upload(each, f"v{n}"), tmp_path / f"v{n}"), each) for n, each in enumerate(both)]
+
+
+def test_a_piece_that_versions_share_counts_once(root, versions):
+    for staged, _ in versions:
+        fill_cache(root, staged, ROOM + MIB)
+    assert [cached_share(root, *version) for version in versions] == [1, 1]
+    assert 5 * MIB < bytes_on_volume(root) <= ROOM + MIB
+
+
+@pytest.mark.parametrize("older", [0, 1])
+def test_evicting_one_version_takes_nothing_from_the_other(older, root, versions, models):
+    for number in (0, 1, 1 - older):
+        fill_cache(root, versions[number][0])
+    (other,) = models(1)
+    fill_cache(root, other, 2 * ROOM)
+    assert not piece_files(root, versions[older][0])[0].exists()
+    assert (cached_share(root, *versions[1 - older]), shares(root, [other])) == (1, [1])
+    assert bytes_on_volume(root) <= 2 * ROOM
+
+
+def test_a_new_version_fits_where_the_old_one_was(root, versions):
+    for staged, files in versions:
+        assert cached_share(root, fill_cache(root, staged, ROOM), files) == 1
+        assert bytes_on_volume(root) <= ROOM
+
+
+def test_loads_with_and_without_the_list_keep_the_limit_between_them(root, versions):
+    staged, size = fill_cache(root, versions[0][0]), ROOM + MIB
+    by_place = [cut(prove(staged, Policy(verify=False)), path) for path in staged.main_shards]
+    with opened(root, size) as load:
+        load.admit(by_place)
+        assert sum(piece.size for pieces in by_place for piece in pieces if load.takes(piece)) == MIB
+
+
+def test_equal_tensors_of_a_shard_are_kept_once(root, bucket, tmp_path, setenv):
+    setenv(bucket.store.env)
+    path = shard_name(1, 2)
+    files = sealed(MODEL | {path: MODEL[path][: -2 * MIB] + bytes(2 * MIB)})
+    staged = stage(bucket.upload(files), tmp_path / "model")
+    assert cached_share(root, fill_cache(root, staged, ROOM - MIB), files) == 1
+    assert bytes_on_volume(root) <= ROOM - MIB
+
+
+def test_processes_that_evict_at_once_all_go_on_writing(root):
+    script = """if True:
+        import pathlib, sys
+        from modelstage.pieces.cache import NodeCache
+        print(flush=True)
+        sys.stdin.read()
+        for number in range(150):
+            cache, entry = NodeCache(pathlib.Path(sys.argv[1]), 1 << 20, 10), f"{sys.argv[2]}{number:06}"
+            cache.hold([entry])
+            assert cache.reserve({entry: 1 << 18}) == {entry: 1 << 18}, cache.failure
+            for piece in range(20):
+                (cache.path / entry / f"{entry}-{piece}-8000.piece").touch()
+            cache.close()
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with (
+        subprocess.Popen([sys.executable, "-c", script, root, "a"], **pipes) as one,
+        subprocess.Popen([sys.executable, "-c", script, root, "b"], **pipes) as other,
+    ):
+        for process in (one, other):
+            process.stdout.readline()
+        for process in (one, other):
+            process.stdin.close()
+    assert (one.returncode, other.returncode) == (0, 0)
+    assert len(os.listdir(root / "format-1")) < 10
