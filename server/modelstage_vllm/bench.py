@@ -66,7 +66,8 @@ async def bench(src: str, options: Options, *, device: str, sample: int) -> None
         return (
             tuning not in seconds
             and min(1, plan.tuning.clients) <= tuning.clients <= _MOST_CLIENTS
-            and max(LARGEST_PIECE, tuning.clients * MIB) <= tuning.in_flight <= tuning.window < 2 * total
+            and max(LARGEST_PIECE, tuning.clients * MIB) <= tuning.in_flight <= tuning.window
+            and (tuning.window < 2 * total or tuning.window <= plan.tuning.window)
             and tuning.memory <= host.memory // 2
         )
 

@@ -23,11 +23,20 @@ VLLM_BY_RAY = {(2, 60): (0, 32), (2, 61): (0, 34)}
 """Ray's LLM libraries fit few vLLM releases."""
 
 _LOADERS = "vllm.model_executor.model_loader"
+_BINDING = (
+    "S3Credentials",
+    "runai_start",
+    "runai_set_credentials",
+    "runai_request",
+    "runai_response",
+    "runai_response_str",
+)
 # A module of ours stands for all that it imports at its top. Inherited methods must be named.
 NEEDS = {
     "server": (
         "modelstage_vllm.plugin",
-        "modelstage.streaming.tensors",
+        "runai_model_streamer.safetensors_streamer.safetensors_pytorch.safetensors_to_torch_dtype",
+        *(f"runai_model_streamer.libstreamer.libstreamer.{name}" for name in _BINDING),
         f"{_LOADERS}.runai_streamer_loader.RunaiModelStreamerLoader.load_model",
         f"{_LOADERS}.runai_streamer_loader.RunaiModelStreamerLoader.load_weights",
         f"{_LOADERS}.default_loader.DefaultModelLoader.track_weights_loading",

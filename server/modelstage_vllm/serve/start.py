@@ -6,6 +6,7 @@ from collections.abc import Coroutine
 from functools import partial
 from typing import Any
 
+from modelstage.errors import ModelstageError, Reason
 from modelstage.options import Options
 from modelstage.proof import Proof
 from modelstage.status.logs import log
@@ -35,6 +36,8 @@ from modelstage_vllm.warm_cache.cache import WarmCache
 # What vLLM's own processes take before the weights, which head start must leave them.
 _SERVER_MEMORY = 2 * GIB
 _RANK_MEMORY = 3 * GIB
+# The variable to which the stock loader exports each, and the least value that it takes.
+_STOCK_SETTINGS = {"memory_limit": (WINDOW, -1), "concurrency": (STOCK_CLIENTS, 1)}
 
 
 async def start_server(
@@ -126,11 +129,18 @@ def _setting(flags: Flags, name: str) -> str | None:
 
 def _early_reader(proof: Proof, flags: Flags, options: Options, progress: Progress) -> EarlyReader:
     """It refuses settings for the stream that cannot work, which spares a boot."""
-    extra, ranks = flags.members(EXTRA_CONFIG_FLAG), flags.local_ranks
-    names = {"memory_limit": WINDOW, "concurrency": STOCK_CLIENTS}  # As the stock loader exports them.
-    variables = {name: str(extra[key]) for key, name in names.items() if key in extra}
-    tuning_for(proof.staged.manifest, options, ranks, variables)
-    reserved = _SERVER_MEMORY + ranks * _RANK_MEMORY
+    extra, ranks, variables = flags.members(EXTRA_CONFIG_FLAG), flags.local_ranks, {}
+    for key, (name, least) in _STOCK_SETTINGS.items():
+        if key in extra:
+            if type(extra[key]) is not int or extra[key] < least:
+                raise ModelstageError(
+                    Reason.BAD_SETTING,
+                    f"{key} in --{EXTRA_CONFIG_FLAG} is {extra[key]!r}.",
+                    f"Set it to a whole number from {least} up.",
+                )
+            variables[name] = str(extra[key])
+    tuning = tuning_for(proof.staged.manifest, options, ranks, variables)
+    reserved = _SERVER_MEMORY + ranks * _RANK_MEMORY + tuning.in_flight  # The streamer has buffers for that.
     return EarlyReader(proof, options, progress, ranks=ranks, reserved=reserved, variables=variables)
 
 
