@@ -1,7 +1,6 @@
 """What `serve` and `engine_args` assume about vLLM's arguments."""
 
 import dataclasses
-import datetime
 
 import pytest
 
@@ -108,9 +107,8 @@ def test_we_expect_as_many_local_ranks_as_vllm_starts(sizes):
     assert expected_local_ranks(lambda name: getattr(parallel, name)) == parallel.local_world_size == 2
 
 
-def test_the_timeouts_that_we_lengthen_are_the_ones_that_vllm_and_the_streamer_read(parser):
+def test_the_timeouts_that_we_lengthen_are_the_ones_that_vllm_reads(parser):
     import zmq
-    from runai_model_streamer.distributed_streamer.distributed_streamer import _distributedStreamerParams
     from vllm import AsyncEngineArgs, envs
 
     added = lengthen_timeouts({"data_parallel_size": 2, "spec_model": "draft"}.get)
@@ -118,6 +116,5 @@ def test_the_timeouts_that_we_lengthen_are_the_ones_that_vllm_and_the_streamer_r
     parsed = AsyncEngineArgs.from_cli_args(parser.parse_args(["model", *line]))
     seconds = envs.environment_variables["VLLM_ENGINE_READY_TIMEOUT_S"]()
     assert seconds == parsed.distributed_timeout_seconds == parsed.cpu_distributed_timeout_seconds > 86_400
-    assert _distributedStreamerParams().get_broadcast_timeout() == datetime.timedelta(seconds=seconds)
     with zmq.Context() as context, context.socket(zmq.PUB) as socket:
         assert socket.poll(seconds * 1000, zmq.POLLOUT)

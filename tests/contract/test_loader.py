@@ -44,7 +44,6 @@ def test_the_entry_point_registers_a_streaming_loader_with_the_stock_options():
     ours = loader(concurrency=3, memory_limit=1000, distributed=True)
     assert isinstance(ours, RunaiModelStreamerLoader)
     assert type(ours) is not RunaiModelStreamerLoader
-    assert ours._is_distributed
     assert (os.environ["RUNAI_STREAMER_CONCURRENCY"], os.environ["RUNAI_STREAMER_MEMORY_LIMIT"]) == (
         "3",
         "1000",

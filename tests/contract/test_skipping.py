@@ -32,7 +32,6 @@ class Case:
     """For each rank, a pattern of the names that it must not read. It must read all others."""
     arguments: dict = dataclasses.field(default_factory=dict)
     layout: dict = dataclasses.field(default_factory=dict)
-    distributed: bool = False
 
 
 def plain(architecture, **settings):
@@ -134,12 +133,8 @@ if on_gpu():  # The CPU environment lacks torchvision, and divides no experts.
             STAGES,
         ),
     }
-else:  # On the official wheel, a distributed stream needs a real device.
-    CASES |= {
-        "a draft, distributed": Case(mimo, MIMO, (TARGET,) * 2, MTP, TWO_RANKS, True),
-        # Each skips only what the other skips too.
-        "two stages, distributed": Case(mimo, MIMO, ("mtp",) * 2, {}, STAGES, True),
-    }
+else:
+    CASES["a draft, on two ranks"] = Case(mimo, MIMO, (TARGET,) * 2, MTP, TWO_RANKS)
 
 
 def probe_cases(root):
@@ -148,7 +143,7 @@ def probe_cases(root):
         (state := root / name / "state").mkdir(parents=True)
         local = case.build(root / name / "local")
         staged = stage(local.as_uri(), root / name / "staged")
-        extra = {"distributed": case.distributed, "modelstage": {"state_dir": str(state), "verify": "off"}}
+        extra = {"modelstage": {"state_dir": str(state), "verify": "off"}}
         ours = {"model": str(staged.path), "load_format": "modelstage", "model_loader_extra_config": extra}
         for way, arguments in (("local", {"model": str(local)}), ("ours", ours)):
             trial = {"layout": case.layout, "classes": case.classes, "device": "cpu"}

@@ -4,7 +4,6 @@ vLLM is imported once and each job is forked from there, which saves ten seconds
 """
 
 import asyncio
-import hashlib
 import json
 import os
 import sys
@@ -75,18 +74,6 @@ def reloads(model, steps, **extra):
     llm = LLM(**arguments(model, extra | {"enable_prefix_caching": False}))
     after = ([attempt(lambda path=path: reload(path)), attempt(lambda: tokens(llm))] for path in steps)
     return [tokens(llm), *after]
-
-
-def embedding_sha256(model, **extra):
-    """Of what each rank's model holds, which shows a flipped bit that no token would."""
-
-    def read(worker):
-        import torch
-
-        weight = worker.get_model().model.embed_tokens.weight
-        return hashlib.sha256(weight.data.view(torch.uint8).numpy()).hexdigest()
-
-    return LLM(**arguments(model, extra)).collective_rpc(read)
 
 
 def with_adapter(model, adapter, **extra):

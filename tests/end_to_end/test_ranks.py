@@ -7,9 +7,11 @@ import pytest
 from modelstage.status.records import read_records
 from testbed import faults, models
 from testbed.checkpoints import INDEX, read_files, shard_names
-from testbed.engine import START_TIMEOUT, engine_environment, engine_flags
-from testbed.process import free_port, start_modelstage, wait_for_http
+from testbed.engine import START_TIMEOUT, engine_environment, engine_flags, pipeline_flags
+from testbed.evidence import sealed
+from testbed.process import descendants, free_port, start_modelstage, wait_for_http, wait_until
 from tests.support.pod import memory_volume, scrape
+from tests.support.readers import reading_processes, window_bytes
 
 pytestmark = pytest.mark.engine
 
@@ -24,9 +26,8 @@ def env(relay, engine_env):
 @pytest.mark.parametrize(
     "flags",
     [
-        pytest.param(["-tp", 2], id="tensor, with head start", marks=pytest.mark.slow),
-        pytest.param(["-tp", 2, "--head-start", 0], id="tensor"),
-        pytest.param(["-tp", 2, *DISTRIBUTED], id="distributed"),
+        pytest.param(["-tp", 2], id="tensor, with head start"),
+        pytest.param(["-tp", 2, "--head-start", 0, *DISTRIBUTED], id="distributed", marks=pytest.mark.slow),
         pytest.param(
             ["-dp", 2, "--api-server-count", 1, "--head-start", 0], id="data", marks=pytest.mark.slow
         ),
@@ -44,11 +45,30 @@ def test_ranks_share_one_read(flags, bucket, relay, env, one_rank):
         wait_for_http(f"http://127.0.0.1:{port}/health", START_TIMEOUT, process=server)
         assert one_rank.asked_of(port) == one_rank.tokens
         series = scrape(port)
-        assert not list(state.rglob("*.piece"))
+        wait_until(lambda: not reading_processes(server.pid), process=server, what="the reader's end")
+        assert not any(map(window_bytes, [server.pid, *descendants(server.pid)]))
+        assert len(server.result().named("streaming")) == 1
         loads = [record.load for record in read_records(state).values() if record.load]
     assert {load.rank: load.local_ranks for load in loads} == {"0": 2, "1": 2}
     assert (series["boot_method/fork"], series["boot_fallbacks_total"]) == (1, 0)
     assert series["load_bytes_total/0"] == series["load_bytes_total/1"] == size
+    ahead = 0 if "--head-start" in flags else size
+    assert series["load_head_start_bytes_total/0"] == series["load_head_start_bytes_total/1"] == ahead
+    assert size <= relay.bytes_sent(faults.reads(".safetensors")) < 1.01 * size
+
+
+@pytest.mark.slow
+def test_pipeline_stages_of_one_pod_take_turns_in_a_small_window(bucket, relay, env, one_rank):
+    port, size = free_port(), models.weight_bytes(models.llama())
+    flags = ["-pp", 2, "--head-start", size // 4, "--dtype", "float32", *pipeline_flags(port)]
+    with start_modelstage(
+        "serve", bucket.upload(sealed(read_files(models.llama()))), *flags, env=env
+    ) as server:
+        wait_for_http(f"http://127.0.0.1:{port}/health", START_TIMEOUT, process=server)
+        assert one_rank.asked_of(port) == one_rank.tokens
+        series = scrape(port)
+        assert not server.result().named("ranks_left_behind")
+    assert series["load_bytes_total/0"] + series["load_bytes_total/1"] == size
     assert size <= relay.bytes_sent(faults.reads(".safetensors")) < 1.01 * size
 
 
@@ -75,13 +95,13 @@ def test_ranks_fill_the_node_cache_and_a_pinned_pod_starts_from_it_in_an_outage(
     assert (series["load_origin_bytes_total/cache/0"], series["started_in_outage"]) == (size, 1)
 
 
-def test_a_distributed_stream_that_fails_ends_every_rank(bucket, relay, env):
+def test_a_load_that_fails_ends_every_rank(bucket, relay, env):
     refuse = faults.error(403, "AccessDenied")
     last = faults.reads(shard_names(read_files(models.llama()))[-1])
-    # From the streamer's first read of that shard on, so that its ranks are inside their collective.
+    # From the streamer's first read on, so that the start gets as far as the load.
     relay.inject(faults.call(lambda: relay.inject(refuse, when=last)), when=faults.from_streamer, times=1)
     relay.inject(refuse, when=lambda request: faults.from_streamer(request) and last(request))
-    flags = ["-tp", 2, *DISTRIBUTED, *engine_flags(free_port())]
+    flags = ["-tp", 2, *engine_flags(free_port())]
     with start_modelstage("serve", bucket.upload(models.llama()), *flags, env=env) as server:
         result = server.wait(START_TIMEOUT)
     assert (result.code, result.reason) == (3, "access_denied"), result

@@ -219,4 +219,4 @@ def test_plain_vllm_serve_takes_a_staged_directory_and_the_stock_options(bucket,
         serving(server, port)
         assert scrape(port)["load_bytes_total/0"] == models.weight_bytes(models.llama())
         (streaming,) = server.result().named("streaming")
-    assert (streaming["clients"], streaming["ring"]) == (3, 20_000_000)
+    assert (streaming["clients"], streaming["window"]) == (3, 20_000_000)

@@ -14,8 +14,9 @@ from testbed import architectures, faults, models
 from testbed.checkpoints import header_of, read_files, shard_names
 from testbed.engine import START_TIMEOUT, engine_environment, engine_flags
 from testbed.evidence import flipped, sealed
-from testbed.process import BIN, MODELSTAGE, Process, free_port, wait_for_http
+from testbed.process import free_port, start_modelstage, wait_for_http, wait_until
 from tests.end_to_end.conftest import Answer
+from tests.support.readers import reading_processes
 
 pytestmark = pytest.mark.engine
 
@@ -107,36 +108,14 @@ def test_a_tower_that_is_switched_off_is_not_read(bucket, relay, run_jobs, tmp_p
     assert verified(tmp_path / "state")[1] == 0
 
 
-@pytest.fixture(scope="module")
-def one_rank_without_draft(run_jobs):
-    return Answer(run_jobs({"local": GENERATE | {"model": with_draft()}})["local"]["value"])
-
-
-@pytest.fixture
-def checkpoints_read(bucket, relay, engine_env, one_rank_without_draft):
-    """Serves the model with its draft on two ranks, and checks the answer."""
-
-    def serve(program, *flags, **env):
-        files, port = read_files(with_draft()), free_port()
-        command = [program, "serve", bucket.upload(files), *flags, "-tp", 2, "--dtype", "float32"]
-        command += ["--speculative-config", json.dumps(MTP), *engine_flags(port)]
-        relay.requests.clear()
-        with Process(command, env=relay.env | engine_env | TWO_RANKS | env) as server:
-            wait_for_http(f"http://127.0.0.1:{port}/health", START_TIMEOUT, process=server)
-            assert one_rank_without_draft.asked_of(port) == one_rank_without_draft.tokens
-        return read_from(relay, "model") / size_of(files)
-
-    return serve
-
-
 @pytest.mark.slow
-def test_two_ranks_share_the_read_of_a_draft_too(checkpoints_read):
-    assert 1 < checkpoints_read(MODELSTAGE) <= 1.1
-
-
-@pytest.mark.slow
-def test_distributed_ranks_with_a_draft_read_less_than_stock_does(checkpoints_read):
-    flags = ["--model-loader-extra-config", json.dumps({"distributed": True})]
-    # Without the variable, stock's streamer declines to distribute on a CPU.
-    stock = checkpoints_read(BIN / "vllm", *flags, "--load-format", "runai_streamer", RUNAI_STREAMER_DIST="1")
-    assert 1 < checkpoints_read(MODELSTAGE, *flags) <= min(1.1, stock)
+def test_two_ranks_share_the_read_of_a_draft_too(bucket, relay, engine_env, run_jobs):
+    one_rank = Answer(run_jobs({"local": GENERATE | {"model": with_draft()}})["local"]["value"])
+    files, port = read_files(with_draft()), free_port()
+    flags = ["-tp", 2, "--dtype", "float32", "--speculative-config", json.dumps(MTP), *engine_flags(port)]
+    env = relay.env | engine_env | TWO_RANKS
+    with start_modelstage("serve", bucket.upload(files), *flags, env=env) as server:
+        wait_for_http(f"http://127.0.0.1:{port}/health", START_TIMEOUT, process=server)
+        assert one_rank.asked_of(port) == one_rank.tokens
+        wait_until(lambda: not reading_processes(server.pid), process=server, what="the readers' end")
+    assert 1 < read_from(relay, "model") / size_of(files) <= 1.1

@@ -6,11 +6,10 @@ import json
 import pytest
 
 from modelstage.system.sizes import MIB
-from modelstage_vllm.streaming.verifier import HELD
 from testbed import faults, models
-from testbed.checkpoints import header_of, read_files, shard_names, tensor_hashes
+from testbed.checkpoints import header_of, read_files, shard_names
 from testbed.engine import START_TIMEOUT, ask, engine_environment, engine_flags
-from testbed.evidence import digest, flip_in_transit, flipped, reads_byte, sealed, upload_with_crc
+from testbed.evidence import digest, flip_in_transit, flipped, reads_byte, sealed
 from testbed.process import BIN, Process, free_port, http, modelstage, start_modelstage, wait_for_http
 from testbed.signatures import key_pair
 from tests.support.pod import memory_volume, scrape
@@ -76,25 +75,10 @@ def test_damage_in_the_buffer_and_in_transit_is_mended(ranks, bucket, relay, eng
     assert [(event["signer"], event["unverified_bytes"]) for event in events] == [
         (found["signer"], 0)
     ] * ranks
-    # The first rank to find a damaged piece discards it. Another mends it only if it has taken it by then.
-    own_reads = [request for request in relay.requests if not faults.from_streamer(request)]
-    mended = [sum(map(damaged, own_reads)) for damaged in (in_buffer, chosen)]
-    assert all(1 <= count <= ranks for count in mended), mended
-    assert series["retries_total/content_mismatch"] == sum(mended)
+    # Once for the pod: a sidecar's piece is left to the streamer, and the streamer's to our own client.
+    assert [sum(map(damaged, relay.requests)) for damaged in (in_buffer, chosen)] == [1, 2]
+    assert series["retries_total/content_mismatch"] == 2
     assert series[f"verified_bytes/weights/{uri}"] == ranks * size
-
-
-@pytest.mark.slow
-def test_an_engine_takes_a_tensor_again_that_a_shards_crc_showed_to_be_damaged(bucket, relay, run_jobs):
-    files = read_files(models.smollm2(shards=2))
-    name = "model.embed_tokens.weight"
-    path = next(path for path in shard_names(files) if name.encode() in header_of(files[path]))
-    assert len(files[path]) > HELD
-    at = len(header := header_of(files[path])) + json.loads(header[8:])[name]["data_offsets"][0] + MIB
-    rule = relay.inject(flip_in_transit(at), when=reads_byte(path, at), times=1)
-    job = {"do": "embedding_sha256", "model": upload_with_crc(bucket, files, "composite")}
-    assert run_jobs({"load": job}, **relay.env)["load"] == {"value": [tensor_hashes(files)[name]]}
-    assert rule.hits == 1
 
 
 @pytest.mark.slow

@@ -7,7 +7,6 @@ import pytest
 
 from modelstage import stage
 from modelstage.commands.check import STEPS, check
-from modelstage_vllm.bench.command import streamer_read
 from testbed import faults
 from testbed.checkpoints import INDEX, read_files, shard, shard_names, small_files
 from testbed.process import modelstage
@@ -17,7 +16,7 @@ SHARD = "model-00002-of-00003.safetensors"
 
 
 def report_of(uri, **options):
-    return asyncio.run(check(uri, options, streamer_read))
+    return asyncio.run(check(uri, options))
 
 
 def results(report):

@@ -1,18 +1,25 @@
 import re
+import signal
 
 import pytest
 
+from modelstage.system.sizes import MIB
+from testbed import faults
 from testbed.checkpoints import checkpoint, shard, write_files
-from testbed.process import modelstage
+from testbed.process import modelstage, start_modelstage, wait_until
+from tests.server.serve.launching import is_gone
+from tests.support.readers import reading_processes
 
 
 @pytest.mark.slow
 def test_bench_prints_settings_that_the_stream_accepts(bucket):
-    env = bucket.store.env
-    result = modelstage("bench", bucket.upload(checkpoint()), "--sample", "6Ki", env=env, timeout=300)
+    env, uri = bucket.store.env, bucket.upload(checkpoint(tensor_bytes=3 * MIB))
+    result = modelstage("bench", uri, "--sample", "6Mi", env=env, timeout=300)
     assert result.code == 0, result
-    assert result.stdout.startswith("6.0 KiB to cpu")
-    assert sum("MiB " in line for line in result.stdout.splitlines()) >= 4
+    assert result.stdout.startswith("6.0 MiB to cpu")
+    rows = [line.split()[:-2] for line in result.stdout.splitlines() if line.count("MiB ") == 2]
+    assert len({row[0] for row in rows}) >= 2, result
+    assert len({row[1] for row in rows}) >= 2, result
     exports = dict(
         line.removeprefix("export ").split("=") for line in result.stdout.splitlines() if "export" in line
     )
@@ -26,7 +33,7 @@ def test_a_device_that_is_not_there_is_named(bucket):
 
 
 @pytest.mark.slow
-def test_a_folder_has_only_its_read_buffer_to_tune(tmp_path):
+def test_a_folder_has_only_its_window_to_tune(tmp_path):
     result = modelstage("bench", write_files(checkpoint(), tmp_path), timeout=300)
     assert re.findall(r"export (\w+)=", result.stdout) == ["RUNAI_STREAMER_MEMORY_LIMIT"], result
 
@@ -36,8 +43,20 @@ def test_an_adapter_has_nothing_to_measure(tmp_path):
     assert modelstage("bench", tmp_path).reason == "wrong_kind"
 
 
-def test_a_child_that_dies_is_named_with_its_last_words(tmp_path):
-    broken = write_files({"torch.py": b"raise ImportError('no such library')"}, tmp_path / "broken")
-    result = modelstage("bench", write_files(checkpoint(), tmp_path / "model"), env={"PYTHONPATH": broken})
-    assert result.reason == "stream_failed"
-    assert "exited with code 1 (ImportError: no such library)" in result.stderr
+@pytest.mark.parametrize(
+    ("command", "sig"),
+    [
+        ("check", signal.SIGINT),
+        ("check", signal.SIGTERM),
+        ("bench", signal.SIGINT),
+        pytest.param("bench", signal.SIGTERM, marks=pytest.mark.slow),
+    ],
+)
+def test_a_signal_ends_a_stalled_trial_and_its_processes(command, sig, bucket, relay):
+    stall = relay.inject(faults.stall(), when=faults.from_streamer)
+    with start_modelstage(command, bucket.upload(checkpoint()), "--timeout", 600, env=relay.env) as process:
+        wait_until(lambda: stall.hits, 120, process=process)
+        reader, streamer = reading_processes(process.pid)
+        result = process.stop(sig, timeout=10)
+        wait_until(lambda: is_gone(reader) and is_gone(streamer), 10)
+    assert (result.code, "Traceback" in result.stderr) == (128 + sig, False), result

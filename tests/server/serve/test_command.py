@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from modelstage import StagedModel
-from modelstage.status.records import head_start_declined, read_records
 from testbed import faults
 from testbed.checkpoints import checkpoint, inside, shard, shard_names, small_files
 from testbed.engine import engine_environment
@@ -224,7 +223,7 @@ def test_what_cannot_work_is_refused_before_vllm_boots(minio, dest, bucket, env)
     assert serve(dest, "--boot", "forkserver") == (2, "bad_setting")
     assert serve(dest, VLLM_WORKER_MULTIPROC_METHOD="forkserver") == (2, "bad_setting")
     assert serve("--port", 1, dest) == (2, "bad_setting")
-    assert serve(dest, "--model-loader-extra-config", '{"memory_limit": 10}') == (2, "memory_too_small")
+    assert serve(dest, RUNAI_STREAMER_MEMORY_LIMIT="1Gi") == (2, "bad_setting")
     assert serve(dest, "--model-loader-extra-config", "{concurrency: 4}") == (2, "bad_setting")
     assert serve(adapter) == (4, "wrong_kind")
     assert serve(bucket.upload(small_files() | parts, "parts"), "-tp", 4) == (4, "rank_mismatch")
@@ -261,17 +260,8 @@ def test_a_state_directory_that_cannot_be_written_is_replaced(dest, env):
         assert os.path.exists(f"{variables['MODELSTAGE_STATE_DIR']}/server.progress.json")
 
 
-def test_distributed_streaming_turns_head_start_off_and_keeps_its_setting(dest, env, tmp_path):
-    command = [
-        MODELSTAGE,
-        "serve",
-        dest,
-        "--state-dir",
-        tmp_path / "state",
-        "--model-loader-extra-config.distributed=true",
-    ]
-    with launched(command, env) as (_, arguments, _):
-        assert head_start_declined(read_records(tmp_path / "state"))
-    assert {"--model-loader-extra-config.modelstage", "--model-loader-extra-config.distributed=true"} < {
-        *arguments
-    }
+def test_distributed_keeps_its_setting_and_head_start(dest, env):
+    setting = "--model-loader-extra-config.distributed=true"
+    with launched([MODELSTAGE, "serve", dest, setting], env) as (process, arguments, _):
+        assert process.wait_for_event("head_start")["budget_bytes"]
+    assert {"--model-loader-extra-config.modelstage", setting} < {*arguments}

@@ -16,8 +16,7 @@ HOLDER = """
 import time
 from modelstage_vllm.serve.command import state_directory
 with state_directory(None) as folder:
-    (folder / "head-start").mkdir()
-    (folder / "head-start" / "0.piece").write_bytes(b"weights")
+    (folder / "record").write_text("kept")
     print(folder, flush=True)
     time.sleep(600)
 """
@@ -44,11 +43,11 @@ def test_folders_that_only_a_capability_reaches_are_used(tmp_path):
 
 
 @pytest.mark.parametrize("given", [False, True])
-def test_a_killed_supervisors_buffer_is_freed_at_once_and_a_living_ones_never(given, tmp_path):
+def test_a_killed_supervisors_folder_is_removed_at_once_and_a_living_ones_never(given, tmp_path):
     with Process([sys.executable, "-c", HOLDER]) as holder:
         folder = Path(wait_until(lambda: holder.result().stdout, process=holder).strip())
         with state_directory(tmp_path if given else None):
-            assert (folder / "head-start" / "0.piece").exists()
+            assert (folder / "record").exists()
         holder.stop(signal.SIGKILL)
     with state_directory(tmp_path if given else None):
         assert not folder.exists()
