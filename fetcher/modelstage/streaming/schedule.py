@@ -12,7 +12,8 @@ comes late or falls behind gets a second pass over what it missed, while the oth
 | not held   | Spoiled                                           | absent     | Drop   |
 
 The window's size limits the pieces that are reading or ready. Held ones come on top of that, so no tensor is
-too large for it, and a rank that is frozen or dead takes no room from the others.
+too large for it, and a rank that is frozen or dead takes no room from the others. Reading also waits while a
+rank has yet to take a window's worth of held pieces, or each rank could come to hold different large tensors.
 """
 
 import itertools
@@ -194,7 +195,10 @@ class Schedule:
         while (piece := self._next) < len(self.sizes):
             if self._needed[piece] and piece not in self.present:
                 # Ranks that are still to come may want what lies between, and must find room for it.
-                if (self.is_gathering and self._ends[piece] > self.window) or not self._make_room(piece):
+                if self.is_gathering and self._ends[piece] > self.window:
+                    return
+                lead = sum(self.sizes[each] for each in self.held if each < piece and self._needed[each])
+                if lead > self.window or not self._make_room(piece):
                     return
                 self._read(piece, is_early=False)
             self._next = piece + 1

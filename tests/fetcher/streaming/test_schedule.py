@@ -38,6 +38,7 @@ class Rank:
     holds: list[int] = field(default_factory=list)
     state: str = "absent"
     is_asking: bool = False
+    most_held: int = 0
 
 
 class Pod:
@@ -54,7 +55,7 @@ class Pod:
         ]
         self.reading, self.ready, self.early = set(), set(), set()
         self.reads, self.given_up = Counter(), []
-        self.budget = self.seconds = 0
+        self.budget = self.seconds = self.most_present = 0
 
     def some_pieces(self):
         """All, a pipeline stage's, or some experts'."""
@@ -82,6 +83,7 @@ class Pod:
                     assert self.ready.issuperset(pieces), self.seed
                     assert self.bytes_of(pieces[:-1]) <= self.batch, self.seed
                     rank.got, rank.holds, rank.is_asking = rank.got + pieces, rank.holds + pieces, False
+                    rank.most_held = max(rank.most_held, self.bytes_of(rank.holds))
                 case Drop(piece):
                     assert piece in self.ready - self.held(), self.seed
                     self.ready.remove(piece)
@@ -95,6 +97,7 @@ class Pod:
         assert piece not in self.reading | self.ready, self.seed
         self.reading.add(piece)
         self.reads[piece] += 1
+        self.most_present = max(self.most_present, self.bytes_of(self.reading | self.ready))
         unheld, room = (self.reading | self.ready) - self.held(), max(self.window, self.sizes[piece])
         if is_early:
             self.early.add(piece)
@@ -242,6 +245,14 @@ def test_a_rank_that_is_frozen_or_never_comes_is_waited_for_once(seeds):
         assert pod.given_up in ([], [GoOnWithout([0] if is_frozen else [], late=not is_frozen)]), pod.seed
         assert pod.seconds == len(pod.given_up) * (WAIT if is_frozen else 3 * WAIT), pod.seed
         assert max(pod.reads.values(), default=1) == 1, pod.seed
+
+
+@pytest.mark.parametrize("seeds", SEEDS)
+def test_ranks_that_hold_more_than_the_window_take_little_more_memory_than_one(seeds):
+    for pod in (Pod(seed, skips=False) for seed in seeds):
+        pod.run()
+        most_held = max(rank.most_held for rank in pod.ranks)
+        assert pod.most_present <= 2 * pod.window + most_held + max(pod.sizes), pod.seed
 
 
 def test_a_slow_store_is_not_taken_for_a_rank_that_has_stopped():
