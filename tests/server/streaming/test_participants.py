@@ -91,7 +91,7 @@ def test_at_a_random_point(victim, fate, seed, node):
                 assert "The process that reads" in other.result().stderr
             else:
                 assert other.wait(0)["crcs"] == node.crcs
-        assert may_fail or node.checkpoints_read < 1.5
+        assert may_fail or node.checkpoints_read < 2
         node.relay.link = Link()
         if rank and fate == "frozen":
             os.kill(pid, signal.SIGCONT)

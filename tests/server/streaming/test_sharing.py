@@ -8,14 +8,18 @@ import time
 import zlib
 
 import pytest
+import torch
 
 from modelstage import ModelstageError, stage
 from modelstage.options import Options
+from modelstage.policy import Policy
+from modelstage.proof import prove
+from modelstage.streaming.tensors import Destination, stream_tensors
 from modelstage.system.sizes import MIB
 from modelstage_vllm import stream_weights
 from testbed import faults
 from testbed.checkpoints import shard, small_files
-from testbed.evidence import flip_in_transit, reads_byte, sealed
+from testbed.evidence import flip_in_transit, reads_byte, sealed, upload_with_crc
 from testbed.link import Link
 from testbed.pieces import bytes_in, fill_window, sampling
 from testbed.process import MODELSTAGE, Process, free_port, wait_until
@@ -63,7 +67,7 @@ def test_tensors_that_are_larger_than_the_window_are_read_once_and_only_two_are_
     with watched(node.jobs(3, keeps=keeps)) as (ranks, used):
         assert [rank.wait()["crcs"] for rank in ranks] == [node.crcs] * 3
     assert node.checkpoints_read < 1.001
-    assert WINDOW < size < max(used) <= 2 * size + 2 * WINDOW
+    assert WINDOW < size < max(used) <= 2 * size + 2.5 * WINDOW  # Free places need not fit the next piece.
 
 
 def crc_then_spoil(data):
@@ -177,6 +181,41 @@ def test_damage_is_found_once_and_reaches_no_rank(verify, node_with, wide_files)
     node.load(node.jobs(3, verify=verify))
     assert (flip.hits, node.status.retries) == (1, {"content_mismatch": 1})
     assert node.status.integrity[0].verified_bytes == 3 * node.size
+
+
+@pytest.mark.parametrize("is_damaged", [False, True], ids=["sound", "damaged"])
+def test_ranks_that_skip_tensors_are_verified_by_a_crc_of_the_whole_shard(is_damaged, node_with, bucket):
+    node = node_with(small_files() | {"model.safetensors": shard("abcdefgh", tensor_bytes=3 * MIB)})
+    staged = stage(upload_with_crc(bucket, node.files, "crc32"), node.folder / "with-crc")
+    node.relay.requests.clear()
+    if is_damaged:
+        chosen = reads_byte("model.safetensors", MIB)
+        node.relay.inject(flip_in_transit(MIB), when=lambda r: faults.from_streamer(r) and chosen(r))
+    jobs = [
+        dataclasses.replace(job, model=staged.path, only=only)
+        for job, only in zip(node.jobs(2), (["a", "c"], ["a"]), strict=True)
+    ]
+    with start_ranks(jobs) as ranks:
+        for job, rank in zip(jobs, ranks, strict=True):
+            if is_damaged:
+                rank.process.join(60)
+                assert rank.result().reason == "content_mismatch"
+            else:
+                assert rank.wait()["crcs"] == {name: node.crcs[name] for name in job.only}
+    if not is_damaged:
+        (found,) = node.status.integrity
+        assert (found.check, found.verified_bytes, found.unverified_bytes) == ("crc32", 9 * MIB, 0)
+        assert 1 <= node.checkpoints_read < 1.001
+
+
+@pytest.mark.parametrize("pins", [True, False], ids=["device ring", "pageable"])
+def test_copies_to_a_device_are_verified_by_a_crc_too(pins, node_with, bucket):
+    node = node_with(small_files() | {"model.safetensors": shard("abcdefgh", tensor_bytes=MIB)})
+    staged = stage(upload_with_crc(bucket, node.files, "crc32"), node.folder / "with-crc")
+    chosen = reads_byte("model.safetensors", MIB)
+    node.relay.inject(flip_in_transit(MIB), when=lambda r: faults.from_streamer(r) and chosen(r))
+    with pytest.raises(ModelstageError, match=r"^content_mismatch"):
+        list(stream_tensors(prove(staged, Policy()), destination=Destination(torch.device("cpu"), pins)))
 
 
 def test_ranks_with_their_own_experts_share_only_what_they_have_in_common(node):

@@ -1,5 +1,6 @@
 """Any process of the pod can reach the reader's socket, or take its name. Only the load's own are trusted."""
 
+import asyncio
 import socket
 import sys
 
@@ -8,6 +9,8 @@ import pytest
 from modelstage.options import Options
 from modelstage.policy import Policy
 from modelstage.proof import prove
+from modelstage.status.progress import Progress
+from modelstage.streaming.early import EarlyReader
 from modelstage.streaming.plan import FIRST_LOAD, reader_name
 from testbed.process import Process, run, wait_until
 from testbed.ranks import start_rank
@@ -62,6 +65,16 @@ def test_a_squatter_on_the_name_feeds_no_rank_and_none_waits_for_the_others(how,
         assert (squatter.running, squatter.result().stdout) == (True, "bound\n")
     assert [len(result.named("sharing_off")) for result in results] == [1, 1]
     assert not any(result.named("ranks_left_behind") for result in results)
+
+
+@needs_root
+def test_the_supervisor_reads_nothing_ahead_that_no_rank_could_find(node):
+    proof, options = prove(node.staged, Policy()), Options(state_dir=node.memory)
+    early = EarlyReader(proof, options, Progress(), ranks=1, reserved=0, variables={})
+    with Process([*as_user(1000), sys.executable, "-c", SQUATTER, name_of(node), "listens"]) as squatter:
+        wait_until(lambda: squatter.result().stdout, process=squatter)
+        asyncio.run(asyncio.wait_for(early.run(), 20))
+        assert (squatter.result().stdout, node.checkpoints_read) == ("bound\n", 0)
 
 
 @needs_root
