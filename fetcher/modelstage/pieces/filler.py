@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
 
@@ -18,9 +19,15 @@ _KEEP_SECONDS = 0.25
 OnWritten = Callable[[Piece], None]
 
 
-async def fill(store: Store, folder: PieceFolder, pieces: Iterable[Piece], on_written: OnWritten) -> None:
-    """It takes from `pieces` only as it goes. Raises OSError if a write fails."""
-    runs = runs_of(pieces, LARGEST_PIECE)
+async def fill(
+    store: Store,
+    folder: PieceFolder,
+    pieces: Iterable[Piece],
+    on_written: OnWritten,
+    until: Callable[[], bool] = lambda: False,
+) -> None:
+    """It takes from `pieces` as it goes, `until` it is to stop. Raises OSError if a write fails."""
+    runs = itertools.takewhile(lambda _: not until(), runs_of(pieces, LARGEST_PIECE))
 
     async def work() -> None:
         for run in runs:

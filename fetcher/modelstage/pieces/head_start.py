@@ -95,14 +95,17 @@ class _Start:
         log.info("head_start_off", why="the config does not tell which layers this node's stages have")
         return []
 
-    async def fetch(self, folder: PieceFolder, pieces: Iterable[Piece], written: list[Piece]) -> None:
+    async def fetch(
+        self, folder: PieceFolder, pieces: Iterable[Piece], written: list[Piece], *, early: bool = True
+    ) -> None:
+        """If it is `early`, it leaves the rest to a load that begins."""
         manifest = self.staged.manifest
         try:
             async with open_store(
                 manifest.location, manifest.connection, self.options.timeout, self.progress
             ) as store:
                 with volume_errors(folder.path):
-                    await fill(store, folder, pieces, written.append)
+                    await fill(store, folder, pieces, written.append, lambda: early and self.is_loading)
             log.info("head_start_filled", bytes=sum(piece.size for piece in written))
         except Exception as error:
             log.warning("head_start_stopped", why=as_failure(error).problem)
@@ -166,13 +169,13 @@ async def fill_cache(proof: Proof, options: Options, progress: Progress, reserve
             early: Iterable[Piece] = ()
             if options.head_start != 0:
                 log.info("head_start", folder=options.node_cache)
-                early = itertools.takewhile(lambda _: not start.is_loading, fitting())
+                early = fitting()
             held = await in_thread(cached)
             with start.progress.fetching_ahead(sum(piece.size for piece in wanted), held):
                 again = await start.follow(asyncio.create_task(start.fetch(cache, early, [])))
             if not again and (start.outran_cache or await in_thread(lacks_little)):
                 log.info("node_cache_top_up", folder=options.node_cache)
-                await start.fetch(cache, fitting(), [])
+                await start.fetch(cache, fitting(), [], early=False)
     return True
 
 
@@ -230,7 +233,7 @@ class _MemoryFolder:
         left -= sum(footprint(piece.size) for piece in self._held) if asked else 0
         for piece in (piece for piece in wanted if piece.name not in held):
             left -= footprint(piece.size)
-            if left < 0 or self._is_short or self._start.is_loading:
+            if left < 0 or self._is_short:
                 return
             yield piece
 

@@ -3,22 +3,27 @@
 import contextlib
 import signal
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import pytest
 
 from modelstage import StagedModel, stage
+from modelstage.pieces.filler import REQUESTS
 from modelstage.pieces.folder import TRAILER_BYTES
-from modelstage.pieces.layout import cut
 from modelstage.status.progress import Progress
-from modelstage.status.records import Stages
+from modelstage.status.records import Stages, loads_of, read_records
 from modelstage.system.sizes import MIB
-from modelstage_vllm.streaming.settings import StreamSettings
-from modelstage_vllm.streaming.stream import stream_model
+from modelstage_vllm import stream_weights
 from testbed import faults
 from testbed.checkpoints import checkpoint, hash_tensors, small_files, tensor_hashes
 from testbed.link import Link
+from testbed.pieces import fill_window, pieces_of
 from testbed.process import MODELSTAGE, ROOT, Process, free_port, run, wait_until
+from testbed.ranks import Job, crcs_of, start_rank, start_ranks
+from tests.fetcher.caching import reads_weights
+from tests.fetcher.confinement import needs_root
 from tests.server.conftest import TENSOR as PIECE
 from tests.support.pod import MemoryLimit, memory_volume, scrape
 
@@ -53,12 +58,8 @@ def start(model, state, *flags, **options):
     return sidecar(model.uri, model.staged.path, model.env, state, *flags, **options)
 
 
-def stream(model, state, rank=0, ranks=1, **more):
-    settings = StreamSettings(
-        buffer_dir=state / "head-start", rank=str(rank), local_ranks=ranks, sharers=ranks, **more
-    )
-    with contextlib.closing(Progress(state, f"rank-{rank}")) as progress:
-        yield from stream_model(model.staged, settings, progress)
+def stream(model, state, **options):
+    return stream_weights(model.staged.path, state_dir=state, **options)
 
 
 def buffered(state):
@@ -88,36 +89,43 @@ def test_any_buffer_gives_the_right_tensors_with_nothing_fetched_twice(size, mod
     assert metrics["load_bytes_total/0"] == model.size
 
 
-def test_a_piece_is_freed_once_every_local_rank_has_passed_it(model, relay, state):
-    with start(model, state) as process:
-        full = buffered(state)
-        fast, slow = stream(model, state, 0, 2), stream(model, state, 1, 2)
-        assert hash_tensors(fast) == tensor_hashes(model.files)
-        wait_until(lambda: scrape(process.port)["load_bytes_total/0"] == model.size)
-        assert buffered(state) == full
-        first = [next(slow) for _ in range(4)]
-        hashes = hash_tensors(first)
-        assert buffered(state) == full  # It has not passed those that it still holds.
-        del first
-        wait_until(lambda: full - 4 * PIECE <= buffered(state) <= full - 3 * PIECE, what="pieces to be freed")
-        assert hashes | hash_tensors(slow) == tensor_hashes(model.files)
-        wait_until(lambda: not buffered(state))
+def test_a_piece_is_freed_once_the_load_has_taken_it(model, state):
+    with start(model, state):
+        full, tensors = buffered(state), stream(model, state)
+        first = hash_tensors(next(tensors) for _ in range(4))
+        assert 0 < buffered(state) <= full - 4 * PIECE
+        assert first | hash_tensors(tensors) == tensor_hashes(model.files)
+        wait_until(lambda: not pieces(state))
+
+
+def test_one_head_start_serves_all_local_ranks(model, relay, state):
+    options = ({"state_dir": state, "local_rank": rank, "local_ranks": 2} for rank in range(2))
+    with start(model, state), start_ranks([Job(model.staged.path, model.env, o) for o in options]) as ranks:
+        assert [rank.wait()["crcs"] for rank in ranks] == [crcs_of(model.files)] * 2
+        wait_until(lambda: not pieces(state))
     assert not any(map(faults.from_streamer, relay.requests))
 
 
-def test_a_load_takes_over_from_head_start_with_nothing_fetched_twice(model, relay, state):
-    relay.link = Link(30e6)
-    with start(model, state, until="head_start"):
-        wait_until(lambda: pieces(state))
-        assert hash_tensors(stream(model, state)) == tensor_hashes(model.files)
-    assert 0 < relay.bytes_sent(faults.from_streamer) < model.size
-    assert relay.bytes_sent(faults.reads(".safetensors")) < model.size + 10_000
+def test_a_load_takes_over_from_head_start_with_nothing_fetched_twice(bucket, relay, setenv, state, tmp_path):
+    def until_the_load_has_begun():
+        wait_until(lambda: loads_of(read_records(state)))
+        time.sleep(1)
+
+    setenv(relay.env)
+    files = checkpoint(shards=REQUESTS + 2, tensors_per_shard=2, tensor_bytes=MIB)
+    relay.inject(faults.first(until_the_load_has_begun), when=reads_weights)
+    with sidecar(bucket.upload(files), tmp_path, relay.env, state, until="head_start"):
+        wait_until(lambda: len(pieces(state)) == 2 * REQUESTS)
+        assert hash_tensors(stream_weights(tmp_path, state_dir=state)) == tensor_hashes(files)
+    assert relay.bytes_sent(faults.from_streamer) == 4 * MIB
+    assert relay.bytes_sent(reads_weights) == (REQUESTS + 2) * 2 * MIB
 
 
 def test_a_load_reads_for_itself_what_the_prefetcher_is_stuck_on(model, relay, state):
+    path = model.staged.main_shards[1]
     rule = relay.inject(
         faults.stall(after=1000),
-        when=lambda r: bool(r.range) and r.range[0] >= PIECE and not faults.from_streamer(r),
+        when=lambda r: reads_weights(r) and path in r.path and not faults.from_streamer(r),
     )
     with start(model, state, until="head_start") as process:
         assert scrape(process.port)["staged"] == 1  # Readiness has not waited for it.
@@ -135,6 +143,22 @@ def test_a_killed_prefetcher_is_not_waited_for(model, relay, state):
     relay.link = Link()
     assert hash_tensors(stream(model, state)) == tensor_hashes(model.files)
     assert not pieces(state)
+
+
+@needs_root
+def test_a_half_written_piece_and_a_directory_that_cannot_be_removed_are_passed_over(model, relay):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        folder.chmod(0o755)
+        staged = stage(model.uri, folder / "model")
+        first, second, *_ = sorted(fill_window(folder / "window", staged, model.files).iterdir())
+        first.write_bytes(first.read_bytes()[:1000])
+        second.unlink()
+        second.mkdir()
+        with start_rank(Job(staged.path, model.env, {"head_start_dir": folder}, uid=1000)) as rank:
+            assert rank.wait(30)["crcs"] == crcs_of(model.files)
+        assert (first.is_file(), second.is_dir()) == (True, True)
+    assert relay.bytes_sent(faults.from_streamer) == 2 * PIECE
 
 
 def test_a_killed_prefetchers_buffer_is_freed_by_a_start_that_wants_none(model, state):
@@ -203,7 +227,7 @@ def test_the_stream_stays_inside_a_memory_limit_smaller_than_the_model(large, bu
         command = limit.around([sys.executable, "-m", "tests.server.streaming.load", tmp_path, 60])
         result = run(command, env=bucket.store.env, cwd=ROOT, timeout=180)
     assert (result.code, len(result.stdout.split())) == (0, 32), result
-    assert result.named("streaming")[0]["ring"] < 100 * MIB
+    assert result.named("streaming")[0]["window"] < 100 * MIB
 
 
 def test_a_store_that_refuses_head_start_costs_only_the_head_start(model, relay, state):
@@ -257,7 +281,7 @@ def test_a_pipeline_stage_gets_its_own_layers(told_by, model_files, bucket, rela
                 server.has_stages(Stages(3, (2,)))
             wait_until(lambda: len(process.result().named("head_start_filled")) == 2, process=process)
         staged = StagedModel.open(tmp_path)
-        last = {piece.name for piece in cut(staged, staged.main_shards[-1])}
+        last = {piece.name for piece in pieces_of(staged, staged.main_shards[-1])}
         assert {path.name for path in pieces(state)} == last
 
 
@@ -265,5 +289,5 @@ def test_a_drafts_layers_are_left_to_the_draft(model_files, bucket, state, tmp_p
     config = small_files(num_hidden_layers=8, num_nextn_predict_layers=4)["config.json"]
     with sidecar(bucket.upload(model_files | {"config.json": config}), tmp_path, bucket.store.env, state):
         staged = StagedModel.open(tmp_path)
-        models_own = {piece.name for path in staged.main_shards[:-1] for piece in cut(staged, path)}
+        models_own = {piece.name for path in staged.main_shards[:-1] for piece in pieces_of(staged, path)}
         assert {path.name for path in pieces(state)} == models_own

@@ -9,9 +9,6 @@ from pathlib import Path
 import pytest
 
 from modelstage import ModelstageError, stage
-from modelstage.pieces.cache import NodeCache
-from modelstage.pieces.folder import Writer
-from modelstage.pieces.layout import cut
 from modelstage.system.sizes import MIB
 from modelstage_vllm import stream_weights
 from testbed import faults
@@ -21,11 +18,16 @@ from testbed.link import Link
 from testbed.pieces import bytes_in
 from testbed.process import MODELSTAGE, Process, free_port, wait_until
 from testbed.ranks import crcs_of, start_rank, start_ranks
+from tests.fetcher.caching import forge, reads_weights, shards_of, stale_answer
 from tests.fetcher.confinement import needs_root
 from tests.server.streaming.conftest import ROOM
 
-# A load then claims at most 24 MiB ahead, whatever the machine.
-FEW_AT_ONCE = {"RUNAI_STREAMER_OBJ_CONCURRENCY": 1, "RUNAI_STREAMER_S3_MAX_INFLIGHT_MIB": 8}
+# A load then claims at most 8 MiB at once, whatever the machine, and can look past the claims of others.
+FEW_AT_ONCE = {
+    "RUNAI_STREAMER_OBJ_CONCURRENCY": 1,
+    "RUNAI_STREAMER_S3_MAX_INFLIGHT_MIB": 8,
+    "RUNAI_STREAMER_MEMORY_LIMIT": 64 * MIB,
+}
 
 
 def streamed(node, **options):
@@ -61,8 +63,10 @@ def test_one_copy_serves_a_restart_with_any_number_of_ranks(filled):
 
 
 @needs_root
-def test_four_loads_of_different_users_fetch_each_piece_once(node):
-    users = {1000, 1001, 1002, 1003}
+@pytest.mark.parametrize("seal", [dict, sealed], ids=["no list", "list"])
+def test_three_pods_of_different_users_fetch_each_piece_once(seal, node_with, wide_files):
+    node = node_with(seal(wide_files))
+    users = {1000, 1001, 1002}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         folder.chmod(0o777)
@@ -75,7 +79,8 @@ def test_four_loads_of_different_users_fetch_each_piece_once(node):
         job = dataclasses.replace(job, env=job.env | FEW_AT_ONCE)
         # Or the load that starts first might fetch everything.
         all_have_claimed = faults.first(lambda: wait_until(lambda: owners() == users))
-        node.relay.inject(all_have_claimed, when=faults.from_streamer)
+        node.relay.inject(all_have_claimed, when=reads_weights)
+        node.relay.requests.clear()
         node.load([dataclasses.replace(job, uid=user) for user in users])
         assert owners() == users
     assert 1 <= node.checkpoints_read < 1.05
@@ -105,6 +110,22 @@ def test_a_damaged_piece_is_fetched_again_and_mended(damage, filled):
     assert read_by(filled) < 0.001
 
 
+def test_a_directory_in_a_pieces_place_is_cleared_away(filled):
+    victim = pieces_in(filled.cache)[5]
+    victim.unlink()
+    (victim / "folder").mkdir(parents=True)
+    assert 0.005 < read_by(filled) < 0.05
+    assert victim.is_file()
+
+
+def test_a_gateways_stale_answer_is_neither_loaded_nor_kept(node):
+    path = node.staged.main_shards[1]
+    stale = stale_answer(bytes(len(node.files[path])))
+    rule = node.relay.inject(stale, when=lambda r: reads_weights(r) and path in r.path, times=1)
+    assert (read_by(node) >= 1, rule.hits) == (True, 1)
+    assert read_by(node) < 0.001
+
+
 def test_a_piece_under_another_s_name_is_not_believed(filled):
     first, second, *_ = (path for path in pieces_in(filled.cache) if path.stat().st_size > 2 * MIB)
     second.write_bytes(first.read_bytes())
@@ -116,15 +137,10 @@ def test_a_forged_piece_fails_the_digest_list_and_leaves_the_cache(demanded, nod
     node = node_with(sealed(wide_files))
     options = {"expect_digest": digest(wide_files)} if demanded else {}
     read_by(node, **options)
-    cache, piece = NodeCache(node.cache, None, 0), cut(node.staged, node.staged.main_shards[1])[0]
-    cache.discard(piece)
-    claim = cache.claim(piece)
-    claim.write(bytes(piece.size))
-    claim.seal(Writer.PREFETCHER)
-    cache.close()
-    assert read_by(node, **options) > 0
+    forge(node.cache, shards_of(node.staged)[1][0])
+    assert 0.005 < read_by(node, **options) < 0.05
     assert node.status.retries == {"content_mismatch": 1}
-    read_by(node, **options)
+    assert read_by(node, **options) < 0.001
     assert not node.status.retries
 
 
@@ -137,10 +153,11 @@ def test_a_volume_that_cannot_be_written_costs_only_time(change, node):
     try:
         if change == "ro":
             read_by(node, node_cache_size=node.size // 2)
-            subprocess.run(["mount", "-o", "remount,ro", node.cache], check=True)
+            # It is busy until the reader has ended.
+            wait_until(lambda: not subprocess.run(["mount", "-o", "remount,ro", node.cache]).returncode, 10)
         else:  # Once room is reserved, as when another program fills the disk.
             shrink = faults.first(lambda: subprocess.run(["mount", "-o", f"remount,{change}", node.cache]))
-            node.relay.inject(shrink, when=faults.from_streamer)
+            node.relay.inject(shrink, when=reads_weights)
         node.relay.requests.clear()
         results = node.load(node.jobs(2, node_cache=node.cache))
     finally:
@@ -167,7 +184,7 @@ def test_nothing_of_a_replaced_shard_is_kept_under_the_old_version(node, bucket)
     path = node.staged.main_shards[-1]
     other = node.files[path][: 10 * MIB] + bytes(len(node.files[path]) - 10 * MIB)
     replace = faults.first(lambda: bucket.put(f"model/{path}", other))
-    node.relay.inject(replace, when=faults.from_streamer)
+    node.relay.inject(replace, when=reads_weights)
     with pytest.raises(ModelstageError, match=r"^source_changed"):
         streamed(node)
     node.relay.heal()
@@ -178,7 +195,7 @@ def test_nothing_of_a_replaced_shard_is_kept_under_the_old_version(node, bucket)
 def test_ranks_load_from_a_complete_cache_while_the_store_is_down(filled):
     filled.relay.down()
     results = filled.load(filled.jobs(2, node_cache=filled.cache))
-    assert all(result.named("store_outage") for result in results)
+    assert sum(len(result.named("store_outage")) for result in results) == 1
     assert filled.status.outage
 
 
@@ -206,14 +223,17 @@ def test_refused_credentials_are_no_outage(filled):
 
 
 @pytest.mark.parametrize("cause", ["slow disk", "skipped tensors"])
-def test_what_a_load_left_out_is_fetched_after_it(cause, node, monkeypatch):
-    monkeypatch.setattr("modelstage.pieces.cache.writes_are_piling_up", lambda: cause == "slow disk")
+def test_what_a_load_left_out_is_fetched_after_it(cause, node, setenv, tmp_path):
     flags = ["--sidecar", "--listen", f"127.0.0.1:{free_port()}", "--head-start", 0]
     flags += ["--state-dir", node.memory, "--node-cache", node.cache]
     command = [MODELSTAGE, "fetch", node.staged.manifest.source, node.staged.path, *flags]
     with Process(command, env=node.relay.env | ROOM) as sidecar:
         wait_until(lambda: len(list(node.cache.rglob(".reserved"))) >= 4, process=sidecar)
-        if cause == "slow disk":
+        if cause == "slow disk":  # As the reader's process sees it.
+            (tmp_path / "sitecustomize.py").write_text(
+                "from modelstage.system import resources\nresources.writes_are_piling_up = lambda: True"
+            )
+            setenv(node.env | {"PYTHONPATH": tmp_path})
             assert streamed(node) == node.crcs
         else:
             job = dataclasses.replace(node.job(node_cache=node.cache), only=sorted(node.crcs)[:-12])
