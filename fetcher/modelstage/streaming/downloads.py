@@ -22,7 +22,7 @@ import msgspec
 
 from modelstage.errors import ModelstageError, Reason
 from modelstage.model.listing import StoredObject
-from modelstage.pieces.layout import Piece
+from modelstage.pieces.layout import LARGEST_PIECE, Piece
 from modelstage.status.progress import Progress
 from modelstage.status.records import Failure
 from modelstage.stores.interface import Store
@@ -33,9 +33,10 @@ from modelstage.system.sizes import MIB, format_size
 
 _LEAST_RATE = 2e4  # Bytes a second. A child that receives less is stuck.
 _UNSEEN_RATE = 1e6  # Where traffic cannot be seen, a wait may last the timeout plus its bytes at this rate.
+_MOST_UNSEEN = 256 * MIB  # Pieces are read in order, so one ends long before a large window is full.
 _START_SECONDS = 10.0
 _SURE_RETRIES = 2  # On a slow link, one attempt alone can outlast the timeout.
-_SHRINK = 4
+_SHRINK, _LEAST_PART = 4, 4 * MIB
 _READS_PER_CLIENT = 8
 _CLIENT_MEMORY = 256 * MIB  # Of the window, for each process of our own client. It takes a quarter of that.
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -80,7 +81,7 @@ class _Child(asyncio.Protocol):
         self.was_stuck = False
         self._on_received = on_received
         self._progress = progress
-        self._received = 0
+        self._received = self._seen = self._finished = 0
         self._unread = b""
         self._has_spoken = False
         self._input: asyncio.WriteTransport | None = None
@@ -119,13 +120,14 @@ class _Child(asyncio.Protocol):
                 elif not (answer := self.reads.pop(line["address"])[1]).cancelled():
                     answer.set_exception(failure.error)
             elif "address" in line:
+                self._tell(finished=0 if line["failure"] else self.reads[line["address"]][0].size)
                 self._end_read(line["address"], line["failure"])
                 self.quiet_seconds = self._received = 0
             elif line["received"] is None:
                 self.shows_traffic = False
-            elif self.reads:
-                self._received += line["received"]
-                self._on_received(line["received"])
+            else:
+                self._received += line["received"] if self.reads else 0
+                self._tell(seen=line["received"])
                 if self._received >= _LEAST_RATE * max(1.0, self.quiet_seconds):
                     self.quiet_seconds = self._received = 0
 
@@ -138,6 +140,12 @@ class _Child(asyncio.Protocol):
         for address in list(self.reads):
             self._end_read(address, f"its process ended with {code}")
         self.ended.set_result(None)
+
+    def _tell(self, *, seen: int = 0, finished: int = 0) -> None:
+        """Traffic is seen late, or not at all, so a finished read counts too."""
+        told = max(self._seen, self._finished)
+        self._seen, self._finished = self._seen + seen, self._finished + finished
+        self._on_received(max(self._seen, self._finished) - told)
 
     def _end_read(self, address: int, failure: str | None) -> None:
         if not (answer := self.reads.pop(address)[1]).cancelled():
@@ -168,7 +176,7 @@ class Downloads:
         self._window = window
         self._of_one_version = of_one_version
         self._timeout = plan.options.timeout
-        self._quota = Quota(plan.tuning.window)
+        self._quota = Quota(max(plan.tuning.window, LARGEST_PIECE))
         self._children: list[_Child] = []
         self._is_healthy = asyncio.Event()
         self._is_healthy.set()
@@ -178,22 +186,27 @@ class Downloads:
 
     async def read(self, piece: Piece, address: int) -> None:
         await self._versions.begin([piece.stored])
-        while True:
+        while piece.size:
             async with self._quota.take(piece.size):
                 while not self._is_healthy.is_set():
                     await self._is_healthy.wait()
+                # After failures it comes in parts, since no attempt may get all of its requests through.
+                part = piece._replace(size=min(piece.size, max(self._quota.allowed, _LEAST_PART)))
                 if child := self._idle_enough():
-                    failure = await child.read(piece, address)
+                    failure = await child.read(part, address)
                 else:
                     child = self._start()
-                    failure, _ = await asyncio.gather(child.read(piece, address), child.connect())
+                    failure, _ = await asyncio.gather(child.read(part, address), child.connect())
             if failure is None:
                 self._versions.was_read(piece.stored)
-                self._quota.allowed = min(self._quota.most, self._quota.allowed + piece.size)
+                self._quota.allowed = min(self._quota.most, self._quota.allowed + part.size)
                 self._failures = 0
                 self._outage.renew()
-                return
-            if self._is_healthy.is_set():
+                piece, address = (
+                    piece._replace(offset=part.end, size=piece.end - part.end),
+                    address + part.size,
+                )
+            elif self._is_healthy.is_set():
                 await self._recover(piece.stored, self._unexplained(piece.stored, failure, child))
 
     def watch(self, seconds: float) -> None:
@@ -205,7 +218,8 @@ class Downloads:
             # The streamer first gets the time to repeat a request by itself. A store may need ever longer.
             limit = min(2 * stall_window(self._timeout) * (1 + self._failures), max(2.0, self._timeout))
             if not (child.shows_traffic and self._store.connection):
-                limit = self._timeout + sum(piece.size for piece, _ in child.reads.values()) / _UNSEEN_RATE
+                awaited = sum(piece.size for piece, _ in child.reads.values())
+                limit = self._timeout + min(awaited, _MOST_UNSEEN) / _UNSEEN_RATE
             if child.quiet_seconds > limit:
                 if child.was_stuck or not self._store.connection:  # A volume that hangs may write later.
                     raise self._unexplained(next(iter(child.reads.values()))[0].stored, "", child, stuck=True)

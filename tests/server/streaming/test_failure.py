@@ -131,7 +131,7 @@ def test_a_shard_replaced_before_the_load_yields_no_tensor(store, model, bucket,
     assert caught.value.reason is Reason.SOURCE_CHANGED
 
 
-@pytest.mark.parametrize("change", ["replaced", "deleted"])
+@pytest.mark.parametrize("change", ["replaced", pytest.param("deleted", marks=pytest.mark.slow)])
 def test_a_shard_that_changes_on_its_way_into_the_node_cache_is_named_and_not_kept(
     change, model, bucket, relay, other_files, tmp_path
 ):

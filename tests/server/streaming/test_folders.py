@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 
 import pytest
 
@@ -17,6 +18,7 @@ from testbed.checkpoints import (
     write_hub_cache,
 )
 from tests.server.conftest import TENSOR
+from tests.server.streaming.test_process import started
 
 
 @pytest.fixture
@@ -90,3 +92,17 @@ def test_a_source_that_the_server_has_not_mounted_is_named(source):
     shutil.rmtree(source)
     with pytest.raises(ModelstageError, match=r"^model_not_found: .*my model/ does not exist. Mount it"):
         list(stream_weights(staged))
+
+
+def test_a_streamer_that_is_killed_is_replaced(source, model_files):
+    first = next(stream := stream_weights(source))
+    os.kill(*started("streamer_process"), signal.SIGKILL)
+    assert hash_tensors([first, *stream]) == tensor_hashes(model_files)
+
+
+def test_a_read_that_hangs_is_named(source, setenv):
+    setenv({"RUNAI_STREAMER_MEMORY_LIMIT": TENSOR})
+    next(stream := stream_weights(source, timeout=1))
+    os.kill(*started("streamer_process"), signal.SIGSTOP)
+    with pytest.raises(ModelstageError, match=r"^store_stalled: Reads of .*00001-of.* hang"):
+        list(stream)

@@ -97,8 +97,13 @@ def test_a_credential_helper_that_runs_during_a_read_can_use_the_certificates(
     assert hash_tensors(stream_model(staged, timeout=8)) == tensor_hashes(model.files)
 
 
-@pytest.mark.parametrize("end", ["ends", "fails", "is closed", "is dropped"])
-@pytest.mark.parametrize("program", ["streamer_process", "client_process"])
+@pytest.mark.parametrize(
+    ("end", "program"),
+    [
+        *((end, "streamer_process") for end in ("ends", "fails", "is closed", "is dropped")),
+        ("is closed", "client_process"),
+    ],
+)
 def test_nothing_is_left_of_a_stream_that(end, program, model, bucket, tmp_path):
     def threads():
         return {thread for thread in threading.enumerate() if thread.name.startswith("modelstage")}

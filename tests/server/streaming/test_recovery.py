@@ -125,7 +125,7 @@ def test_a_shard_that_goes_missing_ahead_of_the_stream_is_named(staged, relay, b
     [
         pytest.param(faults.stall(), id="at once"),
         pytest.param(faults.stall(512 * KIB), id="early", marks=pytest.mark.slow),
-        pytest.param(faults.stall(7 * MIB), id="late", marks=pytest.mark.slow),
+        pytest.param(faults.stall(3 * MIB), id="late", marks=pytest.mark.slow),
         pytest.param(faults.trickle(after=512 * KIB), id="trickle", marks=pytest.mark.slow),
     ],
 )

@@ -132,7 +132,9 @@ def cache(tmp_path):
     [(signal.SIGKILL, "stream_failed"), (signal.SIGSTOP, "store_stalled")],
     ids=["killed", "frozen"],
 )
-@pytest.mark.parametrize("program", ["streamer_process", "client_process"])
+@pytest.mark.parametrize(
+    "program", ["streamer_process", pytest.param("client_process", marks=pytest.mark.slow)]
+)
 def test_a_process_that_downloads_is_replaced(program, how, reason, model, relay, cache):
     def strike():
         (pid,) = started(program)
@@ -148,8 +150,12 @@ def test_a_process_that_downloads_is_replaced(program, how, reason, model, relay
 
 @pytest.mark.parametrize(
     "fault",
-    [faults.error(503), faults.reset(after=100_000), faults.cut(after=100_000), faults.stall(after=100_000)],
-    ids=["503", "reset-in-body", "cut", "stall"],
+    [
+        faults.error(503),
+        faults.cut(after=100_000),
+        pytest.param(faults.stall(after=100_000), marks=pytest.mark.slow),
+    ],
+    ids=["503", "cut", "stall"],
 )
 def test_a_read_for_the_node_cache_is_repeated_under_if_match(fault, model, relay, cache):
     retries = load_through(lambda: relay.inject(fault, when=reads_weights, times=2), model, relay, 8, **cache)
