@@ -105,27 +105,31 @@ def test_a_device_gets_copies(pins, staged, files):
     assert hash_tensors(kept) == tensor_hashes(files)
 
 
-def test_a_tensor_that_is_more_than_a_devices_share_stays_on_the_host(staged, files):
-    found, views = {}, []
-    for name, tensor in stream_model(staged, destination=Destination(HOST, most_bytes=8 * MIB)):
-        found |= hash_tensors([(name, tensor)])
-        views += [name] * in_the_window(tensor)
-    assert (found, views) == (tensor_hashes(files), ["t15"])
+def test_all_stay_on_the_host_if_the_devices_share_is_small_beside_the_largest(staged):
+    stream = stream_model(staged, destination=Destination(HOST, most_bytes=41 * MIB))
+    assert {in_the_window(tensor) for _, tensor in stream if len(tensor)} == {True}
 
 
-def test_a_model_that_keeps_everything_gets_views_once_the_devices_share_is_full(staged, files):
-    kept, copied = [], 0
-    for name, tensor in stream_model(staged, destination=Destination(HOST, most_bytes=8 * MIB)):
-        kept.append((name, tensor))
+@pytest.mark.parametrize("keeps", [False, True])
+def test_only_a_model_that_keeps_its_tensors_fills_the_devices_share_and_then_gets_views(
+    keeps, staged, files
+):
+    share, kept, copied = streaming._ROOM * 3 * MIB, [], 0
+    expected = {name: value for name, value in tensor_hashes(files).items() if name != "t15"}
+    destination = Destination(HOST, most_bytes=share)
+    for name, tensor in stream_model(staged, wanted=expected.__contains__, destination=destination):
+        kept.append((name, tensor if keeps else tensor.clone()))
         copied += 0 if in_the_window(tensor) else len(tensor)
-    assert 7 * MIB < copied <= 8 * MIB
-    assert hash_tensors(kept) == tensor_hashes(files)
+    assert hash_tensors(kept) == expected
+    if keeps:
+        assert share - 3 * MIB < copied <= share
+    else:
+        assert copied == sum(SIZES) - SIZES[15] > share
 
 
-@pytest.mark.parametrize("destination", [None, Destination(HOST, most_bytes=MIB)], ids=["host", "device"])
-def test_a_model_that_keeps_very_many_tensors_gets_copies(destination, staged, files, monkeypatch):
+def test_a_model_that_keeps_very_many_tensors_gets_copies(staged, files, monkeypatch):
     monkeypatch.setattr(streaming, "_MOST_KEPT", 2)
-    kept = [(*item, in_the_window(item[1])) for item in stream_model(staged, destination=destination)]
+    kept = [(*item, in_the_window(item[1])) for item in stream_model(staged)]
     assert hash_tensors(item[:2] for item in kept) == tensor_hashes(files)
     assert kept[0][2]
     assert not any(is_view for *_, is_view in kept[-6:])
