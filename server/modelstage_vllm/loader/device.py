@@ -35,6 +35,8 @@ def destination_for(model: Any, model_config: Any) -> "Destination | None":
     if why := why_on_the_host(model, model_config):
         log.info("device_ring_off", why=why)
         return None
+    if not any(parameter.is_cuda for parameter in model.parameters()):  # vLLM was told to load on the host.
+        return None
     device = torch.device("cuda", torch.cuda.current_device())
     # The other half is for what the model makes of them, even if it keeps every tensor.
     return Destination(device, most_bytes=torch.cuda.mem_get_info(device)[0] // 2)
