@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from modelstage.errors import as_failure
 from modelstage.options import Options
-from modelstage.pieces.head_start import fill_cache, is_being_filled, size_for_head_start
+from modelstage.pieces.head_start import fill_cache, size_for_head_start
 from modelstage.pieces.layout import Range, ranges_of, tensors_of
 from modelstage.proof import Proof
 from modelstage.status.logs import log
@@ -13,6 +13,7 @@ from modelstage.status.progress import Progress
 from modelstage.streaming.connection import Connection
 from modelstage.streaming.messages import HeadStart
 from modelstage.streaming.plan import FIRST_LOAD, Plan, reader_name
+from modelstage.system.files import make_private_folder, try_lock
 from modelstage.system.tasks import gather_or_cancel, in_thread
 
 
@@ -41,13 +42,13 @@ class EarlyReader:
 
         async def fill() -> None:
             if not await fill_cache(self._proof, options, self._progress, self._reserved):
-                await in_thread(lambda: self._follow(reads=True))
+                await in_thread(self._read_ahead)
 
         try:
             if may_read and options.node_cache:
                 await gather_or_cancel([in_thread(lambda: self._follow(reads=False)), fill()])
             else:
-                await in_thread(lambda: self._follow(reads=may_read))
+                await in_thread(self._read_ahead if may_read else lambda: self._follow(reads=False))
         except Exception as error:
             log.warning("head_start_off", why=as_failure(error).problem)
         finally:
@@ -59,9 +60,20 @@ class EarlyReader:
         for connection in self._connections:
             connection.interrupt()
 
+    def _read_ahead(self) -> None:
+        """Head start is left to a sidecar that has come first. One that comes later waits for its folder."""
+        options = self._options
+        reads = size_for_head_start(options.head_start, self._reserved) > 0
+        with contextlib.ExitStack() as held:
+            if reads and (folder := options.head_start_folder):
+                with contextlib.suppress(OSError):
+                    if not folder.is_dir():
+                        make_private_folder(folder)
+                    reads = held.enter_context(try_lock(folder))
+            self._follow(reads=reads)
+
     def _follow(self, *, reads: bool) -> None:
         proof, options, progress = self._proof, self._options, self._progress
-        reads = reads and options.head_start != 0 and not is_being_filled(options.head_start_folder)
         ranges = self._ranges() if reads else {}
         budget = size_for_head_start(options.head_start, self._reserved) if ranges else 0
         line = Connection(
@@ -83,7 +95,8 @@ class EarlyReader:
             try:
                 while not self._is_stopped and line.latest.methods is None:
                     answer = line.ask([])
-                    progress.fetched(answer.news.received)
+                    if answer.news.received:  # The estimate of the time left goes by the latest arrival.
+                        progress.fetched(answer.news.received)
                     if budget:
                         progress.head_start_holds(answer.head_start_bytes)
             except Exception as error:

@@ -74,20 +74,20 @@ def test_progress_moves_with_head_start_and_the_estimate_leaves_out_the_wait_for
     # The two ranks share one read, and have received 400 more in 4 s. None has been delivered.
     ranks = {"a": rank(0, 0), "b": rank(1, 0)}
     for record in ranks.values():
-        record.load.received_bytes, record.load.shared_bytes = 200, 1000
+        record.load.received_bytes, record.load.pod_bytes = 200, 1000
     status = summarise(pod(head=head, **ranks))
     assert (status.progress, status.eta_seconds) == (pytest.approx(0.57), 4)
 
 
 @pytest.mark.parametrize(
     ("shared", "progress", "eta"),
-    [((1000, 1000), 0.475, 4), ((0, 0), 0.2375, 12), ((1000, 1001), 0.2374, 12)],
-    ids=["one read", "each for itself", "two stages"],
+    [((1000, 1000), 0.475, 4), ((1000, 2000), 0.2375, 12)],
+    ids=["one read", "two stages, of which the first has not heard"],
 )
 def test_what_ranks_read_together_counts_once(shared, progress, eta):
     ranks = {"a": rank(0, 0), "b": rank(1, 0)}
     for record, size in zip(ranks.values(), shared, strict=True):
-        record.load.received_bytes, record.load.shared_bytes = 250, size
+        record.load.received_bytes, record.load.pod_bytes = 250, size
     status = summarise(pod(**ranks))
     assert (status.progress, status.eta_seconds) == (pytest.approx(progress, abs=1e-4), eta)
 
@@ -100,7 +100,7 @@ def test_what_the_node_had_counts_as_progress_but_not_as_speed():
 
 def test_neither_bytes_that_came_twice_nor_the_first_rank_complete_a_load():
     ranks = {"a": rank(0, 500), "b": rank(1, 500)}
-    ranks["a"].load.received_bytes = 3000
+    ranks["a"].load.received_bytes, ranks["a"].load.pod_bytes = 3000, 1000
     status = summarise(pod(**ranks))
     assert (status.progress, status.eta_seconds) == (pytest.approx(0.975), 4)
     assert summarise(pod(a=rank(0, 1000, ended=40))).progress == 0.5

@@ -16,10 +16,10 @@ from testbed import faults
 from testbed.checkpoints import checkpoint, hash_tensors, shard_names, tensor_hashes, write_files
 from testbed.engine import engine_environment
 from testbed.evidence import digest, sealed
-from testbed.process import MODELSTAGE, free_port, modelstage, wait_until
+from testbed.process import MODELSTAGE, free_port, modelstage, start_modelstage, wait_until
 from testbed.signatures import key_pair
 from tests.server.serve.launching import is_gone, launched, loader_options, refused
-from tests.support.pod import MemoryLimit, scrape
+from tests.support.pod import MemoryLimit, memory_volume, scrape
 from tests.support.readers import reading_processes, window_bytes
 
 TENSOR = 2 * MIB
@@ -89,6 +89,33 @@ def test_a_rank_takes_the_head_start_and_then_the_reader_ends(way, booting, file
     assert SIZE <= weights_sent(relay) < 1.01 * SIZE
 
 
+@pytest.mark.parametrize("first", ["sidecar", "server"])
+def test_only_the_first_of_a_sidecar_and_its_server_reads_ahead(
+    first, booting, files, bucket, relay, tmp_path
+):
+    fetch = ["fetch", bucket.upload(files), tmp_path / "model"]
+    with memory_volume() as state, contextlib.ExitStack() as pod:
+
+        def start_sidecar():
+            flags = ["--sidecar", "--state-dir", state, "--listen", f"127.0.0.1:{free_port()}"]
+            return pod.enter_context(start_modelstage(*fetch, *flags, env=relay.env))
+
+        if first == "sidecar":
+            filled(start_sidecar())
+        else:
+            assert modelstage(*fetch, env=relay.env).code == 0
+        server, load = pod.enter_context(booting(tmp_path / "model", "--state-dir", state))
+        if first == "server":
+            filled(server)
+            sidecar = start_sidecar()
+            wait_until(lambda: sidecar.result().stdout, process=sidecar, what="the staged model")
+            with pytest.raises(TimeoutError):
+                sidecar.wait_for_event("head_start", 1)
+        assert load(files).head_start_bytes == SIZE
+        assert bool(server.result().named("head_start")) == (first == "server")
+    assert weights_sent(relay) < 1.01 * SIZE
+
+
 @pytest.mark.parametrize(
     "sig", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)], ids=["killed", "frozen"]
 )
@@ -96,6 +123,7 @@ def test_a_reader_that_is_lost_in_the_boot_costs_only_the_head_start(sig, bootin
     port = free_port()
     with booting(bucket.upload(files), "--timeout", 10, "--listen", f"127.0.0.1:{port}") as (server, load):
         wait_until(lambda: scrape(port)["head_start_bytes"] == filled(server) == SIZE, process=server)
+        assert SIZE <= scrape(port)["fetch_bytes_total"] < 1.1 * SIZE
         started = reading_processes(server.pid)
         os.kill(started[0], sig)
         assert load(files).head_start_bytes == 0
