@@ -125,8 +125,10 @@ class _Child(asyncio.Protocol):
                 self.quiet_seconds = self._received = 0
             elif line["received"] is None:
                 self.shows_traffic = False
+            elif not self.reads:
+                self._seen = self._finished = 0
             else:
-                self._received += line["received"] if self.reads else 0
+                self._received += line["received"]
                 self._tell(seen=line["received"])
                 if self._received >= _LEAST_RATE * max(1.0, self.quiet_seconds):
                     self.quiet_seconds = self._received = 0
