@@ -95,6 +95,8 @@ def _rank(job: Job, rank: int, folder: Path, barrier: Any, consumer: Consumer) -
     ended = time.monotonic()
 
     barrier.wait()  # An engine's ranks stay alive until all have loaded.
+    while descendants(os.getpid()):  # A reader's CPU time counts only once it has been waited for.
+        time.sleep(0.01)
     result = {"began": began, "ended": ended, "cpu_seconds": _cpu_seconds() - cpu_before, "found": found}
     (folder / f"{rank}.json").write_text(json.dumps(result))
 

@@ -12,7 +12,7 @@ from modelstage.model.headers import parse_index
 from modelstage.model.layout import HF_INDEX, MISTRAL_INDEX
 from modelstage.options import OPTION_NAMES, Options, StageOptions, StreamOptions, StrPath
 from modelstage.policy import Policy
-from modelstage.staged import StagedModel
+from modelstage.staged import StagedModel, is_staged
 from modelstage.status.progress import Progress
 from modelstage.system.environment import tidy_environment
 from modelstage.system.tasks import run_blocking
@@ -24,7 +24,6 @@ from modelstage_vllm.engine.names import EXTRA_CONFIG_KEY, LOAD_FORMAT
 
 if TYPE_CHECKING:
     from modelstage.proof import Proof
-    from modelstage.streaming.tensors import Destination, Rank
 
 
 @dataclasses.dataclass(frozen=True)
@@ -227,7 +226,12 @@ def stream_weights(
     compat.require("torch", *compat.STREAMER)
     tidy_environment()
     # Late, because every vLLM process imports this package.
-    from modelstage.streaming.tensors import Destination, Rank
+    from modelstage.streaming.connection import ReaderProcess
+
+    # It starts while torch is imported and the model is checked. Of several ranks, any may come to need it.
+    is_a_folder = os.path.isdir(model) and not is_staged(model)
+    spare = ReaderProcess("file" if is_a_folder else "s3") if local_ranks == 1 else None
+    from modelstage.streaming.tensors import Destination, Rank, stream_tensors
     from modelstage_vllm.engine.prepare import prepare_model
 
     destination = Destination.named(str(device), pins=settings.device_ring)
@@ -240,9 +244,19 @@ def stream_weights(
             "Stream the checkpoint that it was made from.",
         )
     _check_all_indexed(staged)
-    return _stream(
-        proof, settings, Rank(label=str(local_rank), local=local_ranks, sharing=local_ranks), destination
-    )
+    rank = Rank(label=str(local_rank), local=local_ranks, sharing=local_ranks)
+
+    def stream() -> Generator[tuple[str, Any], None, None]:
+        progress = Progress(settings.state_dir, f"rank-{rank.label}")
+        try:
+            yield from stream_tensors(proof, None, settings, progress, rank, destination, spare)
+        except ModelstageError as error:
+            progress.failed(error)
+            raise
+        finally:
+            progress.close()
+
+    return stream()
 
 
 def _check_all_indexed(staged: StagedModel) -> None:
@@ -255,18 +269,3 @@ def _check_all_indexed(staged: StagedModel) -> None:
                 f"In {staged.manifest.source}, {index} names {abbreviate(absent)}, which no shard has.",
                 "Upload the missing tensors. If the shards are right, stage it with ignore_index=True.",
             )
-
-
-def _stream(
-    proof: "Proof", options: Options, rank: "Rank", destination: "Destination | None"
-) -> Generator[tuple[str, Any], None, None]:
-    from modelstage.streaming.tensors import stream_tensors
-
-    progress = Progress(options.state_dir, f"rank-{rank.label}")
-    try:
-        yield from stream_tensors(proof, None, options, progress, rank, destination)
-    except ModelstageError as error:
-        progress.failed(error)
-        raise
-    finally:
-        progress.close()

@@ -4,7 +4,7 @@ Both are held to our limits, and each tensor's name is in memory only once.
 """
 
 import functools
-import itertools
+import operator
 import posixpath
 import sys
 from collections import Counter, defaultdict
@@ -87,7 +87,7 @@ def parse_header(header: bytes, file_size: int, path: str) -> list[Tensor]:
     except RecursionError:
         raise limits.too_deep(path) from None
 
-    tensors.sort(key=lambda tensor: (tensor.offset, tensor.size))
+    tensors.sort(key=operator.attrgetter("offset", "size"))
     end = len(header)
     for tensor in tensors:
         if tensor.offset != end:
@@ -105,9 +105,9 @@ def _tensor(name: str, entry: _Entry, data_start: int, path: str) -> Tensor:
     if entry.dtype not in _BITS:
         raise _corrupt(path, f"tensor {shorten(name)!r} has the unknown dtype {shorten(entry.dtype)!r}")
     bits = 1
-    for factor in itertools.chain(entry.shape, [_BITS[entry.dtype]]):
+    for factor in (*entry.shape, _BITS[entry.dtype]):
         bits *= factor
-        if max(bits, factor) > _MAX_COUNT:
+        if bits > _MAX_COUNT or factor > _MAX_COUNT:
             raise _corrupt(path, f"the shape of tensor {shorten(name)!r} overflows")
     start, end = entry.data_offsets
     if bits != 8 * (size := end - start):

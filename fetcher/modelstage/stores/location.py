@@ -19,6 +19,8 @@ class Connection:
 
     in_flight_variable: ClassVar[str] = "RUNAI_STREAMER_S3_MAX_INFLIGHT_MIB"
     """Bounds what each of the streamer's clients has requested."""
+    rate_variable: ClassVar[str] = "RUNAI_STREAMER_S3_TARGET_GBPS"
+    """Decides how many connections each may open."""
     endpoint: str | None
     """None means AWS itself."""
     region: str

@@ -1,6 +1,7 @@
-"""Becomes a reader: SCHEME LISTENER PLAN STARTER. The second and the third are descriptors.
+"""Becomes a reader, with the store's scheme and the starter's process ID as arguments.
 
-The starter writes the plan while this imports the store's client, and then a byte to stdin.
+It imports the store's client while the starter makes the plan. stdin is a socket, which then brings the
+descriptors of the listening socket and of the plan.
 """
 
 import asyncio
@@ -23,18 +24,19 @@ async def _run(plan: Plan, listener: int, starter: int) -> None:
     os._exit(0)
 
 
-def main(scheme: str, listener: str, plan: str, starter: str) -> None:
+def main(scheme: str, starter: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # A terminal's Ctrl-C is for the ranks, which it follows.
     raise_file_limit()
     gc.disable()
     store_class(Location(scheme, "", ""))
-    if os.read(0, 1):  # Else the starter has failed.
-        with open(int(plan), "rb") as file:
+    if descriptors := socket.recv_fds(socket.socket(fileno=os.dup(0)), 1, 2)[1]:  # Else the starter has gone.
+        listener, plan = descriptors
+        with open(plan, "rb") as file:
             file.seek(0)
             made = pickle.load(file)
         gc.freeze()
         gc.enable()
-        asyncio.run(_run(made, int(listener), int(starter)))
+        asyncio.run(_run(made, listener, int(starter)))
 
 
 if __name__ == "__main__":

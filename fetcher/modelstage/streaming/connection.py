@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import time
+import weakref
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
@@ -19,7 +20,16 @@ from modelstage.errors import ModelstageError, Reason, file_limit_failure
 from modelstage.staged import Manifest
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
-from modelstage.streaming.messages import NUMBER, Answer, Ask, Delivery, HeadStart, Join, frame, is_ours
+from modelstage.streaming.messages import (
+    NUMBER,
+    Answer,
+    Ask,
+    Delivery,
+    HeadStart,
+    Join,
+    frame,
+    process_behind,
+)
 from modelstage.streaming.plan import Plan
 from modelstage.system.tasks import in_background
 
@@ -29,6 +39,28 @@ _LEAST_SILENCE = 10.0  # On a busy node, the reader's imports can outlast a shor
 _STEP_SECONDS = 1.0
 _LISTEN_PAUSES = (0.001, 0.01, 0.1, 1.0)  # Another rank has the name, and is about to listen.
 _NAME_TAKEN = "another container or user has the name of the reader's socket"
+
+
+class ReaderProcess:
+    """It does its imports at once, and then waits for its work. If it is dropped before that, it ends."""
+
+    def __init__(self, scheme: str) -> None:
+        self._line, theirs = socket.socketpair()
+        with theirs:
+            # -P: a file in the working directory must not stand in for one of its imports.
+            command = [sys.executable, "-P", "-m", "modelstage.streaming", scheme, str(os.getpid())]
+            process = subprocess.Popen(command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL)
+        self.pid = process.pid
+        self._kill = weakref.finalize(self, process.kill)
+        weakref.finalize(self, self._line.close)
+        in_background(process.wait)
+
+    def begin(self, listener: socket.socket, make_plan: Callable[[], Plan]) -> None:
+        with open(os.memfd_create("modelstage-plan"), "wb") as plan:
+            pickle.dump(make_plan(), plan)
+            plan.flush()
+            socket.send_fds(self._line, [b"!"], [listener.fileno(), plan.fileno()], socket.MSG_NOSIGNAL)
+        self._kill.detach()
 
 
 class Connection:
@@ -46,6 +78,7 @@ class Connection:
         make_plan: Callable[[], Plan],
         timeout: float,
         progress: Progress,
+        spare: ReaderProcess | None = None,
     ) -> None:
         self.window = -1
         """Its descriptor, once an answer has come."""
@@ -53,6 +86,7 @@ class Connection:
         self._name, self._request, self._manifest, self._make_plan = name, request, manifest, make_plan
         self._silence = max(timeout, _LEAST_SILENCE)
         self._progress = progress
+        self._spare = spare
         self._socket: socket.socket | None = None
         self._pid: int | None = None
         self._starts_left = _STARTS if isinstance(request, Join) else 1
@@ -147,6 +181,7 @@ class Connection:
 
     def _join_or_start(self, name: str) -> bool:
         """Only one process can bind the name, and it is free again when the reader has ended."""
+        spare, self._spare = self._spare, None
         for pause in _LISTEN_PAUSES:
             with socket.socket(socket.AF_UNIX) as listener:
                 try:
@@ -158,32 +193,15 @@ class Connection:
                     listener.close()
                 self._socket = line = socket.socket(socket.AF_UNIX)
                 line.settimeout(_STEP_SECONDS)
-                if not line.connect_ex(f"\0{name}") and is_ours(line):
+                if not line.connect_ex(f"\0{name}") and process_behind(line):
                     if listener.fileno() >= 0:
-                        self._start_reader(listener)
+                        process = spare or ReaderProcess(self._manifest.location.scheme)
+                        self._pid = process.pid
+                        process.begin(listener, self._make_plan)
                     return True
             self._disconnect()
             time.sleep(pause)
         return False
-
-    def _start_reader(self, listener: socket.socket) -> None:
-        with open(os.memfd_create("modelstage-plan"), "wb") as plan:
-            descriptors = listener.fileno(), plan.fileno()
-            arguments = self._manifest.location.scheme, *descriptors, os.getpid()
-            # -P: a file in the working directory must not stand in for one of its imports.
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "modelstage.streaming", *map(str, arguments)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                pass_fds=descriptors,
-            )
-            self._pid = process.pid
-            in_background(process.wait)
-            assert process.stdin
-            with process.stdin:
-                pickle.dump(self._make_plan(), plan)
-                plan.flush()
-                process.stdin.write(b"!")
 
     def _send(self, message: msgspec.Struct) -> None:
         rest = memoryview(frame(message))

@@ -16,7 +16,7 @@ from modelstage.stores.interface import Store
 from modelstage.stores.retry import note_retry, stall_window
 from modelstage.streaming.messages import Delivery
 from modelstage.streaming.plan import Plan, ShardPlan
-from modelstage.streaming.schedule import Arrived, Drop, Event, GoOnWithout, Hand, Read, Schedule, Spoiled
+from modelstage.streaming.schedule import Arrived, Drop, Event, Forgotten, GoOnWithout, Hand, Read, Schedule
 from modelstage.streaming.sources import Sources
 from modelstage.streaming.verifier import Verifier, WideCheck
 from modelstage.streaming.window import Window, in_pages
@@ -51,12 +51,13 @@ class Load:
         if options.node_cache and store.connection:  # A folder is read in place.
             self._cache = NodeCache(options.node_cache, options.node_cache_size, wait_seconds)
         pool = ThreadPoolExecutor(tuning.hashing_threads)
-        in_pool = functools.partial(asyncio.get_running_loop().run_in_executor, pool)
+        self._in_pool = in_pool = functools.partial(asyncio.get_running_loop().run_in_executor, pool)
         self._verifier = Verifier(plan, store, self._cache, in_pool)
         self.sources = Sources(plan, store, self._cache, self.window, self._verifier, in_pool)
         self._addresses: dict[int, int] = {}
         self._origins: dict[int, Origin] = {}
         self._early: set[int] = set()
+        self._set_aside: dict[int, int] = {}  # The addresses of head start's pieces that are yet to be moved.
         self._handed: set[int] = set()
         self._failed_checks: dict[WideCheck, list[bytes]] = {}
         self._admitted: set[str] = set()
@@ -81,6 +82,17 @@ class Load:
         await self.sources.versions.confirm(shards)
         return {stored.key: self._verifier.method(stored) for stored in shards}
 
+    @property
+    def head_start_bytes(self) -> int:
+        return self.schedule.early_bytes + sum(self._pieces[number].size for number in self._set_aside)
+
+    def set_head_start_aside(self) -> None:
+        """Its pieces then pass through the pinned part, or each rank would copy from pageable memory."""
+        ready = self._early - self.schedule.reading - self.schedule.held.keys()
+        if numbers := {n for n in ready if self._addresses[n] + self._pieces[n].size > self.reused}:
+            self._set_aside |= {number: self._addresses[number] for number in numbers}
+            self.on(Forgotten(sorted(numbers), ends_head_start=True))
+
     def on(self, event: Event) -> None:
         for action in () if self._is_closed else self.schedule.on(event):
             match action:
@@ -92,11 +104,8 @@ class Load:
                 case Hand(rank, numbers):
                     self._hand(rank, [self._delivery(number) for number in numbers])
                 case Drop(number):
-                    address, size = self._addresses.pop(number), self._pieces[number].size
-                    self.window.give_back(address, size)
-                    # A rank pins the reused part only once it has been handed a piece.
-                    if number in self._early and (address >= self.reused or not self._handed):
-                        self.window.free_pages(address, size)
+                    if (address := self._addresses.pop(number)) != self._set_aside.get(number):
+                        self._give_back(number, address, is_early=number in self._early)
                     self._early.discard(number)
                 case GoOnWithout(stopped, late):
                     message = "The others no longer wait for them, and what they miss will be read again."
@@ -108,9 +117,17 @@ class Load:
         self.sources.close(after_load=bool(self._handed))
         for number in self._addresses.keys() - self.schedule.held.keys():
             self.window.give_back(self._addresses[number], self._pieces[number].size)
+        for number, address in self._set_aside.items():
+            self.window.give_back(address, self._pieces[number].size)
         self.window.free_unused_pages()
         if self._cache:
             self._cache.close()
+
+    def _give_back(self, number: int, address: int, *, is_early: bool) -> None:
+        self.window.give_back(address, size := self._pieces[number].size)
+        # A rank pins the reused part only once it has been handed a piece.
+        if is_early and (address >= self.reused or not self._handed):
+            self.window.free_pages(address, size)
 
     def _delivery(self, number: int) -> Delivery:
         piece, origin = self._pieces[number], self._origins[number]
@@ -121,6 +138,11 @@ class Load:
 
     async def _read(self, number: int) -> None:
         piece, address = self._pieces[number], self._addresses[number]
+        if (earlier := self._set_aside.pop(number, None)) is not None:
+            await self._in_pool(self.window.copy, earlier, address, piece.size)
+            self._give_back(number, earlier, is_early=True)
+            self.on(Arrived(number))
+            return
         origin = await self.sources.read(piece, address)
         self._origins[number] = (
             Origin.HEAD_START if number in self._early and origin is Origin.STORE else origin
@@ -140,10 +162,12 @@ class Load:
             raise damage.replace(f"{damage.problem} A second read did not match either.")
         numbers = {self._first_of[stored] + number for number in failed.pieces}
         if numbers & (self._handed | self.schedule.reading - {last}) or not self._verifier.start_over(failed):
-            problem = f"{damage.problem} That showed only after some had been handed over."
+            problem = f"{damage.problem} That showed too late to read them again."
             raise damage.replace(problem, f"{_TOO_LATE} If it happens again: {damage.remedy}")
         note_retry(damage, self._store.progress)
-        self.on(Spoiled(sorted(numbers)))
+        for number in numbers & self._set_aside.keys():
+            self._give_back(number, self._set_aside.pop(number), is_early=True)
+        self.on(Forgotten(sorted(numbers)))
 
     async def _goes_on_offline(
         self, cache: NodeCache, shards: list[ShardPlan], ranges: Mapping[str, list[Range]]

@@ -31,6 +31,8 @@ class Join(msgspec.Struct, tag=True):
     """By the shard's key."""
     holds: int = 0
     """The most bytes of the window that it will hold at once."""
+    pins: bool = False
+    """It copies fastest from the part of the window that is reused."""
 
 
 class HeadStart(msgspec.Struct, tag=True):
@@ -88,9 +90,8 @@ def frame(message: msgspec.Struct) -> bytes:
     return NUMBER.pack(len(data)) + data
 
 
-def is_ours(peer: socket.socket) -> bool:
-    """The pod's other containers can reach an abstract socket too, but their processes have no ID here."""
-    pid, uid, _ = _CREDENTIALS.unpack(
-        peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    )
-    return bool(pid) and uid == os.geteuid()
+def process_behind(line: socket.socket) -> int:
+    """Its ID, or 0 for another user's. Other containers can reach an abstract socket, but have no ID here."""
+    credentials = line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    pid, uid, _ = _CREDENTIALS.unpack(credentials)
+    return int(pid) if uid == os.geteuid() else 0

@@ -31,7 +31,7 @@ from modelstage.streaming.messages import (
     Join,
     News,
     frame,
-    is_ours,
+    process_behind,
 )
 from modelstage.streaming.plan import Plan
 from modelstage.streaming.schedule import Asked, Joined, Left, ReadEarly, Released, Waited
@@ -68,6 +68,7 @@ class _Peer:
     """A rank or `serve`, and what it is yet to be told."""
 
     number: int
+    line: socket.socket
     request: Join | HeadStart
     answer: Answer = dataclasses.field(default_factory=Answer)
     has_answer: asyncio.Event = dataclasses.field(default_factory=asyncio.Event)
@@ -127,7 +128,7 @@ class Reader:
         listener.setblocking(False)
         for number in itertools.count():
             line, _ = await asyncio.get_running_loop().sock_accept(listener)
-            if is_ours(line):
+            if process_behind(line):
                 self._connections[number] = self._start(self._serve(number, line))
             else:
                 line.close()
@@ -141,7 +142,7 @@ class Reader:
             with contextlib.suppress(ConnectionError, asyncio.IncompleteReadError):
                 socket.send_fds(line, [NUMBER.pack(os.getpid())], [self._load.window.descriptor])
                 incoming, outgoing = await asyncio.open_unix_connection(sock=line)
-                peer = self._peers[number] = _Peer(number, await receive(Join | HeadStart))
+                peer = self._peers[number] = _Peer(number, line, await receive(Join | HeadStart))
                 if not self._is_over.is_set():
                     self._start(self._admit(peer))
                 while True:
@@ -174,6 +175,8 @@ class Reader:
             self._came.add(request.rank)
             peer.has_joined = True
             self._load.on(Joined(peer.number, wants, is_last=len(self._came) >= request.ranks))
+            if request.pins and not self._schedule.is_gathering:
+                self._load.set_head_start_aside()
             self._ask(peer)
 
     async def _answer(self, peer: _Peer, ask: Ask) -> Answer:
@@ -190,7 +193,7 @@ class Reader:
         if isinstance(peer.request, Join) or not self._came:
             answer.news, self._reports.news = self._reports.news, News()
         answer.failure, answer.reused, answer.to_read = self._failure, self._load.reused, self._to_read
-        answer.head_start_bytes, answer.is_offline = self._schedule.early_bytes, self._load.is_offline
+        answer.head_start_bytes, answer.is_offline = self._load.head_start_bytes, self._load.is_offline
         answer.outran_cache = self._load.sources.outran_cache
         return answer
 
@@ -215,6 +218,10 @@ class Reader:
             await asyncio.sleep(_TICK)
             self._load.sources.watch(_TICK)
             self._load.on(Waited(_TICK))
+            for peer in self._peers.values():
+                with contextlib.suppress(OSError):
+                    if not os.path.exists(f"/proc/{process_behind(peer.line)}"):  # A fork has its socket.
+                        peer.line.shutdown(socket.SHUT_RDWR)
             self._end_if_unneeded()
 
     async def _watch_head_start(self) -> None:

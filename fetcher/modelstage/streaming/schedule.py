@@ -9,7 +9,7 @@ comes late or falls behind gets a second pass over what it missed, while the oth
 | ready      | it is the next of a rank that has Asked           | held       | Hand   |
 | held       | every rank that was handed it has Released it     | ready      |        |
 | ready      | nobody needs it, or a lower piece needs its room  | absent     | Drop   |
-| not held   | Spoiled                                           | absent     | Drop   |
+| not held   | Forgotten                                         | absent     | Drop   |
 
 The window's size limits the pieces that are reading or ready. Held ones come on top of that, so no tensor is
 too large for it, and a rank that is frozen or dead takes no room from the others. Reading also waits while a
@@ -50,10 +50,12 @@ class Arrived(NamedTuple):
     piece: int
 
 
-class Spoiled(NamedTuple):
-    """They have failed a check together. None is held, and nothing is writing to one."""
+class Forgotten(NamedTuple):
+    """They are to be read again, as after a failed check. None is held, and nothing is writing to one."""
 
     pieces: Sequence[int]
+    ends_head_start: bool = False
+    """What is left of that then counts against the window."""
 
 
 class ReadEarly(NamedTuple):
@@ -88,7 +90,7 @@ class GoOnWithout(NamedTuple):
     late: bool
 
 
-Event = Joined | Asked | Released | Left | Arrived | Spoiled | ReadEarly | Waited
+Event = Joined | Asked | Released | Left | Arrived | Forgotten | ReadEarly | Waited
 Action = Read | Hand | Drop | GoOnWithout
 
 
@@ -157,7 +159,8 @@ class Schedule:
             case Arrived(piece):
                 self._end_read(piece)
                 self._drop_if_unneeded(piece)
-            case Spoiled(pieces):
+            case Forgotten(pieces, ends_head_start):
+                self._budget *= not ends_head_start
                 for piece in self.present.intersection(pieces):
                     self._end_read(piece)
                     self._drop(piece)

@@ -20,7 +20,7 @@ from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.status.records import Verified
 from modelstage.status.summary import Integrity
-from modelstage.streaming.connection import Connection
+from modelstage.streaming.connection import Connection, ReaderProcess
 from modelstage.streaming.memory import Copier, Mapping
 from modelstage.streaming.messages import Delivery, Join
 from modelstage.streaming.plan import FIRST_LOAD, Plan, in_reading_order, reader_name
@@ -75,6 +75,7 @@ def stream_tensors(
     progress: Progress | None = None,
     rank: Rank | None = None,
     destination: Destination | None = None,
+    spare: ReaderProcess | None = None,
 ) -> Tensors:
     """Nothing is known to be right until this is exhausted. By default it reads all of the main shards."""
     options, progress, rank = options or Options(), progress or Progress(), rank or Rank()
@@ -87,7 +88,8 @@ def stream_tensors(
     if destination and destination.most_bytes is not None and destination.most_bytes < _ROOM * largest:
         destination = None  # All stay on the host, since a model may join a large tensor with a small one.
     # A loop still has its last tensor while it waits for the next.
-    join = Join(rank.label, rank.sharing, ranges, 0 if destination else min(2 * largest, sum(sizes.values())))
+    holds = 0 if destination else min(2 * largest, sum(sizes.values()))
+    join = Join(rank.label, rank.sharing, ranges, holds, pins=bool(destination and destination.pins))
 
     def make_plan() -> Plan:
         parsed = {read.shard.key: read for read in reads} if is_whole else {}
@@ -102,7 +104,9 @@ def stream_tensors(
     )
     with (
         progress.loading(rank.label, rank.local, sum(sizes.values())),
-        contextlib.closing(Connection(name, join, manifest, make_plan, options.timeout, progress)) as line,
+        contextlib.closing(
+            Connection(name, join, manifest, make_plan, options.timeout, progress, spare)
+        ) as line,
     ):
         yield from tensors_from(line, reads, progress, destination)
         for key, method in (line.latest.methods or {}).items():
@@ -153,6 +157,7 @@ class _Taker:
         self._destination = destination
         self._pieces = line.pieces(self._release)
         self._piece: Delivery | None = None
+        self._taken = 0  # Of its bytes.
         self._passed: list[int] = []
         self._mapped: set[int] = set()  # Pieces that are released with their mapping.
         self._mappings: deque[Mapping] = deque()
@@ -174,7 +179,7 @@ class _Taker:
             and piece.number in self._mapped
             and not self._destination
         ):
-            self._progress.delivered(size, piece.origin)
+            self._taken += size
             return self._mappings[-1].view(offset, size, dtype)
         if (copy := self._allocate(size)) is not None:
             for each in self._pieces_with(key, offset, end):
@@ -207,12 +212,15 @@ class _Taker:
                     raise AssertionError(f"the reader has left out byte {offset} of {key}")
             assert piece.offset <= offset
             yield piece
-            self._progress.delivered(min(end, piece.end) - offset, piece.origin)
+            self._taken += min(end, piece.end) - offset
             offset = piece.end
 
     def _advance(self) -> bool:
-        if self._piece and self._piece.number not in self._mapped:
-            self._passed.append(self._piece.number)
+        if self._piece:
+            self._progress.delivered(self._taken, self._piece.origin)
+            self._taken = 0
+            if self._piece.number not in self._mapped:
+                self._passed.append(self._piece.number)
         self._piece = next(self._pieces, None)
         return self._piece is not None
 

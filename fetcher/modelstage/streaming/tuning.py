@@ -29,6 +29,7 @@ _IN_FLIGHT_PER_CORE = 64 * MIB  # What a core can take during one request to S3.
 _IN_FLIGHT_PER_RANK, _MOST_IN_FLIGHT = 768 * MIB, 2 * GIB
 _WINDOW_PER_IN_FLIGHT = 1.5
 _OWN_MEMORY = 96 * MIB  # Of the reader's and the streamer's processes.
+_USUAL_GBPS, _CONNECTION_GBPS = 10, 0.4  # A client opens a connection for each 0.4 Gbit/s that it aims at.
 _MOST_CLIENTS = 8
 _MOST_THREADS = 512
 _MOST_HASHING_THREADS = 16
@@ -71,7 +72,8 @@ class Tuning:
     """Bytes, of all clients together."""
     hashing_threads: int
     request: int | None = None
-    """If the user has chosen a size."""
+    gbps: int | None = None
+    """These two only if the user has set them."""
 
     @property
     def memory(self) -> int:
@@ -82,9 +84,12 @@ class Tuning:
         """For the streamer. For a folder it has no clients."""
         if not connection:
             return {}
+        connections = self.in_flight / self.clients / _FAR_REQUEST
         values = {
             CLIENTS: self.clients,
             connection.in_flight_variable: math.ceil(self.in_flight / self.clients / MIB),
+            connection.rate_variable: self.gbps
+            or max(_USUAL_GBPS, math.ceil(connections * _CONNECTION_GBPS)),
             _REQUEST: self.request or (_NEAR_REQUEST if latency < _NEAR_SECONDS else _FAR_REQUEST),
         }
         return {name: str(value) for name, value in values.items()}
@@ -122,6 +127,7 @@ def tune(
         in_flight=min(in_flight, max(window, LARGEST_PIECE)),
         hashing_threads=hashing_threads,
         request=_set_by_user(variables, _REQUEST),
+        gbps=_set_by_user(variables, connection.rate_variable) if connection else None,
     )
     check_memory(tuning.memory - _OWN_MEMORY, host.memory)
     return tuning

@@ -5,6 +5,7 @@ It has no name, so nothing else can write to it, and nothing is left of it after
 
 import bisect
 import contextlib
+import ctypes
 import mmap
 import os
 from collections.abc import Sequence
@@ -26,6 +27,11 @@ class Window:
 
     def view(self, address: int, size: int) -> memoryview:
         return memoryview(self._memory)[address : address + size]
+
+    def copy(self, source: int, address: int, size: int) -> None:
+        """Other threads run meanwhile."""
+        base = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        ctypes.memmove(base + address, base + source, size)
 
     def take(self, size: int) -> int:
         """Returns the address, which is that of a page."""

@@ -10,6 +10,7 @@ from modelstage.streaming.schedule import (
     Arrived,
     Asked,
     Drop,
+    Forgotten,
     GoOnWithout,
     Hand,
     Joined,
@@ -18,7 +19,6 @@ from modelstage.streaming.schedule import (
     ReadEarly,
     Released,
     Schedule,
-    Spoiled,
     Waited,
 )
 
@@ -146,7 +146,7 @@ class Pod:
         pieces = {*range(max(0, last - 3), last)} - self.reading - self.held() | {last}
         self.reading.remove(last)
         self.ready.add(last)
-        self.tell(Spoiled(sorted(pieces)))
+        self.tell(Forgotten(sorted(pieces)))
         assert not pieces & self.ready, self.seed
 
     def wait(self):

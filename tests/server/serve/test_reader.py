@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+from unittest.mock import Mock
 
 import pytest
 
@@ -37,13 +38,13 @@ def booting(relay, setenv):
     """Gives the supervisor, and a function that loads as our loader would and returns its record."""
     setenv(relay.env)
 
-    def load(arguments, files):
+    def load(arguments, files, **more):
         from modelstage.streaming.tensors import stream_tensors
 
         options, policy, _ = read_loader_options(loader_options(arguments))
         proof = prove(StagedModel.open(arguments[0]), policy.pinned_to(options.expect_revision))
         progress = Progress()
-        assert hash_tensors(stream_tensors(proof, None, options, progress)) == tensor_hashes(files)
+        assert hash_tensors(stream_tensors(proof, None, options, progress, **more)) == tensor_hashes(files)
         return progress.snapshot().load
 
     @contextlib.contextmanager
@@ -52,7 +53,7 @@ def booting(relay, setenv):
         with launched(command, relay.env | engine_environment()) as (server, given, _):
             os.kill(vllm := server.wait_for_event("vllm_started")["pid"], signal.SIGSTOP)
             try:
-                yield server, lambda files: load(given, files)
+                yield server, lambda files, **more: load(given, files, **more)
             finally:
                 if server.running:
                     os.kill(vllm, signal.SIGKILL)
@@ -87,6 +88,22 @@ def test_a_rank_takes_the_head_start_and_then_the_reader_ends(way, booting, file
         assert not server.result().named("head_start_stopped")
     assert (loaded.cache_bytes if way == "node cache" else loaded.head_start_bytes) == SIZE
     assert SIZE <= weights_sent(relay) < 1.01 * SIZE
+
+
+def test_a_head_start_larger_than_the_window_reaches_a_device_through_the_part_that_is_pinned(
+    booting, files, bucket, relay, monkeypatch
+):
+    import torch
+
+    from modelstage.streaming import memory
+    from modelstage.streaming.tensors import Destination
+
+    monkeypatch.setattr(memory, "Mapping", unpinned := Mock(wraps=memory.Mapping))
+    with booting(bucket.upload(files), EXTRA, json.dumps({"memory_limit": 4 * TENSOR})) as (server, load):
+        assert filled(server) == SIZE
+        loaded = load(files, destination=Destination(torch.device("cpu")))
+    assert loaded.head_start_bytes == SIZE <= weights_sent(relay) < 1.01 * SIZE
+    assert unpinned.call_count <= 2  # Seven lay beyond it. The first to move may find it full.
 
 
 @pytest.mark.parametrize("first", ["sidecar", "server"])

@@ -81,10 +81,10 @@ def test_the_supervisor_reads_nothing_ahead_that_no_rank_could_find(node):
 def test_a_process_of_another_container_is_a_stranger_even_under_the_same_user(tmp_path):
     script = """
 import socket, sys
-from modelstage.streaming.messages import is_ours
+from modelstage.streaming.messages import process_behind
 line = socket.socket(socket.AF_UNIX)
 line.connect(sys.argv[1])
-print(is_ours(line))
+print(bool(process_behind(line)))
 """
     command = [sys.executable, "-c", script, tmp_path / "s"]
     with socket.socket(socket.AF_UNIX) as listener:

@@ -52,9 +52,9 @@ def test_the_manifest_decides_the_connection_and_the_environment_stays(model, se
 def test_progress_counts_delivered_bytes(model):
     progress = Progress()
     seen = [progress.snapshot().load.loaded_bytes for _ in stream_model(model.staged, progress=progress)]
-    assert seen == [model.size * n // 12 for n in range(1, 13)]
+    assert seen == [model.size * n // 12 for n in range(12)]
     load = progress.snapshot().load
-    assert (load.expected_bytes, load.active) == (model.size, False)
+    assert (load.loaded_bytes, load.expected_bytes, load.active) == (model.size, model.size, False)
     assert load.seconds > 0
 
 

@@ -36,6 +36,8 @@ def test_eight_ranks_keep_enough_in_flight_for_100_gbit_from_s3():
     seconds_per_part = 0.03 + 8 * MIB / 80e6
     assert tuning.in_flight / seconds_per_part >= 12e9
     assert tuning.window > tuning.in_flight
+    connections = tuning.clients * int(tuning.variables(S3, 0.03)[S3.rate_variable]) / 0.4
+    assert connections * 8 * MIB >= tuning.in_flight
 
 
 def test_an_8b_model_on_one_gpu_of_a_large_node_takes_at_most_3_gib():
@@ -91,7 +93,13 @@ def test_what_the_user_sets_wins():
     chosen = {WINDOW: str(GIB), S3.in_flight_variable: "40", STOCK_CLIENTS: "5", REQUEST: str(5 * MIB)}
     tuning = tuned(variables=chosen, most=MIB)
     assert tuning.window == GIB
-    assert tuning.variables(S3, 0) == {CLIENTS: "5", S3.in_flight_variable: "40", REQUEST: str(5 * MIB)}
+    assert tuning.variables(S3, 0) == {
+        CLIENTS: "5",
+        S3.in_flight_variable: "40",
+        S3.rate_variable: "10",
+        REQUEST: str(5 * MIB),
+    }
+    assert tuned(variables={S3.rate_variable: "3"}).variables(S3, 0)[S3.rate_variable] == "3"
     assert tuned(variables=chosen | {CLIENTS: "7"}).clients == 7
 
 

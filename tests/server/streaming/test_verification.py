@@ -105,7 +105,7 @@ def test_damage_that_shows_only_after_a_piece_was_handed_over_is_named(kind, pub
     staged, delivered = publish(files, kind), []
     setenv({WINDOW: 6 * MIB})
     relay.inject(flip_in_transit(BYTE), when=reads_byte(SHARD, BYTE), times=1)
-    with pytest.raises(ModelstageError, match=rf"^content_mismatch: .*{SHARD}.*handed over.*modelstage seal"):
+    with pytest.raises(ModelstageError, match=rf"^content_mismatch: .*{SHARD}.*too late.*modelstage seal"):
         delivered.extend(stream_model(staged))
     assert 4 < len(hash_tensors(delivered)) < 8
 
