@@ -226,7 +226,7 @@ def stream_weights(
     compat.require("torch", *compat.STREAMER)
     tidy_environment()
     # Late, because every vLLM process imports this package.
-    from modelstage.streaming.connection import ReaderProcess
+    from modelstage.streaming.line import ReaderProcess
 
     # It starts while torch is imported and the model is checked. Of several ranks, any may come to need it.
     is_a_folder = os.path.isdir(model) and not is_staged(model)

@@ -14,7 +14,7 @@ from modelstage.status.progress import Progress
 from modelstage.status.progress_bar import Bar, progress_bar
 from modelstage.status.summary import summarise
 from modelstage.stores.sources import parse_source
-from modelstage.streaming.connection import Connection
+from modelstage.streaming.line import Line
 from modelstage.streaming.messages import Join
 from modelstage.streaming.plan import Plan
 from modelstage.streaming.tuning import WINDOW, Host, Tuning
@@ -40,7 +40,7 @@ async def bench(src: str, options: Options, *, device: str, sample: int) -> None
     def load(tuning: Tuning, progress: Progress) -> float:
         """From the moment that the reader has started, which `serve` hides in vLLM's boot."""
         tuned = dataclasses.replace(plan, tuning=tuning)
-        line = Connection(None, Join("0", 1, ranges), manifest, lambda: tuned, options.timeout, progress)
+        line = Line(None, Join("0", 1, ranges), manifest, lambda: tuned, options.timeout, progress)
         with contextlib.closing(line), progress.loading("0", 1, total):
             line.open()
             began = time.monotonic()

@@ -24,3 +24,7 @@ def window_bytes(pid: int) -> int:
             if "modelstage-window" in str(descriptor.readlink()):
                 return descriptor.stat().st_blocks * 512
     return 0
+
+
+def private_bytes(pid: int) -> int:
+    return 1024 * int(Path(f"/proc/{pid}/status").read_text().partition("RssAnon:")[2].split()[0])

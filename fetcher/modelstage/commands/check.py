@@ -23,7 +23,7 @@ from modelstage.status.records import NO_CHECK, Verified
 from modelstage.stores.interface import Store
 from modelstage.stores.location import Location
 from modelstage.stores.sources import parse_source
-from modelstage.streaming.connection import Connection
+from modelstage.streaming.line import Line
 from modelstage.streaming.messages import Join
 from modelstage.streaming.plan import Plan
 from modelstage.system.redaction import safe_text
@@ -278,7 +278,7 @@ def _streamed(manifest: Manifest, sample: ShardRead, timeout: float) -> bytes:
     """As a load would get it."""
     plan = Plan.for_sample(manifest, [sample], timeout)
     join = Join("0", 1, {sample.shard.key: ranges_of(sample.tensors)})
-    with contextlib.closing(Connection(None, join, manifest, lambda: plan, timeout, Progress())) as line:
+    with contextlib.closing(Line(None, join, manifest, lambda: plan, timeout, Progress())) as line:
         return b"".join(os.pread(line.window, p.end - p.offset, p.address) for p in line.pieces())
 
 

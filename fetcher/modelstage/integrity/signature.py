@@ -123,7 +123,7 @@ def verify_signature(data: bytes, trusted: str, signers: Sequence[str]) -> Signe
         raise error.replace(path=SIGNATURE) from None
 
 
-def _open_bundle(data: bytes) -> tuple[trust.Claim, bytes]:
+def _open_bundle(data: bytes) -> tuple[trust.ClaimedSigner, bytes]:
     bundle = statement.parse_bundle(data)
     if bundle.media_type not in _MEDIA_TYPES:
         raise invalid(f"it has the unknown media type {bundle.media_type[:100]!r}")
@@ -162,7 +162,7 @@ def _open_bundle(data: bytes) -> tuple[trust.Claim, bytes]:
                 return True
         return False
 
-    return trust.Claim(_hint(material.public_key or Key()), chain, is_signed_with), payload
+    return trust.ClaimedSigner(_hint(material.public_key or Key()), chain, is_signed_with), payload
 
 
 def _hint(key: Key) -> str:

@@ -217,7 +217,7 @@ class _Trusted:
 
 
 @dataclass(frozen=True)
-class Claim:
+class ClaimedSigner:
     """Who a bundle says has signed it. None of it is proved, except by `is_signed_with`."""
 
     hint: str
@@ -239,7 +239,7 @@ def read_trusted(paths: Sequence[Path]) -> str:
     return "".join(dict.fromkeys(texts))
 
 
-def identify(claim: Claim, trusted: str, signers: Sequence[str]) -> str:
+def identify(claim: ClaimedSigner, trusted: str, signers: Sequence[str]) -> str:
     """The name of the trusted party whose key made the signature."""
     known = check_signers(trusted, signers)
     for key in known.keys:
@@ -272,7 +272,7 @@ def identify(claim: Claim, trusted: str, signers: Sequence[str]) -> str:
     )
 
 
-def _certified_name(claim: Claim, known: _Trusted, signers: Sequence[str]) -> str:
+def _certified_name(claim: ClaimedSigner, known: _Trusted, signers: Sequence[str]) -> str:
     leaf = claim.chain[0]
     try:
         key = supported(leaf.public_key())

@@ -18,6 +18,7 @@ from modelstage.pieces.cache import NodeCache
 from modelstage.pieces.filler import REQUESTS, fill
 from modelstage.pieces.folder import PieceFolder, State, footprint
 from modelstage.pieces.layout import LARGEST_PIECE, Piece, shards_with, tensors_of
+from modelstage.pieces.outage import needed_offline
 from modelstage.policy import Policy
 from modelstage.proof import Proof, prove
 from modelstage.staged import StagedModel
@@ -173,6 +174,8 @@ async def fill_cache(proof: Proof, options: Options, progress: Progress, reserve
             held = await in_thread(cached)
             with start.progress.fetching_ahead(sum(piece.size for piece in wanted), held):
                 again = await start.follow(asyncio.create_task(start.fetch(cache, early, [])))
+            evidence = proof.evidence if proof.policy.verify else None
+            wanted = [piece for shard in shards for piece in needed_offline(cache, evidence, *shard)]
             if not again and (start.outran_cache or await in_thread(lacks_little)):
                 log.info("node_cache_top_up", folder=options.node_cache)
                 await start.fetch(cache, fitting(), [], early=False)

@@ -19,6 +19,7 @@ import msgspec
 
 from modelstage.errors import ModelstageError
 from modelstage.integrity.checks import CRCS, Check
+from modelstage.integrity.evidence import Evidence
 from modelstage.model.listing import StoredObject
 from modelstage.model.paths import MANIFEST_NAME
 from modelstage.model.skip_rules import Selection
@@ -88,10 +89,22 @@ def report_outage(source: str, cause: str, progress: Progress) -> None:
 
 def missing_bytes(cache: NodeCache, proof: Proof, stages: Stages | None) -> int:
     """Of the main shards' tensors, or of those of these pipeline stages. It holds their shards."""
-    shards = [wanted for _, wanted in shards_with(proof, tensors_of(proof.staged, stages) or every_tensor)]
+    evidence = proof.evidence if proof.policy.verify else None
+    found = shards_with(proof, tensors_of(proof.staged, stages) or every_tensor)
+    shards = [needed_offline(cache, evidence, pieces, wanted) for pieces, wanted in found]
     cache.hold([wanted[0].identity for wanted in shards])
     cache.share(pieces := [piece for wanted in shards for piece in wanted])
     return sum(piece.size for piece in pieces if not cache.has(piece))
+
+
+def needed_offline(
+    cache: NodeCache, evidence: Evidence | None, pieces: list[Piece], wanted: list[Piece]
+) -> list[Piece]:
+    """Of one shard. A signature or the store's checksum needs all of it. Without `evidence`, nothing does."""
+    is_checked_whole = (
+        evidence and not pieces[0].checks and (evidence.method or kept_checksum(cache, pieces[0]))
+    )
+    return pieces if is_checked_whole else wanted
 
 
 def keep_checksum(cache: NodeCache, piece: Piece, check: Check) -> None:

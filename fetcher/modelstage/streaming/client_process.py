@@ -18,6 +18,7 @@ from modelstage.status.progress import Progress
 from modelstage.status.records import Failure
 from modelstage.stores.factory import open_store
 from modelstage.stores.location import Connection, Location
+from modelstage.streaming.streamer_process import end_with_parent
 
 _BEAT_SECONDS = 0.25
 
@@ -32,6 +33,7 @@ class _Reports(Progress):
 
 
 async def main() -> None:
+    end_with_parent()
     logging.disable()  # The reader logs what it is told.
     lines = asyncio.StreamReader(1 << 24)  # The connection has certificates.
     await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(lines), sys.stdin)

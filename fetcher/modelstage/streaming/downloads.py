@@ -2,16 +2,14 @@
 
 A child reads lines of JSON: first its setup, then `[address, key, offset, size, stored]` for each piece. It
 answers each with a line that has the `address` and perhaps a `failure`. Several times a second, it says how
-many bytes it has `received`, or null if it cannot tell. It ends when its input does.
+many bytes it has `received`, or null if it cannot tell. It ends with its parent.
 
 Our own client repeats a request by itself. It tells of each `error`, and the `final` one ends the load.
 """
 
 import asyncio
 import contextlib
-import ctypes
 import os
-import signal
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -39,8 +37,6 @@ _SURE_RETRIES = 2  # On a slow link, one attempt alone can outlast the timeout.
 _SHRINK, _LEAST_PART = 4, 4 * MIB
 _READS_PER_CLIENT = 8
 _CLIENT_MEMORY = 256 * MIB  # Of the window, for each process of our own client. It takes a quarter of that.
-_SET_PARENT_DEATH_SIGNAL = 1
-_prctl = ctypes.CDLL(None).prctl
 
 
 class Quota:
@@ -268,7 +264,6 @@ class Downloads:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             pass_fds=[self._window, *descriptors],
-            preexec_fn=lambda: _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL),  # Even if it is frozen.
         )
         self._children.append(child := _Child(process, self._count, self._store.progress))
         child.send(setup | {"window": self._window})

@@ -10,7 +10,7 @@ from modelstage.pieces.layout import Range, ranges_of, tensors_of
 from modelstage.proof import Proof
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
-from modelstage.streaming.connection import Connection
+from modelstage.streaming.line import Line
 from modelstage.streaming.messages import HeadStart
 from modelstage.streaming.plan import FIRST_LOAD, Plan, reader_name
 from modelstage.system.files import make_private_folder, try_lock
@@ -32,7 +32,7 @@ class EarlyReader:
     ) -> None:
         self._proof, self._options, self._progress = proof, options, progress
         self._ranks, self._reserved, self._variables = ranks, reserved, variables
-        self._connections: list[Connection] = []
+        self._lines: list[Line] = []
         self._is_stopped = False
 
     async def run(self) -> None:
@@ -57,8 +57,8 @@ class EarlyReader:
     def stop(self) -> None:
         """A reader that no rank has come to then ends."""
         self._is_stopped = True
-        for connection in self._connections:
-            connection.interrupt()
+        for line in self._lines:
+            line.interrupt()
 
     def _read_ahead(self) -> None:
         """Head start is left to a sidecar that has come first. One that comes later waits for its folder."""
@@ -76,7 +76,7 @@ class EarlyReader:
         proof, options, progress = self._proof, self._options, self._progress
         ranges = self._ranges() if reads else {}
         budget = size_for_head_start(options.head_start, self._reserved) if ranges else 0
-        line = Connection(
+        line = Line(
             reader_name(proof, options, FIRST_LOAD),
             HeadStart(ranges, budget),
             proof.staged.manifest,
@@ -84,7 +84,7 @@ class EarlyReader:
             options.timeout,
             progress,
         )
-        self._connections.append(line)
+        self._lines.append(line)
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(line.close)
             if budget:

@@ -12,6 +12,7 @@ import torch
 
 from modelstage.status.logs import log
 from modelstage.streaming.messages import Delivery
+from modelstage.streaming.window import address_of
 
 _MAP_FIXED = 0x10
 _MOVE_TO_ADDRESS = 3  # MREMAP_MAYMOVE and MREMAP_FIXED.
@@ -25,7 +26,7 @@ _libc.madvise.argtypes = [_ADDRESS, _SIZE, _INT]
 _libc.mmap.restype = _libc.mremap.restype = _ADDRESS
 
 
-class Mapping:
+class MappedPieces:
     """Pieces side by side, without a copy. A write stays in this process. It is unmapped with its last view.
 
     All but the last piece must be whole pages, as those of a large tensor are.
@@ -38,7 +39,7 @@ class Mapping:
         # Python's mmap cannot choose an address, so it only reserves the range, and unmaps it in the end.
         self._memory = memoryview(mmap.mmap(-1, pieces[-1].end - self._offset, flags=mmap.MAP_PRIVATE))
         for piece in pieces:
-            address, size = _address_of(self._memory) + piece.offset - self._offset, piece.end - piece.offset
+            address, size = address_of(self._memory) + piece.offset - self._offset, piece.end - piece.offset
             _checked(_libc.mmap(address, size, _ACCESS, mmap.MAP_PRIVATE | _MAP_FIXED, window, piece.address))
 
     def view(self, offset: int, size: int, dtype: Any) -> Any:
@@ -56,18 +57,14 @@ class Mapping:
 
     def keep_what_is_in_use(self) -> None:
         """Let go of the window. The same bytes stay at the same addresses, so the tensors do not notice."""
-        base, size = _address_of(self._memory), len(self._memory)
+        base, size = address_of(self._memory), len(self._memory)
         copy = _checked(_libc.mmap(None, size, _ACCESS, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0))
         if len(self._views) == 1:  # Fresh memory fills several times as fast in huge pages.
             _libc.madvise(copy, size, mmap.MADV_HUGEPAGE)
         for reference in self._views:
             if (view := reference()) is not None:
-                ctypes.memmove(copy + _address_of(view) - base, _address_of(view), len(view))
+                ctypes.memmove(copy + address_of(view) - base, address_of(view), len(view))
         _checked(_libc.mremap(copy, size, size, _MOVE_TO_ADDRESS, base))
-
-
-def _address_of(view: memoryview) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(view))
 
 
 def _checked(address: int) -> int:
@@ -107,7 +104,7 @@ class Copier:
         if self._memory is not None and at + end - start <= self._size:
             source = self._memory[at : at + end - start]
         else:
-            source = Mapping(self._window, [piece]).view(start, end - start, torch.uint8)
+            source = MappedPieces(self._window, [piece]).view(start, end - start, torch.uint8)
         tensor[start - offset : end - offset].copy_(source)
 
     def close(self) -> None:

@@ -31,8 +31,6 @@ class Join(msgspec.Struct, tag=True):
     """By the shard's key."""
     holds: int = 0
     """The most bytes of the window that it will hold at once."""
-    pins: bool = False
-    """It copies fastest from the part of the window that is reused."""
 
 
 class HeadStart(msgspec.Struct, tag=True):

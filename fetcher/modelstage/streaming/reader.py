@@ -20,7 +20,6 @@ from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.status.records import Failure
 from modelstage.stores.factory import open_store
-from modelstage.streaming.load import Load
 from modelstage.streaming.messages import (
     ANSWER_SECONDS,
     NUMBER,
@@ -34,9 +33,10 @@ from modelstage.streaming.messages import (
     process_behind,
 )
 from modelstage.streaming.plan import Plan
-from modelstage.streaming.schedule import Asked, Joined, Left, ReadEarly, Released, Waited
+from modelstage.streaming.schedule import Asked, Joined, Left, Released, Waited
+from modelstage.streaming.transfer import Transfer
 from modelstage.streaming.tuning import check_memory
-from modelstage.system.resources import LOW_MEMORY, machine_available, memory_headroom
+from modelstage.system.resources import memory_headroom
 
 _TICK = 0.1
 
@@ -83,8 +83,8 @@ class Reader:
         self._plan, self._starter, self._reports = plan, starter, _Reports()
         manifest = plan.manifest
         store = open_store(manifest.location, manifest.connection, plan.options.timeout, self._reports)
-        self._load = Load(plan, store, self._start, self._hand)
-        self._schedule = self._load.schedule
+        self._transfer = Transfer(plan, store, self._start, self._hand)
+        self._schedule = self._transfer.schedule
         self._peers: dict[int, _Peer] = {}
         self._came: set[str] = set()
         self._wanted: set[int] = set()
@@ -102,9 +102,10 @@ class Reader:
             task.cancel()
         await asyncio.sleep(0)  # They give up their claims.
         listener.close()
-        self._load.close()
+        self._transfer.close()
         while self._connections and self._failure:  # Each is told why, when it next asks.
-            await asyncio.wait(self._connections.values())
+            await asyncio.wait(self._connections.values(), timeout=_TICK)
+            self._hang_up_on_the_dead()
         for peer in [peer for peer in self._peers.values() if isinstance(peer.request, HeadStart)]:
             peer.answer.methods = {}  # So that `serve` does not take this end for a crash.
             peer.has_answer.set()
@@ -140,7 +141,7 @@ class Reader:
 
         try:
             with contextlib.suppress(ConnectionError, asyncio.IncompleteReadError):
-                socket.send_fds(line, [NUMBER.pack(os.getpid())], [self._load.window.descriptor])
+                socket.send_fds(line, [NUMBER.pack(os.getpid())], [self._transfer.window.descriptor])
                 incoming, outgoing = await asyncio.open_unix_connection(sock=line)
                 peer = self._peers[number] = _Peer(number, line, await receive(Join | HeadStart))
                 if not self._is_over.is_set():
@@ -150,38 +151,35 @@ class Reader:
         finally:
             del self._connections[number]
             if (gone := self._peers.pop(number, None)) and gone.has_joined:
-                self._load.on(Left(number))
+                self._transfer.on(Left(number))
             self._end_if_unneeded()
 
     async def _admit(self, peer: _Peer) -> None:
         request, sizes = peer.request, self._schedule.sizes
-        wants = await self._load.pieces_for(request.ranges)
+        wants = await self._transfer.pieces_for(request.ranges)
         if isinstance(request, HeadStart):
             if request.budget:
-                self._load.on(ReadEarly(wants, request.budget))
-                await self._watch_head_start()
+                await self._transfer.ahead.run(wants, request.budget, self._plan.tuning.window)
         elif peer.number in self._peers:
             if not self._came:
-                check_memory(request.holds, memory_headroom() + self._schedule.early_bytes)
+                check_memory(request.holds, memory_headroom() + self._transfer.ahead.size)
                 log.info(
                     "streaming",
                     source=self._plan.manifest.source,
                     ranks=request.ranks,
-                    head_start_bytes=self._schedule.early_bytes,
+                    head_start_bytes=self._transfer.ahead.size,
                     **vars(self._plan.tuning),
                 )
             self._to_read += sum(sizes[number] for number in {*wants} - self._wanted)
             self._wanted.update(wants)
             self._came.add(request.rank)
             peer.has_joined = True
-            self._load.on(Joined(peer.number, wants, is_last=len(self._came) >= request.ranks))
-            if request.pins and not self._schedule.is_gathering:
-                self._load.set_head_start_aside()
+            self._transfer.on(Joined(peer.number, wants, is_last=len(self._came) >= request.ranks))
             self._ask(peer)
 
     async def _answer(self, peer: _Peer, ask: Ask) -> Answer:
         if ask.released:
-            self._load.on(Released(ask.released))
+            self._transfer.on(Released(ask.released))
         if not (peer.has_answer.is_set() or self._failure):
             if peer.has_joined:
                 self._ask(peer)
@@ -192,14 +190,14 @@ class Reader:
         peer.has_answer.clear()
         if isinstance(peer.request, Join) or not self._came:
             answer.news, self._reports.news = self._reports.news, News()
-        answer.failure, answer.reused, answer.to_read = self._failure, self._load.reused, self._to_read
-        answer.head_start_bytes, answer.is_offline = self._load.head_start_bytes, self._load.is_offline
-        answer.outran_cache = self._load.sources.outran_cache
+        answer.failure, answer.reused, answer.to_read = self._failure, self._transfer.reused, self._to_read
+        answer.head_start_bytes, answer.is_offline = self._transfer.ahead.size, self._transfer.is_offline
+        answer.outran_cache = self._transfer.sources.outran_cache
         return answer
 
     def _ask(self, peer: _Peer) -> None:
         if not self._schedule.has_all(peer.number):
-            self._load.on(Asked(peer.number))
+            self._transfer.on(Asked(peer.number))
         elif not peer.is_finishing:
             peer.is_finishing = True
             self._start(self._finish(peer))
@@ -209,33 +207,26 @@ class Reader:
         self._peers[number].has_answer.set()
 
     async def _finish(self, peer: _Peer) -> None:
-        peer.answer.methods = await self._load.confirm(peer.request.ranges)
+        peer.answer.methods = await self._transfer.confirm(peer.request.ranges)
         peer.has_answer.set()
 
     async def _watch(self) -> None:
         """It counts ticks and not time, since the whole pod may have been paused."""
         while True:
             await asyncio.sleep(_TICK)
-            self._load.sources.watch(_TICK)
-            self._load.on(Waited(_TICK))
-            for peer in self._peers.values():
-                with contextlib.suppress(OSError):
-                    if not os.path.exists(f"/proc/{process_behind(peer.line)}"):  # A fork has its socket.
-                        peer.line.shutdown(socket.SHUT_RDWR)
+            self._transfer.sources.watch(_TICK)
+            self._transfer.on(Waited(_TICK))
+            if not self._schedule.is_gathering:
+                self._transfer.ahead.stop(self._wanted)
+            self._hang_up_on_the_dead()
             self._end_if_unneeded()
 
-    async def _watch_head_start(self) -> None:
-        """Pods without a limit share the node's memory, and must not take it all."""
-        least, is_filled = machine_available() // 2, False
-        while self._schedule.is_gathering:
-            if not is_filled and (is_filled := not self._schedule.reading):
-                log.info("head_start_filled", bytes=self._schedule.early_bytes)
-            if (shortage := LOW_MEMORY - memory_headroom()) > 0 and self._schedule.early_bytes:
-                log.warning("head_start_shrinking", why="memory is short")
-                self._load.on(ReadEarly([], self._schedule.early_bytes - shortage - 2 * LOW_MEMORY))
-            elif machine_available() < least:
-                self._load.on(ReadEarly([], self._schedule.early_bytes))
-            await asyncio.sleep(_TICK)
+    def _hang_up_on_the_dead(self) -> None:
+        """A fork of one may still have its socket."""
+        for peer in self._peers.values():
+            with contextlib.suppress(OSError):
+                if not os.path.exists(f"/proc/{process_behind(peer.line)}"):
+                    peer.line.shutdown(socket.SHUT_RDWR)
 
     def _end_if_unneeded(self) -> None:
         supervisors = sum(isinstance(peer.request, HeadStart) for peer in self._peers.values())

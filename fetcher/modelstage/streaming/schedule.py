@@ -51,18 +51,9 @@ class Arrived(NamedTuple):
 
 
 class Forgotten(NamedTuple):
-    """They are to be read again, as after a failed check. None is held, and nothing is writing to one."""
+    """They have failed a check together. None is held, and nothing is writing to one."""
 
     pieces: Sequence[int]
-    ends_head_start: bool = False
-    """What is left of that then counts against the window."""
-
-
-class ReadEarly(NamedTuple):
-    """Head start: read these before any rank asks. If `budget` is below what it has taken, it gives back."""
-
-    pieces: Sequence[int]
-    budget: int
 
 
 class Waited(NamedTuple):
@@ -71,7 +62,6 @@ class Waited(NamedTuple):
 
 class Read(NamedTuple):
     piece: int
-    is_early: bool
 
 
 class Hand(NamedTuple):
@@ -90,7 +80,7 @@ class GoOnWithout(NamedTuple):
     late: bool
 
 
-Event = Joined | Asked | Released | Left | Arrived | Forgotten | ReadEarly | Waited
+Event = Joined | Asked | Released | Left | Arrived | Forgotten | Waited
 Action = Read | Hand | Drop | GoOnWithout
 
 
@@ -115,8 +105,6 @@ class Schedule:
     wait_seconds: float
     is_gathering: bool = True
     """Ranks are still to come."""
-    early_bytes: int = 0
-    """Of head start's pieces, those that no rank holds."""
     reading: set[int] = field(default_factory=set)
     present: set[int] = field(default_factory=set)
     """All but the absent ones."""
@@ -129,10 +117,7 @@ class Schedule:
         self._ends = list(itertools.accumulate(self.sizes))
         self._next = 0  # Below it, no piece is both needed and absent.
         self._highest = 0  # Above it, none is present.
-        self._unheld_bytes = self._reading_bytes = 0
-        self._early: set[int] = set()
-        self._early_wants: list[int] = []  # The next one is last.
-        self._budget = 0
+        self._unheld_bytes = 0
         self._has_had_rank = False
         self._still_seconds = 0.0
         self._actions: list[Action] = []
@@ -157,25 +142,19 @@ class Schedule:
             case Left(rank):
                 self._count(self._ranks.pop(rank), False)
             case Arrived(piece):
-                self._end_read(piece)
+                self.reading.remove(piece)
+                self._still_seconds = 0
                 self._drop_if_unneeded(piece)
-            case Forgotten(pieces, ends_head_start):
-                self._budget *= not ends_head_start
+            case Forgotten(pieces):
                 for piece in self.present.intersection(pieces):
-                    self._end_read(piece)
+                    self.reading.discard(piece)
                     self._drop(piece)
-            case ReadEarly(pieces, budget):
-                self._early_wants, self._budget = list(reversed(pieces)), budget
-                for piece in sorted(self._early - self.reading - self.held.keys(), reverse=True):
-                    if self.early_bytes > self._budget:
-                        self._drop(piece)
             case Waited(seconds):
                 self._wait(seconds)
         for number, each in self._ranks.items():
             if each.is_asking:
                 self._hand_over(number, each)
         self._read_needed()
-        self._read_early()
         return self._actions
 
     def _hand_over(self, number: int, rank: _Rank) -> None:
@@ -185,7 +164,7 @@ class Schedule:
             if (piece := rank.wants[rank.at]) not in self.present or piece in self.reading:
                 break
             if piece not in self.held:
-                self._add_unheld(piece, -1)
+                self._unheld_bytes -= self.sizes[piece]
             self.held[piece] += 1
             self._needed[piece] -= 1
             pieces.append(piece)
@@ -203,28 +182,15 @@ class Schedule:
                 lead = sum(self.sizes[each] for each in self.held if each < piece and self._needed[each])
                 if lead > self.window or not self._make_room(piece):
                     return
-                self._read(piece, is_early=False)
+                self._read(piece)
             self._next = piece + 1
 
-    def _read_early(self) -> None:
-        while self.is_gathering and self._early_wants and self._reading_bytes < self.window:
-            if (piece := self._early_wants[-1]) not in self.present:
-                if self._unheld_bytes + self.sizes[piece] > self._budget:
-                    return
-                self._read(piece, is_early=True)
-            self._early_wants.pop()
-
     def _make_room(self, piece: int) -> bool:
-        """One piece always fits an empty window. Head start's pieces count only against its own budget."""
-        while self._unheld_bytes:
-            total = self._unheld_bytes + self.sizes[piece]
-            is_full = total - self.early_bytes > max(self.window, self.sizes[piece])
-            if not is_full and total <= max(self.window, self._budget):
-                break
+        """One piece always fits an empty window."""
+        while self._unheld_bytes and self._unheld_bytes + self.sizes[piece] > self.window:
             if self._highest < piece:
                 return False
-            later = self.present - self.reading - self.held.keys() - (self._early if is_full else set())
-            if (victim := max(later, default=0)) <= piece:
+            if (victim := max(self.present - self.reading - self.held.keys(), default=0)) <= piece:
                 return False
             self._drop(victim)
         return True
@@ -256,27 +222,18 @@ class Schedule:
                 self._next = min(self._next, piece)
                 self._drop_if_unneeded(piece)
 
-    def _read(self, piece: int, *, is_early: bool) -> None:
+    def _read(self, piece: int) -> None:
         self.present.add(piece)
         self.reading.add(piece)
-        if is_early:
-            self._early.add(piece)
-        self._add_unheld(piece, 1)
-        self._reading_bytes += self.sizes[piece]
+        self._unheld_bytes += self.sizes[piece]
         self._highest = max(self._highest, piece)
-        self._actions.append(Read(piece, is_early))
-
-    def _end_read(self, piece: int) -> None:
-        if piece in self.reading:
-            self.reading.remove(piece)
-            self._reading_bytes -= self.sizes[piece]
-            self._still_seconds = 0
+        self._actions.append(Read(piece))
 
     def _release(self, piece: int) -> None:
         self.held[piece] -= 1
         if not self.held[piece]:
             del self.held[piece]
-            self._add_unheld(piece, 1)
+            self._unheld_bytes += self.sizes[piece]
             self._drop_if_unneeded(piece)
 
     def _drop_if_unneeded(self, piece: int) -> None:
@@ -285,13 +242,8 @@ class Schedule:
             self._drop(piece)
 
     def _drop(self, piece: int) -> None:
-        self._add_unheld(piece, -1)
+        self._unheld_bytes -= self.sizes[piece]
         self.present.remove(piece)
-        self._early.discard(piece)
         if self._needed[piece]:
             self._next = min(self._next, piece)
         self._actions.append(Drop(piece))
-
-    def _add_unheld(self, piece: int, sign: int) -> None:
-        self._unheld_bytes += sign * self.sizes[piece]
-        self.early_bytes += sign * self.sizes[piece] * (piece in self._early)

@@ -11,6 +11,7 @@ import mmap
 import os
 import resource
 import select
+import signal
 import sys
 import time
 from typing import Any
@@ -18,6 +19,7 @@ from typing import Any
 _PACKAGE = "runai_model_streamer"
 _POLL_MILLISECONDS = 4
 _BEAT_SECONDS = 0.25
+_SET_PARENT_DEATH_SIGNAL = 1
 _ENOUGH_FILES = 65535
 
 
@@ -38,7 +40,13 @@ def _bytes_read() -> int | None:
         return None
 
 
+def end_with_parent() -> None:
+    """Even if this process is frozen by then."""
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+
+
 def main() -> None:
+    end_with_parent()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _ENOUGH_FILES)), hard))
     answers = os.fdopen(os.dup(1), "w", buffering=1)

@@ -20,8 +20,8 @@ from modelstage.status.logs import log
 from modelstage.status.progress import Progress
 from modelstage.status.records import Verified
 from modelstage.status.summary import Integrity
-from modelstage.streaming.connection import Connection, ReaderProcess
-from modelstage.streaming.memory import Copier, Mapping
+from modelstage.streaming.line import Line, ReaderProcess
+from modelstage.streaming.memory import Copier, MappedPieces
 from modelstage.streaming.messages import Delivery, Join
 from modelstage.streaming.plan import FIRST_LOAD, Plan, in_reading_order, reader_name
 
@@ -89,7 +89,7 @@ def stream_tensors(
         destination = None  # All stay on the host, since a model may join a large tensor with a small one.
     # A loop still has its last tensor while it waits for the next.
     holds = 0 if destination else min(2 * largest, sum(sizes.values()))
-    join = Join(rank.label, rank.sharing, ranges, holds, pins=bool(destination and destination.pins))
+    join = Join(rank.label, rank.sharing, ranges, holds)
 
     def make_plan() -> Plan:
         parsed = {read.shard.key: read for read in reads} if is_whole else {}
@@ -104,9 +104,7 @@ def stream_tensors(
     )
     with (
         progress.loading(rank.label, rank.local, sum(sizes.values())),
-        contextlib.closing(
-            Connection(name, join, manifest, make_plan, options.timeout, progress, spare)
-        ) as line,
+        contextlib.closing(Line(name, join, manifest, make_plan, options.timeout, progress, spare)) as line,
     ):
         yield from tensors_from(line, reads, progress, destination)
         for key, method in (line.latest.methods or {}).items():
@@ -129,7 +127,7 @@ def _check_layouts(tensors: list[Tensor]) -> int:
 
 
 def tensors_from(
-    line: Connection, reads: list[ShardRead], progress: Progress, destination: Destination | None
+    line: Line, reads: list[ShardRead], progress: Progress, destination: Destination | None
 ) -> Tensors:
     """The reads must be those that the rank has joined with, in reading order."""
     with contextlib.closing(_Taker(line, progress, destination)) as taker:
@@ -151,7 +149,7 @@ class _Taker:
     has kept gets pages of its own.
     """
 
-    def __init__(self, line: Connection, progress: Progress, destination: Destination | None) -> None:
+    def __init__(self, line: Line, progress: Progress, destination: Destination | None) -> None:
         self._line = line
         self._progress = progress
         self._destination = destination
@@ -160,7 +158,7 @@ class _Taker:
         self._taken = 0  # Of its bytes.
         self._passed: list[int] = []
         self._mapped: set[int] = set()  # Pieces that are released with their mapping.
-        self._mappings: deque[Mapping] = deque()
+        self._mappings: deque[MappedPieces] = deque()
         self._kept = 0
         self._copier: Copier | None = None
         self._copied_bytes = 0  # Those that are still alive.
@@ -191,7 +189,7 @@ class _Taker:
             is_new = each.number not in self._mapped
             self._mapped.add(each.number)
         if is_new:
-            self._mappings.append(Mapping(self._line.window, pieces))
+            self._mappings.append(MappedPieces(self._line.window, pieces))
         return self._mappings[-1].view(offset, size, dtype)
 
     def finish(self) -> None:

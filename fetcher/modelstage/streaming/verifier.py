@@ -82,14 +82,15 @@ class Verifier:
                     self._find_checks(shard, self._evidence, offline)
                 )
             await asyncio.shield(self._prepared[stored])
-        numbers = overlapping(shard.plan.pieces, ranges)
         # Even where no tensor is wanted, only a signature's check shows that the header is right to say so.
-        touched = [(0, len(shard.plan.header) if shard.plan.checks else 0)]
-        touched += [(shard.plan.pieces[number].offset, shard.plan.pieces[number].end) for number in numbers]
-        wide = [shard.wide[n] for n in overlapping([each.check for each in shard.wide], touched)]
-        return sorted({*numbers, *(number for each in wide if not each.has_passed for number in each.pieces)})
+        # A piece may lie in two checks, so one that is open needs all the others.
+        if (ranges or shard.plan.checks) and not all(each.has_passed for each in shard.wide):
+            return list(range(len(shard.plan.pieces)))
+        return overlapping(shard.plan.pieces, ranges)
 
     def method(self, stored: StoredObject) -> str:
+        """Once all of the pieces that `prepare` has named have been added."""
+        assert all(each.has_passed for each in self._shards[stored].wide)
         return self._shards[stored].method
 
     async def failed_check(self, piece: Piece, data: memoryview) -> Check | None:
@@ -146,7 +147,8 @@ class Verifier:
             raise no_evidence([plan.stored.key])
         shard.wide = [WideCheck(plan, check) for check in checks]
         for each in shard.wide:
-            if not (each.pieces or each.tally.passed()):  # It lies within the header.
+            each.has_passed = not each.pieces and each.tally.passed()  # It lies within the header.
+            if not (each.pieces or each.has_passed):
                 raise self.mismatch(plan.stored, each.check)
 
     async def _store_checksum(self, shard: ShardPlan, offline: bool) -> Check | None:

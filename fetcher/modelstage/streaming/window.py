@@ -18,8 +18,8 @@ class Window:
     """
 
     def __init__(self, sizes: Sequence[int]) -> None:
-        # Twice, as free places may be too small for the piece at hand.
-        self.length = 2 * sum(map(in_pages, sizes)) + mmap.PAGESIZE
+        # Head start may have a piece too, and free places may be too small for the piece at hand.
+        self.length = 4 * sum(map(in_pages, sizes)) + mmap.PAGESIZE
         self.descriptor = os.memfd_create("modelstage-window")
         os.ftruncate(self.descriptor, self.length)
         self._memory = mmap.mmap(self.descriptor, self.length)
@@ -27,11 +27,6 @@ class Window:
 
     def view(self, address: int, size: int) -> memoryview:
         return memoryview(self._memory)[address : address + size]
-
-    def copy(self, source: int, address: int, size: int) -> None:
-        """Other threads run meanwhile."""
-        base = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        ctypes.memmove(base + address, base + source, size)
 
     def take(self, size: int) -> int:
         """Returns the address, which is that of a page."""
@@ -51,15 +46,23 @@ class Window:
             last += 1
         self._free[first:last] = [(address, end)]
 
-    def free_pages(self, address: int, size: int) -> None:
-        """Never where a rank may still copy from pinned memory: CUDA would go on reading the old pages."""
-        with contextlib.suppress(OSError):  # Some sandboxes cannot, and then free them with the window.
-            self._memory.madvise(mmap.MADV_REMOVE, address, in_pages(size))
-
     def free_unused_pages(self) -> None:
-        """At the end. A tensor that a model keeps would hold all of the window's memory."""
+        """Only at the end: CUDA would go on reading the old pages of a range that a rank has pinned.
+
+        A tensor that outlives the load would otherwise hold all of the window's memory.
+        """
         for start, end in self._free:
-            self.free_pages(start, end - start)
+            with contextlib.suppress(OSError):  # Some sandboxes cannot, and then free them with the window.
+                self._memory.madvise(mmap.MADV_REMOVE, start, end - start)
+
+
+def address_of(memory: memoryview | mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+def copy(target: memoryview | mmap.mmap, source: memoryview | mmap.mmap) -> None:
+    """Unlike an assignment, this lets other threads run."""
+    ctypes.memmove(address_of(target), address_of(source), len(source))
 
 
 def in_pages(size: int) -> int:

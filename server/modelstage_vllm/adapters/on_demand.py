@@ -41,7 +41,7 @@ _SEE_LOG = "The server's log says why."
 
 
 @dataclass(eq=False)
-class Slot:
+class Place:
     """The room of one adapter. Its path is never used again, because vLLM keys cached prefixes by it."""
 
     name: str
@@ -53,25 +53,25 @@ class Slot:
 class Space:
     """The disk that staged adapters share. Room is taken before a download, so the limit always holds.
 
-    `release` has vLLM let go of a slot that is not busy. Only then are its files removed.
+    `release` has vLLM let go of a place that is not busy. Only then are its files removed.
     """
 
     def __init__(
         self,
         folder: Path,
         limit: int,
-        is_busy: Callable[[Slot], bool],
-        release: Callable[[Slot], Awaitable[None]],
+        is_busy: Callable[[Place], bool],
+        release: Callable[[Place], Awaitable[None]],
         *,
         wait: float = WAIT_SECONDS,
     ) -> None:
-        self.slots: dict[str, Slot] = {}
+        self.places: dict[str, Place] = {}
         self._folder, self._limit, self._wait = folder, limit, wait
         self._is_busy, self._release = is_busy, release
         self._numbers = itertools.count(1)
         self._changing = asyncio.Lock()
 
-    async def reserve(self, name: str, size: int) -> Slot:
+    async def reserve(self, name: str, size: int) -> Place:
         """Evicts the adapters that have been idle for longest. Busy ones are waited for, but not for long."""
         deadline = time.monotonic() + self._wait
         while True:
@@ -79,42 +79,44 @@ class Space:
                 while victim := self._next_to_evict(name, size):
                     await self._remove(victim)
                     log.info("adapter_evicted", adapter=victim.name, to_make_room_for=name)
-                if name not in self.slots and self._fits(size):
+                if name not in self.places and self._fits(size):
                     path = self._folder / f"{next(self._numbers)}-{name[:_NAME_CHARACTERS]}"
-                    self.slots[name] = Slot(name, path, size)
-                    return self.slots[name]
+                    self.places[name] = Place(name, path, size)
+                    return self.places[name]
             if time.monotonic() > deadline:
                 problem = f"There is no room for the adapter {name!r}, because requests are using the others."
                 raise ModelstageError(Reason.VOLUME_FULL, problem, "Try again, or raise --adapters-size.")
             await asyncio.sleep(_TICK)
 
-    async def free(self, slot: Slot) -> None:
+    async def free(self, place: Place) -> None:
         """The caller knows that nothing uses it, and that nothing can begin to."""
         async with self._changing:
-            if self.slots.get(slot.name) is slot:
-                await self._remove(slot)
+            if self.places.get(place.name) is place:
+                await self._remove(place)
 
-    def _next_to_evict(self, name: str, size: int) -> Slot | None:
+    def _next_to_evict(self, name: str, size: int) -> Place | None:
         """None if there is room, or if evicting all that is idle would not make enough."""
-        if earlier := self.slots.get(name):  # vLLM 0.32 fails on a batch with two adapters of one name.
+        if earlier := self.places.get(name):  # vLLM 0.32 fails on a batch with two adapters of one name.
             return None if self._is_busy(earlier) else earlier
-        victims: list[Slot] = []
-        oldest_first = sorted(self.slots.values(), key=lambda slot: slot.used_at)
-        idle = (slot for slot in oldest_first if not self._is_busy(slot))  # Lazily, since asking takes time.
+        victims: list[Place] = []
+        oldest_first = sorted(self.places.values(), key=lambda place: place.used_at)
+        idle = (
+            place for place in oldest_first if not self._is_busy(place)
+        )  # Lazily, since asking takes time.
         while not self._fits(size, without=victims):
             if not (victim := next(idle, None)):
                 return None
             victims.append(victim)
         return victims[0] if victims else None
 
-    def _fits(self, size: int, without: Sequence[Slot] = ()) -> bool:
-        taken = sum(slot.size for slot in self.slots.values()) - sum(slot.size for slot in without)
-        return len(self.slots) - len(without) < MAX_ADAPTERS and taken + size <= self._limit
+    def _fits(self, size: int, without: Sequence[Place] = ()) -> bool:
+        taken = sum(place.size for place in self.places.values()) - sum(place.size for place in without)
+        return len(self.places) - len(without) < MAX_ADAPTERS and taken + size <= self._limit
 
-    async def _remove(self, slot: Slot) -> None:
-        await self._release(slot)
-        await in_thread(lambda: shutil.rmtree(slot.path, ignore_errors=True))
-        del self.slots[slot.name]
+    async def _remove(self, place: Place) -> None:
+        await self._release(place)
+        await in_thread(lambda: shutil.rmtree(place.path, ignore_errors=True))
+        del self.places[place.name]
 
 
 @dataclass
@@ -138,8 +140,8 @@ class OnDemand:
         self._finder = Finder(settings)
         self._loop = BackgroundLoop(self._finder)
         self._space = Space(Path(settings.folder), settings.size, self._is_busy, self._release)
-        self._ready: dict[Slot, _Ready] = {}
-        self._preparing: dict[str, asyncio.Task[Slot | ModelstageError | None]] = {}
+        self._ready: dict[Place, _Ready] = {}
+        self._preparing: dict[str, asyncio.Task[Place | ModelstageError | None]] = {}
         self._chores = [asyncio.create_task(work) for work in (self._keep_tidy(), self._notice_deletions())]
         self.usage = Usage(self._admit, self._note_use)
 
@@ -154,10 +156,10 @@ class OnDemand:
         if not may_load:
             self._server.give_back_id()
             return None
-        if (slot := self._space.slots.get(name)) and slot in self._ready:
-            self._follow(slot)
-            if not self._ready[slot].dropped_at:  # Its first client left before vLLM had listed it.
-                return slot.path
+        if (place := self._space.places.get(name)) and place in self._ready:
+            self._follow(place)
+            if not self._ready[place].dropped_at:  # Its first client left before vLLM had listed it.
+                return place.path
         if name not in self._preparing:
             if self._finder.catalog.rules_out(name):
                 self._server.give_back_id()
@@ -166,7 +168,7 @@ class OnDemand:
             self._preparing[name] = asyncio.create_task(self._prepare(name))
         # The work goes on without this client, so that one which gives up early gets further next time.
         outcome = await asyncio.shield(self._preparing[name])
-        if isinstance(outcome, Slot):
+        if isinstance(outcome, Place):
             return outcome.path
         if outcome is None:
             self._progress.adapter_lookup_was("unknown")
@@ -176,18 +178,18 @@ class OnDemand:
 
     def follow_vllm(self) -> None:
         """Bring our record up to what vLLM lists. It tells nobody of a change."""
-        for slot in self._ready:
-            self._follow(slot)
+        for place in self._ready:
+            self._follow(place)
 
-    def _follow(self, slot: Slot) -> None:
-        ready = self._ready[slot]
-        if ready.dropped_at or ready.listed == self._server.lists(slot.name, slot.path):
+    def _follow(self, place: Place) -> None:
+        ready = self._ready[place]
+        if ready.dropped_at or ready.listed == self._server.lists(place.name, place.path):
             return
         if ready.listed:
             self._drop(ready)
-            log.info("adapter_unloaded", adapter=slot.name)
+            log.info("adapter_unloaded", adapter=place.name)
         else:
-            self._announce(slot, ready)
+            self._announce(place, ready)
 
     async def _admit(self, name: str) -> None:
         """Holds a request back from a copy that the store no longer has.
@@ -228,11 +230,11 @@ class OnDemand:
             await asyncio.sleep(_CHECK_SECONDS)
             if self._ready:
                 await self._in_background(self._finder.update_catalog())
-            for slot, ready in self._ready.items():
-                if self._finder.catalog.rules_out(slot.name):
+            for place, ready in self._ready.items():
+                if self._finder.catalog.rules_out(place.name):
                     self._check(ready)
 
-    async def _prepare(self, name: str) -> Slot | ModelstageError | None:
+    async def _prepare(self, name: str) -> Place | ModelstageError | None:
         try:
             found = await self._in_background(self._finder.find(name))
             return await self._stage(found) if found else None
@@ -244,50 +246,50 @@ class OnDemand:
         finally:
             del self._preparing[name]
 
-    async def _stage(self, found: Found) -> Slot:
+    async def _stage(self, found: Found) -> Place:
         with self._finder.refusals.noting(found.name, found.page):
-            slot = await self._space.reserve(found.name, found.size)
+            place = await self._space.reserve(found.name, found.size)
         try:
-            proof = await self._in_background(self._finder.stage(found, slot.path))
+            proof = await self._in_background(self._finder.stage(found, place.path))
             whole = not self._finder.base.takes_parts
-            if problem := await self._server.try_adapter(found.name, slot.path, whole=whole):
+            if problem := await self._server.try_adapter(found.name, place.path, whole=whole):
                 remedy = "Check that it is a LoRA of this base model, as PEFT saves one."
                 with self._finder.refusals.noting(found.name, found.page):
                     raise incompatible(found.name, problem, remedy)
         except Exception:
-            await self._space.free(slot)
+            await self._space.free(place)
             raise
-        self._ready[slot], slot.used_at = _Ready(proof, found, slot.used_at), time.monotonic()
-        return slot
+        self._ready[place], place.used_at = _Ready(proof, found, place.used_at), time.monotonic()
+        return place
 
     async def _in_background(self, work: Coroutine[Any, Any, T]) -> T:
         return await asyncio.wrap_future(self._loop.submit(work))
 
-    def _is_busy(self, slot: Slot) -> bool:
+    def _is_busy(self, place: Place) -> bool:
         """A worker reads the path again whenever it has dropped the adapter, and dies if it is gone."""
-        if not (ready := self._ready.get(slot)):
+        if not (ready := self._ready.get(place)):
             return True
         # Once vLLM has dropped it, later requests for its name are for the next copy.
-        wanted = time.monotonic() - slot.used_at < _IDLE_SECONDS or self._server.is_resolving(slot.name)
+        wanted = time.monotonic() - place.used_at < _IDLE_SECONDS or self._server.is_resolving(place.name)
         return (
             (wanted and not ready.dropped_at)
-            or self.usage.has(slot.name, before=ready.dropped_at)
-            or self._server.may_be_running(slot.name)
-            or self._server.lists_otherwise(slot.name, slot.path)
+            or self.usage.has(place.name, before=ready.dropped_at)
+            or self._server.may_be_running(place.name)
+            or self._server.lists_otherwise(place.name, place.path)
         )
 
-    async def _release(self, slot: Slot) -> None:
-        if ready := self._ready.get(slot):
+    async def _release(self, place: Place) -> None:
+        if ready := self._ready.get(place):
             self._drop(ready)
-            await self._server.unload(slot.name, slot.path)
-            del self._ready[slot]
+            await self._server.unload(place.name, place.path)
+            del self._ready[place]
 
-    def _announce(self, slot: Slot, ready: _Ready) -> None:
+    def _announce(self, place: Place, ready: _Ready) -> None:
         ready.listed, manifest = True, ready.proof.staged.manifest
         report_small_files(manifest, ready.proof, self._progress)
         self._progress.adapter_lookup_was("loaded")
         self._progress.flush()
-        log.info("adapter_loaded", adapter=slot.name, source=manifest.source, revision=manifest.revision)
+        log.info("adapter_loaded", adapter=place.name, source=manifest.source, revision=manifest.revision)
 
     def _drop(self, ready: _Ready) -> None:
         ready.dropped_at = ready.dropped_at or time.monotonic()
@@ -296,10 +298,10 @@ class OnDemand:
 
     def _note_use(self, name: str) -> None:
         if self._in_service(name):
-            self._space.slots[name].used_at = time.monotonic()
+            self._space.places[name].used_at = time.monotonic()
 
     def _in_service(self, name: str) -> _Ready | None:
-        ready = self._ready.get(self._space.slots[name]) if name in self._space.slots else None
+        ready = self._ready.get(self._space.places[name]) if name in self._space.places else None
         return ready if ready and not ready.dropped_at else None
 
     async def _keep_tidy(self) -> None:
@@ -307,9 +309,9 @@ class OnDemand:
             await asyncio.sleep(_TIDY_SECONDS)
             self._server.drop_unused_locks()
             self.follow_vllm()
-            for slot, ready in list(self._ready.items()):
-                if ready.state != "current" and not self._is_busy(slot):
-                    await self._space.free(slot)
+            for place, ready in list(self._ready.items()):
+                if ready.state != "current" and not self._is_busy(place):
+                    await self._space.free(place)
 
 
 def _answer(name: str, error: ModelstageError) -> Any:

@@ -170,6 +170,7 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
             yield from self._weights_again(model_config, model)
 
     def _weights_again(self, model_config: Any, model: Any) -> Weights:
+        self._streams = 0  # So that ranks meet again, although some have missed an earlier read.
         unused = filters.in_any_load(model, model_config)
         return self._weights(self._open(model_config), model_config, model, unused)
 
@@ -232,7 +233,7 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
             label=self._ranks.label,
             local=local,
             sharing=min(local, get_tp_group().world_size) if self._on_last_stage_only else local,
-            purpose=f"{'draft' if self._is_draft else 'model'} {self._streams}",
+            purpose=f"{'draft' if self._is_draft else 'model'} {self._streams}{Ranks.engine}",
         )
         yield from stream_tensors(
             self._proof, reads, self._options, self._ranks.progress, rank, self._destination

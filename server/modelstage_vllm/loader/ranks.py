@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import secrets
 import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,8 +16,9 @@ from modelstage.options import Options
 from modelstage.staged import StagedModel
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
+from modelstage.system.environment import variable
 from modelstage.system.tasks import in_background
-from modelstage_vllm.engine.channel import Event, heartbeat, tell
+from modelstage_vllm.engine.channel import VARIABLE, Event, heartbeat, tell
 from modelstage_vllm.engine.setup import expected_local_ranks
 
 _NOTIFY_SECONDS = 5.0
@@ -32,6 +34,8 @@ class Ranks:
     """`label` is this rank's number, and `local` counts the pod's. Without a group it tells no other."""
 
     latest: ClassVar["Ranks | None"] = None
+    engine: ClassVar[str] = ""
+    """Tells its ranks from another engine's. `serve` does that by its state directory."""
 
     def __init__(
         self, options: Options, label: str, local: int, group: Any = None, replicas: int = 1
@@ -93,9 +97,11 @@ class Ranks:
             staged = open_model()
         if self.together:
             pod = socket.gethostname(), self._state_dir
-            answers = self._gather((staged.revision, pod))
-            self.local = self._replicas * sum(theirs == pod for _, (_, theirs) in answers)
-            first_with = {revision: rank for rank, (revision, _) in reversed(answers)}
+            answers = self._gather((staged.revision, pod, secrets.token_hex(8)))
+            self.local = self._replicas * sum(theirs == pod for _, (_, theirs, _) in answers)
+            if self._replicas == 1 and not variable(VARIABLE):  # Replicas that never meet must still share.
+                Ranks.engine = answers[0][1][2]
+            first_with = {revision: rank for rank, (revision, *_) in reversed(answers)}
             if len(first_with) > 1:
                 seen = ", ".join(f"rank {rank} has {revision[:12]}" for revision, rank in first_with.items())
                 raise ModelstageError(

@@ -140,7 +140,7 @@ def _early_reader(proof: Proof, flags: Flags, options: Options, progress: Progre
                 )
             variables[name] = str(extra[key])
     tuning = tuning_for(proof.staged.manifest, options, ranks, variables)
-    reserved = _SERVER_MEMORY + ranks * _RANK_MEMORY + tuning.in_flight  # The streamer has buffers for that.
+    reserved = _SERVER_MEMORY + ranks * _RANK_MEMORY + tuning.memory
     return EarlyReader(proof, options, progress, ranks=ranks, reserved=reserved, variables=variables)
 
 

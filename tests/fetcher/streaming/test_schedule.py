@@ -16,7 +16,6 @@ from modelstage.streaming.schedule import (
     Joined,
     Left,
     Read,
-    ReadEarly,
     Released,
     Schedule,
     Waited,
@@ -53,9 +52,9 @@ class Pod:
             Rank(self.some_pieces() if skips else [*range(len(self.sizes))], chance.choice([0, 1, 1, 9]))
             for _ in range(chance.randint(1, 5))
         ]
-        self.reading, self.ready, self.early = set(), set(), set()
+        self.reading, self.ready = set(), set()
         self.reads, self.given_up = Counter(), []
-        self.budget = self.seconds = self.most_present = 0
+        self.seconds = self.most_present = 0
 
     def some_pieces(self):
         """All, a pipeline stage's, or some experts'."""
@@ -74,8 +73,8 @@ class Pod:
     def tell(self, event):
         for action in self.schedule.on(event):
             match action:
-                case Read(piece, is_early):
-                    self.on_read(piece, is_early)
+                case Read(piece):
+                    self.on_read(piece)
                 case Hand(number, pieces):
                     rank = self.ranks[number]
                     assert rank.is_asking, self.seed
@@ -87,25 +86,18 @@ class Pod:
                 case Drop(piece):
                     assert piece in self.ready - self.held(), self.seed
                     self.ready.remove(piece)
-                    self.early.discard(piece)
                 case GoOnWithout(stopped, _):
                     assert not any(self.ranks[number].is_asking for number in stopped), self.seed
                     self.given_up.append(action)
-        assert self.schedule.early_bytes == self.bytes_of(self.early - self.held()), self.seed
 
-    def on_read(self, piece, is_early):
+    def on_read(self, piece):
         assert piece not in self.reading | self.ready, self.seed
         self.reading.add(piece)
         self.reads[piece] += 1
         self.most_present = max(self.most_present, self.bytes_of(self.reading | self.ready))
         unheld, room = (self.reading | self.ready) - self.held(), max(self.window, self.sizes[piece])
-        if is_early:
-            self.early.add(piece)
-            assert self.bytes_of(unheld) <= self.budget, self.seed
-        else:
-            assert any(piece in r.wants[len(r.got) :] for r in self.ranks if r.state in ("running", "frozen"))
-            assert self.bytes_of(unheld - self.early) <= room, self.seed
-            assert self.bytes_of(unheld) <= max(room, self.budget), self.seed
+        assert any(piece in r.wants[len(r.got) :] for r in self.ranks if r.state in ("running", "frozen"))
+        assert self.bytes_of(unheld) <= room, self.seed
 
     def join(self, number):
         rank = self.ranks[number]
@@ -135,12 +127,6 @@ class Pod:
         self.ready.add(piece)
         self.tell(Arrived(piece))
 
-    def read_early(self, pieces, budget):
-        self.budget = budget
-        self.tell(ReadEarly(pieces, budget))
-        unheld = self.early - self.held()
-        assert self.bytes_of(unheld) <= budget or unheld <= self.reading, self.seed
-
     def spoil(self, last):
         """It completes a check that some pieces before it are part of too."""
         pieces = {*range(max(0, last - 3), last)} - self.reading - self.held() | {last}
@@ -156,7 +142,7 @@ class Pod:
     def mishap(self):
         chance = self.chance
         rank = self.ranks[number := chance.randrange(len(self.ranks))]
-        match chance.choice(["time", "freeze", "thaw", "die", "late", "spoil", "shrink"]), rank.state:
+        match chance.choice(["time", "freeze", "thaw", "die", "late", "spoil"]), rank.state:
             case "time", _:
                 for _ in range(chance.randint(1, 4 * WAIT)):
                     self.tell(Waited(1))
@@ -170,8 +156,6 @@ class Pod:
                 rank.state = "lost" if rank.state == "absent" else "absent"
             case "spoil", _ if self.reading:
                 self.spoil(chance.choice(sorted(self.reading)))
-            case "shrink", _:
-                self.read_early([], self.schedule.early_bytes - chance.randint(0, 30))
 
     def run(self, mishaps=0.0):
         """Until every rank that can has ended. Time passes only when nothing else can happen."""
@@ -208,23 +192,8 @@ def test_when_nobody_is_late_each_wanted_piece_is_read_once_and_nobody_waits(see
 
 
 @pytest.mark.parametrize("seeds", SEEDS)
-def test_what_head_start_has_read_is_not_read_again(seeds):
-    for pod in (Pod(seed, skips=False) for seed in seeds):
-        pod.read_early(every := [*range(len(pod.sizes))], budget := pod.chance.choice([5, 30, 100, 1000]))
-        if pod.window and pod.chance.random() < 0.5:  # vLLM takes long enough for it to fill up.
-            while pod.reading:
-                pod.arrive(pod.chance.choice(sorted(pod.reading)))
-            assert sorted(pod.ready) == [n for n in every if pod.bytes_of(every[: n + 1]) <= budget], pod.seed
-        pod.run()
-        pod.check_end()
-        assert (pod.reads, pod.seconds) == (Counter(every), 0), pod.seed
-
-
-@pytest.mark.parametrize("seeds", SEEDS)
 def test_every_rank_that_lives_gets_its_pieces_whatever_befalls_the_others(seeds):
     for pod in map(Pod, seeds):
-        if pod.chance.random() < 0.5:
-            pod.read_early(pod.some_pieces(), pod.chance.choice([5, 30, 100, 1000]))
         pod.run(mishaps=pod.chance.choice([0.03, 0.3]))
         for rank in pod.ranks:
             rank.state = {"frozen": "running", "lost": "absent"}.get(rank.state, rank.state)
@@ -257,7 +226,7 @@ def test_ranks_that_hold_more_than_the_window_take_little_more_memory_than_one(s
 
 def test_a_slow_store_is_not_taken_for_a_rank_that_has_stopped():
     schedule = Schedule([1] * 4, window=2, batch=1, wait_seconds=WAIT)
-    assert schedule.on(Joined(0, range(4), is_last=False)) == [Read(0, False), Read(1, False)]
+    assert schedule.on(Joined(0, range(4), is_last=False)) == [Read(0), Read(1)]
     assert schedule.on(Asked(0)) + schedule.on(Waited(100 * WAIT)) == []
     assert schedule.on(Arrived(0)) == [Hand(0, [0])]
     assert schedule.is_gathering

@@ -37,7 +37,7 @@ def test_the_longest_idle_go_and_no_more_than_needed(tmp_path):
 
     disk = Disk(tmp_path)
     asyncio.run(main())
-    assert (disk.released, list(disk.space.slots)) == (["c", "d"], ["a", "b", "e"])
+    assert (disk.released, list(disk.space.places)) == (["c", "d"], ["a", "b", "e"])
 
 
 def test_nothing_goes_in_vain_where_busy_adapters_leave_too_little(tmp_path):
@@ -47,7 +47,7 @@ def test_nothing_goes_in_vain_where_busy_adapters_leave_too_little(tmp_path):
     asyncio.run(disk.put("b", 30))
     with pytest.raises(ModelstageError, match="no room for the adapter 'c'"):
         asyncio.run(disk.put("c", 50))
-    assert (disk.released, list(disk.space.slots)) == ([], ["a", "b"])
+    assert (disk.released, list(disk.space.places)) == ([], ["a", "b"])
 
 
 @pytest.mark.parametrize(("name", "size"), [("b", 60), ("a", 10)], ids=["for room", "for its name"])

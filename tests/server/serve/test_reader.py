@@ -16,12 +16,13 @@ from modelstage_vllm.engine.setup import read_loader_options
 from testbed import faults
 from testbed.checkpoints import checkpoint, hash_tensors, shard_names, tensor_hashes, write_files
 from testbed.engine import engine_environment
-from testbed.evidence import digest, sealed
+from testbed.evidence import digest, flip_in_transit, reads_byte, sealed, upload_with_crc
+from testbed.link import Link
 from testbed.process import MODELSTAGE, free_port, modelstage, start_modelstage, wait_until
 from testbed.signatures import key_pair
 from tests.server.serve.launching import is_gone, launched, loader_options, refused
 from tests.support.pod import MemoryLimit, memory_volume, scrape
-from tests.support.readers import reading_processes, window_bytes
+from tests.support.readers import private_bytes, reading_processes, window_bytes
 
 TENSOR = 2 * MIB
 SIZE = 12 * TENSOR
@@ -98,12 +99,28 @@ def test_a_head_start_larger_than_the_window_reaches_a_device_through_the_part_t
     from modelstage.streaming import memory
     from modelstage.streaming.tensors import Destination
 
-    monkeypatch.setattr(memory, "Mapping", unpinned := Mock(wraps=memory.Mapping))
+    monkeypatch.setattr(memory, "MappedPieces", unpinned := Mock(wraps=memory.MappedPieces))
     with booting(bucket.upload(files), EXTRA, json.dumps({"memory_limit": 4 * TENSOR})) as (server, load):
         assert filled(server) == SIZE
         loaded = load(files, destination=Destination(torch.device("cpu")))
     assert loaded.head_start_bytes == SIZE <= weights_sent(relay) < 1.01 * SIZE
-    assert unpinned.call_count <= 2  # Seven lay beyond it. The first to move may find it full.
+    assert not unpinned.called
+
+
+def test_a_rank_that_comes_in_the_midst_of_head_start_has_nothing_read_twice(booting, files, bucket, relay):
+    relay.link = Link(15e6)
+    with booting(bucket.upload(files), EXTRA, json.dumps({"memory_limit": 2 * TENSOR})) as (server, load):
+        wait_until(lambda: weights_sent(relay) > 2 * TENSOR, process=server)
+        assert load(files).head_start_bytes > 0
+    assert SIZE <= weights_sent(relay) < 1.01 * SIZE
+
+
+def test_a_shard_that_fails_its_checksum_in_head_start_is_read_again(minio, booting, files, bucket, relay):
+    shard = shard_names(files)[1]
+    relay.inject(flip_in_transit(MIB), when=reads_byte(shard, MIB), times=1)
+    with booting(upload_with_crc(bucket, files, "crc32c")) as (server, load):
+        assert filled(server) == load(files).head_start_bytes == SIZE - 4 * TENSOR
+        assert [event["reason"] for event in server.result().named("retrying")] == ["content_mismatch"]
 
 
 @pytest.mark.parametrize("first", ["sidecar", "server"])
@@ -175,7 +192,7 @@ def test_head_start_keeps_to_its_size_and_the_reader_to_the_stock_settings(booti
     extra = json.dumps({"concurrency": 3, "memory_limit": 2 * TENSOR})
     with booting(bucket.upload(files), "--head-start", SIZE // 2, EXTRA, extra) as (server, load):
         assert filled(server) == SIZE // 2
-        assert SIZE // 2 <= window_bytes(server.pid) < SIZE // 2 + MIB
+        assert window_bytes(server.pid) <= 2 * TENSOR
         assert load(files).head_start_bytes == SIZE // 2
     (told,) = server.result().named("streaming")
     assert (told["clients"], told["window"]) == (3, 2 * TENSOR)
@@ -195,14 +212,15 @@ def test_a_setting_that_vllm_would_refuse_after_its_boot_is_refused_before(setti
 def test_head_start_leaves_vllm_its_memory_and_gives_back_when_it_is_short(booting, bucket):
     files = checkpoint(tensor_bytes=48 * MIB)
     with (
-        MemoryLimit(5 * GIB + 700 * MIB) as limit,
+        MemoryLimit(6 * GIB) as limit,
         booting(bucket.upload(files), "--head-start", "1Gi", around=limit.around) as (server, load),
     ):
         before = filled(server)
         assert 128 * MIB < before < 540 * MIB
+        taken = private_bytes(reader := reading_processes(server.pid)[0])
         limit.leave_free(16 * MIB)
         server.wait_for_event("head_start_shrinking")
-        wait_until(lambda: window_bytes(server.pid) < before - 64 * MIB, process=server)
+        wait_until(lambda: private_bytes(reader) < taken - 64 * MIB, process=server)
         limit.leave_free(GIB)
         assert 0 < load(files).head_start_bytes < before
 

@@ -132,7 +132,7 @@ def test_a_bit_that_flips_each_time_is_named(kind, publish, files, relay, bucket
 def test_a_bit_that_is_flipped_in_the_bucket_ends_the_load(kind, publish, files):
     staged = publish(files, kind, {SHARD: flipped(files[SHARD], -1)})
     with pytest.raises(
-        ModelstageError, match=rf"^content_mismatch: .*{SHARD}.* (A second read|That showed only)"
+        ModelstageError, match=rf"^content_mismatch: .*{SHARD}.* (A second read|That showed too late)"
     ):
         load(staged)
 
@@ -329,6 +329,15 @@ def test_a_piece_that_straddles_two_signed_ranges_is_held_to_both(at, publish, f
         load(staged, lambda name: ".5." in name)
     start = at - at % (5 * MIB)
     assert caught.value.facts["byte_range"] == f"{start}-{start + 5 * MIB - 1}"
+
+
+def test_a_rank_that_wants_only_a_late_signed_range_waits_for_no_piece_that_nobody_reads(publish):
+    files = checkpoint(shards=1, tensors_per_shard=12, tensor_bytes=2 * MIB)
+    staged = publish(files, "signed ranges")
+    last = staged.reads()[0].tensors[-1].name
+    tensors, status = load(staged, last.__eq__)
+    assert hash_tensors(tensors) == {last: tensor_hashes(files)[last]}
+    assert counts(status) == ("signature", 2 * MIB, 0)
 
 
 @pytest.mark.parametrize("times", [1, None], ids=["once", "each time"])

@@ -63,7 +63,7 @@ class ReaderProcess:
         self._kill.detach()
 
 
-class Connection:
+class Line:
     """Close it. Without a `name` the reader is this rank's alone. `make_plan` is called only to start one.
 
     A reader that ends before it has handed over a piece is started again. After that its end is a failure,

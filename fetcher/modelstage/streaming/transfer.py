@@ -9,13 +9,14 @@ from typing import Any
 
 from modelstage.pieces.cache import NodeCache
 from modelstage.pieces.layout import Range, overlapping
-from modelstage.pieces.outage import outage_cause, report_outage
+from modelstage.pieces.outage import needed_offline, outage_cause, report_outage
 from modelstage.status.logs import log
 from modelstage.status.records import Origin
 from modelstage.stores.interface import Store
 from modelstage.stores.retry import note_retry, stall_window
 from modelstage.streaming.messages import Delivery
 from modelstage.streaming.plan import Plan, ShardPlan
+from modelstage.streaming.read_ahead import ReadAhead
 from modelstage.streaming.schedule import Arrived, Drop, Event, Forgotten, GoOnWithout, Hand, Read, Schedule
 from modelstage.streaming.sources import Sources
 from modelstage.streaming.verifier import Verifier, WideCheck
@@ -27,7 +28,7 @@ _BATCHES, _LARGEST_BATCH = 8, 64 * MIB  # A rank is handed this part of the wind
 _TOO_LATE = "Start again. With digests from `modelstage seal`, damage is mended before vLLM gets it."
 
 
-class Load:
+class Transfer:
     """`start` runs work whose failure ends the load, and `hand` gives pieces to the rank of that number."""
 
     def __init__(
@@ -51,13 +52,12 @@ class Load:
         if options.node_cache and store.connection:  # A folder is read in place.
             self._cache = NodeCache(options.node_cache, options.node_cache_size, wait_seconds)
         pool = ThreadPoolExecutor(tuning.hashing_threads)
-        self._in_pool = in_pool = functools.partial(asyncio.get_running_loop().run_in_executor, pool)
+        in_pool = functools.partial(asyncio.get_running_loop().run_in_executor, pool)
         self._verifier = Verifier(plan, store, self._cache, in_pool)
         self.sources = Sources(plan, store, self._cache, self.window, self._verifier, in_pool)
+        self.ahead = ReadAhead(self._pieces, self.window, self.sources, self._is_sound, in_pool)
         self._addresses: dict[int, int] = {}
         self._origins: dict[int, Origin] = {}
-        self._early: set[int] = set()
-        self._set_aside: dict[int, int] = {}  # The addresses of head start's pieces that are yet to be moved.
         self._handed: set[int] = set()
         self._failed_checks: dict[WideCheck, list[bytes]] = {}
         self._admitted: set[str] = set()
@@ -76,37 +76,22 @@ class Load:
         )
         return [self._first_of[s.stored] + n for s, each in zip(shards, numbers, strict=True) for n in each]
 
-    async def confirm(self, keys: Mapping[str, object]) -> dict[str, str]:
+    async def confirm(self, ranges: Mapping[str, list[Range]]) -> dict[str, str]:
         """After a rank's last piece. Returns what has verified each of its shards."""
-        shards = [shard.stored for shard in self._plan.shards if shard.stored.key in keys]
+        shards = [shard.stored for shard in self._plan.shards if ranges.get(shard.stored.key)]
         await self.sources.versions.confirm(shards)
         return {stored.key: self._verifier.method(stored) for stored in shards}
-
-    @property
-    def head_start_bytes(self) -> int:
-        return self.schedule.early_bytes + sum(self._pieces[number].size for number in self._set_aside)
-
-    def set_head_start_aside(self) -> None:
-        """Its pieces then pass through the pinned part, or each rank would copy from pageable memory."""
-        ready = self._early - self.schedule.reading - self.schedule.held.keys()
-        if numbers := {n for n in ready if self._addresses[n] + self._pieces[n].size > self.reused}:
-            self._set_aside |= {number: self._addresses[number] for number in numbers}
-            self.on(Forgotten(sorted(numbers), ends_head_start=True))
 
     def on(self, event: Event) -> None:
         for action in () if self._is_closed else self.schedule.on(event):
             match action:
-                case Read(number, is_early):
+                case Read(number):
                     self._addresses[number] = self.window.take(self._pieces[number].size)
-                    if is_early:
-                        self._early.add(number)
                     self._start(self._read(number))
                 case Hand(rank, numbers):
                     self._hand(rank, [self._delivery(number) for number in numbers])
                 case Drop(number):
-                    if (address := self._addresses.pop(number)) != self._set_aside.get(number):
-                        self._give_back(number, address, is_early=number in self._early)
-                    self._early.discard(number)
+                    self.window.give_back(self._addresses.pop(number), self._pieces[number].size)
                 case GoOnWithout(stopped, late):
                     message = "The others no longer wait for them, and what they miss will be read again."
                     log.warning("ranks_left_behind", stopped=len(stopped), late=late, message=message)
@@ -117,17 +102,9 @@ class Load:
         self.sources.close(after_load=bool(self._handed))
         for number in self._addresses.keys() - self.schedule.held.keys():
             self.window.give_back(self._addresses[number], self._pieces[number].size)
-        for number, address in self._set_aside.items():
-            self.window.give_back(address, self._pieces[number].size)
         self.window.free_unused_pages()
         if self._cache:
             self._cache.close()
-
-    def _give_back(self, number: int, address: int, *, is_early: bool) -> None:
-        self.window.give_back(address, size := self._pieces[number].size)
-        # A rank pins the reused part only once it has been handed a piece.
-        if is_early and (address >= self.reused or not self._handed):
-            self.window.free_pages(address, size)
 
     def _delivery(self, number: int) -> Delivery:
         piece, origin = self._pieces[number], self._origins[number]
@@ -137,23 +114,23 @@ class Load:
         return Delivery(number, piece.stored.key, piece.offset, piece.end, self._addresses[number], origin)
 
     async def _read(self, number: int) -> None:
-        piece, address = self._pieces[number], self._addresses[number]
-        if (earlier := self._set_aside.pop(number, None)) is not None:
-            await self._in_pool(self.window.copy, earlier, address, piece.size)
-            self._give_back(number, earlier, is_early=True)
-            self.on(Arrived(number))
-            return
-        origin = await self.sources.read(piece, address)
-        self._origins[number] = (
-            Origin.HEAD_START if number in self._early and origin is Origin.STORE else origin
-        )
-        if failed := await self._verifier.add(piece, self.window.view(address, piece.size)):
-            await self._start_over(failed, number)
-        else:
-            self.on(Arrived(number))
+        address = self._addresses[number]
+        if not (origin := await self.ahead.take(number, address)):
+            origin = await self.sources.read(self._pieces[number], address)
+            if not await self._is_sound(number, address):
+                return
+        self._origins[number] = origin
+        self.on(Arrived(number))
 
-    async def _start_over(self, failed: WideCheck, last: int) -> None:
-        """Once, and only if no rank has had any of its pieces, since none is handed over twice."""
+    async def _is_sound(self, number: int, address: int) -> bool:
+        """False if it completes a check that fails. All of that check's pieces are then forgotten."""
+        piece = self._pieces[number]
+        if failed := await self._verifier.add(piece, self.window.view(address, piece.size)):
+            await self._start_over(failed, number if self._addresses.get(number) == address else None)
+        return not failed
+
+    async def _start_over(self, failed: WideCheck, last: int | None) -> None:
+        """Once, and only if no rank has had any of its pieces. `last` is None if head start has read that."""
         stored, earlier = failed.shard.stored, self._failed_checks.get(failed)
         await self.sources.versions.probe(stored)
         self._failed_checks[failed] = found = failed.tally.values()
@@ -165,21 +142,27 @@ class Load:
             problem = f"{damage.problem} That showed too late to read them again."
             raise damage.replace(problem, f"{_TOO_LATE} If it happens again: {damage.remedy}")
         note_retry(damage, self._store.progress)
-        for number in numbers & self._set_aside.keys():
-            self._give_back(number, self._set_aside.pop(number), is_early=True)
+        self.ahead.forget(numbers)
         self.on(Forgotten(sorted(numbers)))
 
     async def _goes_on_offline(
         self, cache: NodeCache, shards: list[ShardPlan], ranges: Mapping[str, list[Range]]
     ) -> bool:
         """Whether the cache has all that is wanted, and the store is down. A demand may need its CRCs."""
+
+        def has_all() -> bool:
+            for shard in shards:
+                wanted = [shard.pieces[n] for n in overlapping(shard.pieces, ranges[shard.stored.key])]
+                if not all(map(cache.has, needed_offline(cache, self._plan.evidence, shard.pieces, wanted))):
+                    return False
+            return True
+
         async with self._admitting:
             if new := [shard for shard in shards if shard.path not in self._admitted]:
                 await in_thread(lambda: cache.admit([shard.pieces for shard in new]))
                 self._admitted.update(shard.path for shard in new)
                 evidence = self._plan.evidence
-                wanted = (s.pieces[n] for s in shards for n in overlapping(s.pieces, ranges[s.stored.key]))
-                if (evidence and evidence.demands and not evidence.method) or not all(map(cache.has, wanted)):
+                if (evidence and evidence.demands and not evidence.method) or not await in_thread(has_all):
                     return False
                 if not self.is_offline and (
                     cause := await outage_cause(self._store.probe(shards[0].stored), self._store)
