@@ -6,6 +6,7 @@ import logging
 import multiprocessing.util
 import os
 import shutil
+import signal
 import sys
 import tempfile
 
@@ -38,6 +39,8 @@ def _note_of(item):
 
 def pytest_configure(config):
     """All temporary files of the run, vLLM's and the stores' too, go into one folder that ends with it."""
+    # A shell's background job ignores SIGINT, and the commands under test would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if not hasattr(config, "workerinput"):  # The workers of pytest-xdist inherit it.
         scratch = tempfile.mkdtemp(prefix="t")
         # At exit, and after multiprocessing has removed its own folder in it.

@@ -28,6 +28,8 @@ def _say(**line: object) -> None:
 
 
 class _Reports(Progress):
+    """Tells the reader of each retry."""
+
     def retried(self, error: ModelstageError) -> None:
         _say(error=Failure.of(error, final=False))
 

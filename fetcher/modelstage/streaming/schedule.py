@@ -26,6 +26,8 @@ _LATE_FACTOR = 3  # Replicas boot apart, so a rank that has yet to come gets lon
 
 
 class Joined(NamedTuple):
+    """A rank has come, and says which pieces it needs."""
+
     rank: int
     wants: Sequence[int]
     is_last: bool
@@ -33,10 +35,14 @@ class Joined(NamedTuple):
 
 
 class Asked(NamedTuple):
+    """It wants its next pieces."""
+
     rank: int
 
 
 class Released(NamedTuple):
+    """A rank has done with them."""
+
     pieces: Sequence[int]
 
 
@@ -47,6 +53,8 @@ class Left(NamedTuple):
 
 
 class Arrived(NamedTuple):
+    """It is in the window, and has passed its checks."""
+
     piece: int
 
 
@@ -57,19 +65,27 @@ class Forgotten(NamedTuple):
 
 
 class Waited(NamedTuple):
+    """This much time has passed."""
+
     seconds: float
 
 
 class Read(NamedTuple):
+    """Give it room in the window, and fill that."""
+
     piece: int
 
 
 class Hand(NamedTuple):
+    """Tell the rank where they are."""
+
     rank: int
     pieces: list[int]
 
 
 class Drop(NamedTuple):
+    """Its room is free again."""
+
     piece: int
 
 

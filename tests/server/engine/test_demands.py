@@ -196,7 +196,7 @@ def test_a_restarted_server_takes_up_a_new_list_under_its_pin(bucket, tmp_path):
 def test_what_another_process_left_in_the_state_directory_is_not_believed(bucket, tmp_path):
     staged = stage(bucket.upload(sealed(FILES)), tmp_path / "model", expect_digest=digest(FILES))
     cached = open_cached(staged.path, tmp_path / "state")
-    cached.tensors[SHARD] = cached.tensors[shard_name(1, 3)]
+    cached.parsed[SHARD] = cached.parsed[shard_name(1, 3)]
     assert cached.reads() != staged.reads() == prove(cached, Policy()).staged.reads()
 
 

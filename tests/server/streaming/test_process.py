@@ -29,6 +29,8 @@ tuning.usable_cores = lambda: 32
 runpy.run_module("tests.server.streaming.load", run_name="__main__")
 """
 
+READER = "-m\0modelstage.streaming\0"
+
 
 def started(program):
     """The processes below this one that have this in their command line."""
@@ -112,7 +114,7 @@ def test_nothing_is_left_of_a_stream_that(end, program, model, bucket, tmp_path)
     descriptors_before, threads_before = descriptors(), threads()
     stream = stream_model(model.staged, **cache)
     next(stream)
-    ours = {*started("modelstage.streaming"), *started(program)}
+    ours = {*started(READER), *started(program)}
     assert len(ours) == 2
     if end == "ends":
         assert sum(1 for _ in stream) == 11
@@ -126,7 +128,7 @@ def test_nothing_is_left_of_a_stream_that(end, program, model, bucket, tmp_path)
         del stream
     assert wait_until(lambda: not any(Path(f"/proc/{pid}").exists() for pid in ours), 10)
     assert wait_until(lambda: descriptors() <= descriptors_before and threads() <= threads_before, 10)
-    assert not started("modelstage.streaming")
+    assert not started(READER)
 
 
 @pytest.mark.parametrize("moment", ["during", "after"])

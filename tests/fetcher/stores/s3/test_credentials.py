@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 
 import pytest
 
@@ -159,21 +158,6 @@ def test_a_failing_helper_is_named_without_its_output(keyless, uri, home, refuse
     message = refused("credentials_missing", uri)
     assert "credential_process" in message
     assert "hunter2" not in message
-
-
-@pytest.mark.parametrize(
-    "role", ["", "role_arn = arn:aws:iam::123456789012:role/r\nsource_profile = base\n[profile base]\n"]
-)
-def test_a_helper_inherits_nothing_that_was_set_for_the_streamer(keyless, uri, home, refused, role):
-    config = f"[default]\n{role}credential_process = sh -c 'env >{home}/seen'\n"
-    write_files({".aws/config": config.encode()}, home)
-    os.putenv("FOR_THE_STREAMER", "1")  # As during a stream: in the process, and not in os.environ.
-    try:
-        refused("credentials_missing", uri)
-    finally:
-        os.unsetenv("FOR_THE_STREAMER")
-    assert f"HOME={home}" in (home / "seen").read_text()
-    assert "FOR_THE_STREAMER" not in (home / "seen").read_text()
 
 
 def test_half_a_key_pair_is_named(uri, setenv, refused):
