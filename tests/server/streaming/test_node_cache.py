@@ -1,6 +1,7 @@
 """Streams fill the node cache and read it. It may cost time, but never the load or a right weight."""
 
 import dataclasses
+import re
 import subprocess
 import tempfile
 import zlib
@@ -12,8 +13,8 @@ from modelstage import ModelstageError, stage
 from modelstage.system.sizes import MIB
 from modelstage_vllm import stream_weights
 from testbed import faults
-from testbed.checkpoints import checkpoint
-from testbed.evidence import digest, flipped, sealed
+from testbed.checkpoints import checkpoint, shard, small_files
+from testbed.evidence import digest, flipped, sealed, upload_with_crc
 from testbed.link import Link
 from testbed.pieces import bytes_in
 from testbed.process import MODELSTAGE, Process, free_port, wait_until
@@ -214,6 +215,23 @@ def test_an_incomplete_cache_does_not_hide_an_outage(filled):
     filled.relay.down()
     with pytest.raises(ModelstageError, match=r"^store_unreachable"):
         streamed(filled, timeout=1)
+
+
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_in_an_outage_a_crc_needs_also_the_pieces_that_no_rank_wants(is_whole, node_with, bucket):
+    node = node_with(small_files() | {"model.safetensors": shard("abcdefgh", tensor_bytes=9 * MIB)})
+    node.staged = stage(upload_with_crc(bucket, node.files, "crc32"), node.folder / "with-crc")
+    assert streamed(node) == node.crcs
+    if not is_whole:
+        max(pieces_in(node.cache), key=lambda path: int(re.findall(r"(\d+)-\d+", path.name)[-1])).unlink()
+    node.relay.down()
+    with start_rank(dataclasses.replace(node.job(node_cache=node.cache, timeout=1), only=["a"])) as rank:
+        rank.process.join(60)
+        assert bool(rank.result().named("store_outage")) == is_whole
+        if is_whole:
+            assert rank.wait()["crcs"] == {"a": node.crcs["a"]}
+        else:
+            assert rank.result().reason == "store_unreachable"
 
 
 def test_refused_credentials_are_no_outage(filled):

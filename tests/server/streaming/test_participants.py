@@ -173,3 +173,26 @@ def test_a_failed_load_leaves_nothing_of_an_overwrite_for_the_next(small_node, b
         assert leaves_no_process(node)
         bucket.put(key, node.files["model.safetensors"])
         node.load(node.jobs(2))
+
+
+def test_the_reader_ends_with_a_rank_whose_fork_lives_on_with_its_socket(node):
+    script = """
+import os, sys, time
+from modelstage_vllm import stream_weights
+stream = stream_weights(sys.argv[1])
+next(stream)
+if child := os.fork():
+    print(child, flush=True)
+else:
+    os.closerange(0, 3)
+time.sleep(600)
+"""
+    with Process([sys.executable, "-c", script, node.staged.path], env=node.job().env) as rank:
+        fork = int(wait_until(lambda: rank.result().stdout, process=rank))
+        try:
+            assert node.readers()
+            os.kill(rank.pid, signal.SIGKILL)
+            assert wait_until(lambda: rank.result().code is not None and not node.readers(), 10)
+            assert parent_of(fork) != rank.pid
+        finally:
+            os.kill(fork, signal.SIGKILL)
