@@ -218,7 +218,7 @@ def test_an_incomplete_cache_does_not_hide_an_outage(filled):
 
 
 @pytest.mark.parametrize("is_whole", [True, False])
-def test_in_an_outage_a_crc_needs_also_the_pieces_that_no_rank_wants(is_whole, node_with, bucket):
+def test_in_an_outage_a_crc_needs_also_the_pieces_that_no_rank_wants(is_whole, minio, node_with, bucket):
     node = node_with(small_files() | {"model.safetensors": shard("abcdefgh", tensor_bytes=9 * MIB)})
     node.staged = stage(upload_with_crc(bucket, node.files, "crc32"), node.folder / "with-crc")
     assert streamed(node) == node.crcs

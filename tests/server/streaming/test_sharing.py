@@ -184,7 +184,9 @@ def test_damage_is_found_once_and_reaches_no_rank(verify, node_with, wide_files)
 
 
 @pytest.mark.parametrize("is_damaged", [False, True], ids=["sound", "damaged"])
-def test_ranks_that_skip_tensors_are_verified_by_a_crc_of_the_whole_shard(is_damaged, node_with, bucket):
+def test_ranks_that_skip_tensors_are_verified_by_a_crc_of_the_whole_shard(
+    is_damaged, minio, node_with, bucket
+):
     node = node_with(small_files() | {"model.safetensors": shard("abcdefgh", tensor_bytes=3 * MIB)})
     staged = stage(upload_with_crc(bucket, node.files, "crc32"), node.folder / "with-crc")
     node.relay.requests.clear()
@@ -209,7 +211,7 @@ def test_ranks_that_skip_tensors_are_verified_by_a_crc_of_the_whole_shard(is_dam
 
 
 @pytest.mark.parametrize("pins", [True, False], ids=["device ring", "pageable"])
-def test_copies_to_a_device_are_verified_by_a_crc_too(pins, node_with, bucket):
+def test_copies_to_a_device_are_verified_by_a_crc_too(pins, minio, node_with, bucket):
     node = node_with(small_files() | {"model.safetensors": shard("abcdefgh", tensor_bytes=MIB)})
     staged = stage(upload_with_crc(bucket, node.files, "crc32"), node.folder / "with-crc")
     chosen = reads_byte("model.safetensors", MIB)
