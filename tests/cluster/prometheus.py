@@ -76,6 +76,7 @@ def prometheus_for(monitor: Manifest, rules: Manifest, folder: Path) -> Iterator
             "--config.file=prometheus.yaml",
             "--storage.tsdb.path=data",
             f"--web.listen-address={address}",
+            "--scrape.discovery-reload-interval=200ms",  # By default it would miss the start's first seconds.
         ]
         with subprocess.Popen(["prometheus", *flags], cwd=folder, stderr=log) as process:
             try:
