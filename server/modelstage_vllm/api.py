@@ -1,9 +1,11 @@
 """From Python: arguments for vLLM, and the stream for a program without it."""
 
+import contextlib
 import dataclasses
 import os
 import sys
 from collections.abc import Generator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from modelstage.api import read_keywords
@@ -12,8 +14,9 @@ from modelstage.model.headers import parse_index
 from modelstage.model.layout import HF_INDEX, MISTRAL_INDEX
 from modelstage.options import OPTION_NAMES, Options, StageOptions, StreamOptions, StrPath
 from modelstage.policy import Policy
-from modelstage.staged import StagedModel, is_staged
+from modelstage.staged import StagedModel, is_staged, read_manifest
 from modelstage.status.progress import Progress
+from modelstage.stores.sources import parse_source
 from modelstage.system.environment import tidy_environment
 from modelstage.system.tasks import run_blocking
 from modelstage_vllm import compat
@@ -228,9 +231,12 @@ def stream_weights(
     # Late, because every vLLM process imports this package.
     from modelstage.streaming.line import ReaderProcess
 
-    # It starts while torch is imported and the model is checked. Of several ranks, any may come to need it.
-    is_a_folder = os.path.isdir(model) and not is_staged(model)
-    spare = ReaderProcess("file" if is_a_folder else "s3") if local_ranks == 1 else None
+    # It starts while torch is imported and the model is checked. Several ranks start one when they meet.
+    spare = None
+    if local_ranks == 1:
+        with contextlib.suppress(ModelstageError):  # `prepare_model` names what is wrong.
+            source = read_manifest(Path(model)).location if is_staged(model) else parse_source(model)
+            spare = ReaderProcess(source.scheme)
     from modelstage.streaming.tensors import Destination, Rank, stream_tensors
     from modelstage_vllm.engine.prepare import prepare_model
 

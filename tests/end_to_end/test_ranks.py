@@ -129,11 +129,12 @@ def test_a_checkpoint_that_is_presharded_for_two_ranks_loads(bucket, relay, env,
 
 
 @pytest.mark.slow
-def test_ranks_know_their_number_and_their_neighbours_in_a_reload(bucket, env, run_jobs, tmp_path):
+def test_ranks_know_their_number_and_their_neighbours_in_a_reload(bucket, relay, env, run_jobs, tmp_path):
     job = {"do": "reread", "model": bucket.upload(models.llama()), "state_dir": tmp_path}
     result = run_jobs({"reread": job | {"tensor_parallel_size": 2}}, **env)["reread"]
     size = models.weight_bytes(models.llama())
     assert result == {"value": [size, size]}
+    assert 2 * size <= relay.bytes_sent(faults.reads(".safetensors")) < 2.04 * size
     loads = [record.load for record in read_records(tmp_path).values()]
     assert {load.rank: (load.local_ranks, load.loaded_bytes) for load in loads} == dict.fromkeys(
         "01", (2, 2 * size)

@@ -9,7 +9,7 @@ from modelstage.system.sizes import MIB
 from testbed import faults, models
 from testbed.checkpoints import header_of, read_files, shard_names
 from testbed.engine import START_TIMEOUT, ask, engine_environment, engine_flags
-from testbed.evidence import digest, flip_in_transit, flipped, reads_byte, sealed
+from testbed.evidence import digest, flip_in_transit, flipped, reads_byte, sealed, upload_with_crc
 from testbed.process import BIN, Process, free_port, http, modelstage, start_modelstage, wait_for_http
 from testbed.signatures import key_pair
 from tests.support.pod import memory_volume, scrape
@@ -34,6 +34,21 @@ def test_a_bit_that_is_flipped_in_the_bucket_ends_the_start(ranks, bucket, relay
     assert (result.code, result.reason) == (4, "content_mismatch"), result
     assert (len(result.named("vllm_started")), result.named("serving")) == (1, [])
     assert f"-{len(files[last]) - 1} of {uri}/{last}" in (tmp_path / "why").read_text()
+
+
+@pytest.mark.slow
+def test_a_crc_that_fails_after_vllm_has_had_tensors_ends_the_start(minio, bucket, relay, engine_env):
+    files = read_files(models.llama())
+    uri, first = upload_with_crc(bucket, files, "crc64nvme"), shard_names(files)[0]
+    at = len(header_of(files[first]))
+    chosen = reads_byte(first, at)
+    rule = relay.inject(flip_in_transit(at), when=lambda r: faults.from_streamer(r) and chosen(r), times=1)
+    # The window holds one piece, so the first is handed over before the shard's last is read.
+    env = env_for(relay, engine_env, 1) | {"RUNAI_STREAMER_MEMORY_LIMIT": "1"}
+    with start_modelstage("serve", uri, "--head-start", 0, *engine_flags(free_port()), env=env) as server:
+        result = server.wait(START_TIMEOUT)
+    assert (result.code, result.reason, rule.hits) == (4, "content_mismatch", 1), result
+    assert ("too late to read them again" in result.stderr, result.named("serving")) == (True, [])
 
 
 @pytest.mark.slow

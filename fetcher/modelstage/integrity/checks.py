@@ -112,6 +112,13 @@ def tally_for(check: Check) -> Tally:
     return CrcTally(check) if check.algorithm in CRCS else HashTally(check)
 
 
+def check_of(data: Bytes, start: int, algorithm: str) -> Check:
+    """The one that these bytes pass."""
+    check = Check(start, start + len(data), algorithm, b"")
+    (tally := tally_for(check)).add(start, data)
+    return replace(check, value=tally.values()[0])
+
+
 class FileTally:
     """Checks of one file that follow each other, for a reader that goes on from `start`."""
 

@@ -46,9 +46,9 @@ class EarlyReader:
 
         try:
             if may_read and options.node_cache:
-                await gather_or_cancel([in_thread(lambda: self._follow(reads=False)), fill()])
+                await gather_or_cancel([in_thread(self._follow), fill()])
             else:
-                await in_thread(self._read_ahead if may_read else lambda: self._follow(reads=False))
+                await in_thread(self._read_ahead if may_read else self._follow)
         except Exception as error:
             log.warning("head_start_off", why=as_failure(error).problem)
         finally:
@@ -63,19 +63,20 @@ class EarlyReader:
     def _read_ahead(self) -> None:
         """Head start is left to a sidecar that has come first. One that comes later waits for its folder."""
         options = self._options
-        reads = size_for_head_start(options.head_start, self._reserved) > 0
+        budget = size_for_head_start(options.head_start, self._reserved)
         with contextlib.ExitStack() as held:
-            if reads and (folder := options.head_start_folder):
+            if budget and (folder := options.head_start_folder):
                 with contextlib.suppress(OSError):
                     if not folder.is_dir():
                         make_private_folder(folder)
-                    reads = held.enter_context(try_lock(folder))
-            self._follow(reads=reads)
+                    budget = budget if held.enter_context(try_lock(folder)) else 0
+            self._follow(budget)
 
-    def _follow(self, *, reads: bool) -> None:
+    def _follow(self, budget: int = 0) -> None:
+        """Start the reader, let it read so many bytes ahead, and report on that."""
         proof, options, progress = self._proof, self._options, self._progress
-        ranges = self._ranges() if reads else {}
-        budget = size_for_head_start(options.head_start, self._reserved) if ranges else 0
+        ranges = self._ranges() if budget else {}
+        budget = budget if ranges else 0
         line = Line(
             reader_name(proof, options, FIRST_LOAD),
             HeadStart(ranges, budget),

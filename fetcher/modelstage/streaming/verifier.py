@@ -6,11 +6,11 @@ or a signature covers a whole shard, and is settled only when the last of its pi
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from modelstage.errors import ModelstageError
-from modelstage.integrity.checks import CRCS, Check, first_failed, tally_for
+from modelstage.integrity.checks import CRCS, Check, check_of, first_failed, tally_for
 from modelstage.integrity.evidence import Evidence, no_evidence
 from modelstage.model.listing import StoredObject
 from modelstage.pieces.cache import NodeCache
@@ -108,9 +108,7 @@ class Verifier:
         if not (waiting := [each for each in wide if not each.added[piece.offset].is_set()]):
             return None
         algorithm = "crc64nvme" if wide[0].check.algorithm in CRCS else "blake3"
-        unknown = Check(piece.offset, piece.end, algorithm, b"")
-        found = await self._in_pool(first_failed, [unknown], [data], piece.offset)
-        shard.seen[piece.offset] = replace(unknown, value=found.found)
+        shard.seen[piece.offset] = await self._in_pool(check_of, data, piece.offset, algorithm)
         for each in waiting:
             await each.add(piece, data, self._in_pool)
             if not each.missing:

@@ -233,7 +233,7 @@ class ModelstageLoader(RunaiModelStreamerLoader):  # type: ignore[misc]
             label=self._ranks.label,
             local=local,
             sharing=min(local, get_tp_group().world_size) if self._on_last_stage_only else local,
-            purpose=f"{'draft' if self._is_draft else 'model'} {self._streams}{Ranks.engine}",
+            purpose=f"{'draft' if self._is_draft else 'model'} {self._streams}{self._ranks.engine}",
         )
         yield from stream_tensors(
             self._proof, reads, self._options, self._ranks.progress, rank, self._destination

@@ -6,7 +6,7 @@ import secrets
 import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from vllm.distributed import get_world_group
@@ -30,12 +30,18 @@ def _progress(state_dir: Path | None, label: str) -> Progress:
     return Progress(state_dir, f"rank-{label}")
 
 
+class _Greeting(NamedTuple):
+    """What each rank tells the others before a load."""
+
+    revision: str
+    pod: tuple[str, Path | None]
+    token: str
+
+
 class Ranks:
     """`label` is this rank's number, and `local` counts the pod's. Without a group it tells no other."""
 
     latest: ClassVar["Ranks | None"] = None
-    engine: ClassVar[str] = ""
-    """Tells its ranks from another engine's. `serve` does that by its state directory."""
 
     def __init__(
         self, options: Options, label: str, local: int, group: Any = None, replicas: int = 1
@@ -43,6 +49,8 @@ class Ranks:
         """`replicas` counts the engines of this pod that vLLM keeps apart, each with `local` ranks."""
         self.label = label
         self.local = local * replicas
+        self.engine: str = self.latest.engine if self.latest else ""
+        """Tells its ranks from another engine's. `serve` does that by its state directory."""
         self._replicas = replicas
         self._state_dir = options.state_dir
         self._group = group
@@ -97,11 +105,11 @@ class Ranks:
             staged = open_model()
         if self.together:
             pod = socket.gethostname(), self._state_dir
-            answers = self._gather((staged.revision, pod, secrets.token_hex(8)))
-            self.local = self._replicas * sum(theirs == pod for _, (_, theirs, _) in answers)
+            answers = self._gather(_Greeting(staged.revision, pod, secrets.token_hex(8)))
+            self.local = self._replicas * sum(theirs.pod == pod for _, theirs in answers)
             if self._replicas == 1 and not variable(VARIABLE):  # Replicas that never meet must still share.
-                Ranks.engine = answers[0][1][2]
-            first_with = {revision: rank for rank, (revision, *_) in reversed(answers)}
+                self.engine = min(theirs.token for _, theirs in answers)
+            first_with = {theirs.revision: rank for rank, theirs in reversed(answers)}
             if len(first_with) > 1:
                 seen = ", ".join(f"rank {rank} has {revision[:12]}" for revision, rank in first_with.items())
                 raise ModelstageError(
