@@ -19,7 +19,7 @@ def pieces_of(staged: StagedModel, path: str) -> list[Piece]:
     return cut(prove(staged, Policy()), path)
 
 
-def fill_window(
+def fill_head_start(
     folder: Path,
     staged: StagedModel,
     files: Mapping[str, bytes],

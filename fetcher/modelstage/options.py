@@ -235,7 +235,7 @@ class Options:
     def head_start_folder(self) -> Path | None:
         """Where a sidecar leaves the pieces that it has fetched ahead."""
         if self.head_start_dir:  # Not a volume's root, whose sticky bit lets no other user free a piece.
-            return self.head_start_dir / "window"
+            return self.head_start_dir / "head-start"
         return self.state_dir / "head-start" if self.state_dir else None
 
 

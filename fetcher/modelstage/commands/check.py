@@ -11,6 +11,7 @@ from typing import Any
 
 from modelstage.errors import ModelstageError, Reason, as_failure
 from modelstage.integrity.checks import CRCS
+from modelstage.model.headers import Tensor
 from modelstage.model.layout import Layout
 from modelstage.model.paths import EVIDENCE_FILES, SIGNATURE
 from modelstage.options import Options
@@ -261,7 +262,7 @@ async def _check_reads(report: Report, store: Store, model: ResolvedModel) -> No
     size = min(tensor.size, MIB)
     data = await store.read(shard.stored, tensor.offset, tensor.offset + size)
     report.passed("ranged read", f"{size} bytes of {shard.key}")
-    sample = ShardRead(shard, [tensor._replace(dtype="U8", shape=(size,), size=size)])
+    sample = ShardRead(shard, [Tensor(tensor.name, "U8", (size,), tensor.offset, size)])
     if not all(map(importlib.util.find_spec, _STREAMER)):
         report.skipped("streamer", "not installed here")
     elif await in_thread(lambda: _streamed(model.manifest({}), sample, model.request.timeout)) == data:

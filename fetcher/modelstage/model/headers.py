@@ -10,7 +10,7 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple, cast
+from typing import Annotated, cast
 
 import msgspec
 
@@ -33,8 +33,8 @@ _Count = Annotated[int, msgspec.Meta(ge=0)]
 STALE_REMEDY = "If the index is out of date and the shards are right, pass --ignore-index."
 
 
-class Tensor(NamedTuple):
-    """One tensor's place in a shard."""
+class Tensor(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """One tensor's place in a shard. There may be 500,000, which the garbage collector need not look at."""
 
     name: str
     dtype: str
@@ -44,7 +44,7 @@ class Tensor(NamedTuple):
     size: int
 
 
-class _Entry(msgspec.Struct):
+class _Entry(msgspec.Struct, gc=False):
     """A tensor as the header's JSON gives it."""
 
     dtype: str
@@ -136,7 +136,7 @@ class Header:
         for tensor in tensors:
             by_dtype[tensor.dtype] += tensor.size
         if largest := max(tensors, key=lambda tensor: tensor.size, default=None):
-            largest = largest._replace(name=shorten(largest.name), shape=())
+            largest = msgspec.structs.replace(largest, name=shorten(largest.name), shape=())
         return cls(raw, by_dtype, largest)
 
     @property

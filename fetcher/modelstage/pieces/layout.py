@@ -111,11 +111,13 @@ def _pieces(manifest: Manifest, read: ShardRead, start: int, sizes: Iterable[int
 
 def ranges_of(tensors: Iterable[Tensor]) -> list[Range]:
     """Neighbours are joined."""
-    ranges: list[Range] = []
-    for _, _, _, offset, size in tensors:
-        if size:
-            ranges.append((ranges.pop()[0] if ranges and ranges[-1][1] == offset else offset, offset + size))
-    return ranges
+    edges: list[int] = []
+    for tensor in tensors:
+        if edges and edges[-1] == tensor.offset:
+            edges[-1] += tensor.size
+        elif tensor.size:
+            edges += tensor.offset, tensor.offset + tensor.size
+    return list(zip(edges[::2], edges[1::2], strict=True))
 
 
 def overlapping(parts: Sequence[Piece] | Sequence[Check], ranges: Iterable[Range]) -> list[int]:
@@ -146,7 +148,7 @@ def _tensors_and_gaps(read: ShardRead, at: int, end: int) -> Iterator[int]:
         if tensor.offset > at:
             yield tensor.offset - at
         yield tensor.size
-        at = max(at, tensor.offset + tensor.size)
+        at = tensor.offset + tensor.size
     yield end - at
 
 

@@ -59,7 +59,7 @@ def _series(status: Status) -> Iterator[Metric]:
     yield _family("boot_step_duration_seconds", "Time spent in each step of vLLM's boot.", "step", steps)
     yield _single("boot_fallbacks_total", "Fast boots that failed and were tried again.", boot.fallbacks)
     yield _single("fetch_bytes_total", "Bytes read by staging and head start.", status.fetch_bytes)
-    yield _single("head_start_bytes", "Bytes of head start in the window.", status.head_start_bytes)
+    yield _single("head_start_bytes", "Bytes that head start holds in memory.", status.head_start_bytes)
     yield _single("load_progress_ratio", "How far the weights have come.", status.progress)
     for name, field, text in (
         ("load_bytes_total", "loaded_bytes", "Weight bytes delivered to vLLM."),

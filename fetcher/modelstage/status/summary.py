@@ -230,7 +230,7 @@ def _estimate(records: Records, loading_began: float | None) -> tuple[float, flo
     needed = max([head.expected_bytes, *(load.pod_bytes for load in loads)])
     received = head.received_bytes + sum(load.received_bytes for load in loads)
     arrived = _share(head.held_bytes + received, needed) if needed else 0.0
-    # A full window waits for vLLM's boot, which says nothing about the link.
+    # A full head start waits for vLLM's boot, which says nothing about the link.
     ahead = max(0.0, min(head.latest, loading_began or head.latest) - head.began)
 
     def rest_of_transfer(seconds: float) -> float | None:

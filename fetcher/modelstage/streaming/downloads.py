@@ -9,6 +9,7 @@ Our own client repeats a request by itself. It tells of each `error`, and the `f
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 import subprocess
 import sys
@@ -36,11 +37,15 @@ _START_SECONDS = 10.0
 _SURE_RETRIES = 2  # On a slow link, one attempt alone can outlast the timeout.
 _SHRINK, _LEAST_PART = 4, 4 * MIB
 _READS_PER_CLIENT = 8
+_JOIN_SECONDS = 0.002  # How long a read waits for its neighbours.
 _CLIENT_MEMORY = 256 * MIB  # Of the window, for each process of our own client. It takes a quarter of that.
 
 
 class Quota:
-    """Lets so many bytes be under way, first come first served. One request always fits."""
+    """Lets so many bytes be under way, first come first served. One request always fits.
+
+    Once it is full, it waits for room for several, so that small pieces can share a request.
+    """
 
     def __init__(self, most: int) -> None:
         self.most = self.allowed = most
@@ -51,7 +56,9 @@ class Quota:
     @contextlib.asynccontextmanager
     async def take(self, size: int) -> AsyncIterator[None]:
         async with self._queue:
-            while self._taken and self._taken + size > self.allowed:
+            room = size
+            while self._taken and self._taken + room > self.allowed:
+                room = max(size, min(LARGEST_PIECE, self.allowed // 4))
                 self._freed.clear()
                 await self._freed.wait()
             self._taken += size
@@ -60,6 +67,22 @@ class Quota:
         finally:
             self._taken -= size
             self._freed.set()
+
+
+@dataclasses.dataclass
+class _Run:
+    """Pieces that follow each other in their shard and in the window, and so are read as one."""
+
+    whole: Piece
+    address: int
+    reading: "asyncio.Task[None]" = dataclasses.field(init=False)
+
+    def take(self, piece: Piece, address: int) -> bool:
+        whole, size = self.whole, self.whole.size + piece.size
+        follows = (piece.stored, piece.offset) == (whole.stored, whole.end)
+        if fits := follows and address == self.address + whole.size and size <= LARGEST_PIECE:
+            self.whole = whole._replace(size=size)
+        return fits
 
 
 class _Child(asyncio.Protocol):
@@ -178,11 +201,23 @@ class Downloads:
         self._children: list[_Child] = []
         self._is_healthy = asyncio.Event()
         self._is_healthy.set()
+        self._run: _Run | None = None  # It has not begun, so it may still grow.
         self._failures = 0
         self._outage = RetryBudget(self._timeout, store.progress)  # Since the store last gave anything.
         self._attempts = RetryBudget(self._timeout, store.progress)
 
     async def read(self, piece: Piece, address: int) -> None:
+        """Neighbours share a request, since a store limits their number and each takes a round trip."""
+        if not (self._run and self._run.take(piece, address)):
+            self._run = _Run(piece, address)
+            self._run.reading = asyncio.create_task(self._read(self._run))
+        await self._run.reading
+
+    async def _read(self, run: _Run) -> None:
+        await asyncio.sleep(_JOIN_SECONDS)
+        if self._run is run:
+            self._run = None
+        piece, address = run.whole, run.address
         await self._versions.begin([piece.stored])
         while piece.size:
             async with self._quota.take(piece.size):

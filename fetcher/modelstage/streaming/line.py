@@ -31,6 +31,7 @@ from modelstage.streaming.messages import (
     process_behind,
 )
 from modelstage.streaming.plan import Plan
+from modelstage.system.resources import allowed_processors
 from modelstage.system.tasks import in_background
 
 _T = TypeVar("_T")
@@ -51,6 +52,8 @@ class ReaderProcess:
             command = [sys.executable, "-P", "-m", "modelstage.streaming", scheme, str(os.getpid())]
             process = subprocess.Popen(command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL)
         self.pid = process.pid
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(self.pid, allowed_processors())
         self._kill = weakref.finalize(self, process.kill)
         weakref.finalize(self, self._line.close)
         in_background(process.wait)

@@ -34,10 +34,11 @@ class MappedPieces:
 
     def __init__(self, window: int, pieces: Sequence[Delivery]) -> None:
         self.pieces = pieces
+        self.size = pieces[-1].end - pieces[0].offset
         self._offset = pieces[0].offset
         self._views: list[weakref.ref[memoryview]] = []
         # Python's mmap cannot choose an address, so it only reserves the range, and unmaps it in the end.
-        self._memory = memoryview(mmap.mmap(-1, pieces[-1].end - self._offset, flags=mmap.MAP_PRIVATE))
+        self._memory = memoryview(mmap.mmap(-1, self.size, flags=mmap.MAP_PRIVATE))
         for piece in pieces:
             address, size = address_of(self._memory) + piece.offset - self._offset, piece.end - piece.offset
             _checked(_libc.mmap(address, size, _ACCESS, mmap.MAP_PRIVATE | _MAP_FIXED, window, piece.address))
@@ -57,7 +58,7 @@ class MappedPieces:
 
     def keep_what_is_in_use(self) -> None:
         """Let go of the window. The same bytes stay at the same addresses, so the tensors do not notice."""
-        base, size = address_of(self._memory), len(self._memory)
+        base, size = address_of(self._memory), self.size
         copy = _checked(_libc.mmap(None, size, _ACCESS, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0))
         if len(self._views) == 1:  # Fresh memory fills several times as fast in huge pages.
             _libc.madvise(copy, size, mmap.MADV_HUGEPAGE)

@@ -19,7 +19,7 @@ from modelstage.streaming.window import Window, copy
 from modelstage.system.resources import LOW_MEMORY, machine_available, memory_headroom
 from modelstage.system.tasks import gather_or_cancel
 
-_MOST_READS = 512
+_MOST_READS = 2048
 _TICK = 0.1
 
 

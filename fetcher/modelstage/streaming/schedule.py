@@ -190,12 +190,15 @@ class Schedule:
             self._actions.append(Hand(number, pieces))
 
     def _read_needed(self) -> None:
+        if self.reading and self._unheld_bytes + self.batch > self.window:
+            return  # Reads begin a batch at a time, so that small pieces can share a request.
+        awaited = [piece for piece in self.held if self._needed[piece]]
         while (piece := self._next) < len(self.sizes):
             if self._needed[piece] and piece not in self.present:
                 # Ranks that are still to come may want what lies between, and must find room for it.
                 if self.is_gathering and self._ends[piece] > self.window:
                     return
-                lead = sum(self.sizes[each] for each in self.held if each < piece and self._needed[each])
+                lead = sum(self.sizes[each] for each in awaited if each < piece)
                 if lead > self.window or not self._make_room(piece):
                     return
                 self._read(piece)

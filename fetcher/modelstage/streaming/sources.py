@@ -22,7 +22,7 @@ from modelstage.streaming.window import Window
 from modelstage.system.resources import free_descriptors
 
 _LOOK_SECONDS = 0.02
-_MOST_CLAIMS = 256
+_MOST_CLAIMS = 2048
 _DESCRIPTORS_PER_CLAIM = 2
 
 

@@ -24,6 +24,7 @@ from modelstage.streaming.line import Line, ReaderProcess
 from modelstage.streaming.memory import Copier, MappedPieces
 from modelstage.streaming.messages import Delivery, Join
 from modelstage.streaming.plan import FIRST_LOAD, Plan, in_reading_order, reader_name
+from modelstage.system.resources import memory_headroom
 
 Tensors = Generator[tuple[str, Any], None, None]
 _PACKED = "F4"  # torch holds these in pairs along the last axis.
@@ -106,7 +107,9 @@ def stream_tensors(
         progress.loading(rank.label, rank.local, sum(sizes.values())),
         contextlib.closing(Line(name, join, manifest, make_plan, options.timeout, progress, spare)) as line,
     ):
-        yield from tensors_from(line, reads, progress, destination)
+        # vLLM keeps whole tensors until it has built their layer, in a reload or for online quantization.
+        most_shared = memory_headroom() // 4 if rank.sharing > 1 else 0
+        yield from tensors_from(line, reads, progress, destination, most_shared)
         for key, method in (line.latest.methods or {}).items():
             if sizes[key]:
                 weights.add(method, sizes[key])
@@ -116,28 +119,36 @@ def stream_tensors(
 
 def _check_layouts(tensors: list[Tensor]) -> int:
     """Returns the size of the largest."""
-    for name, dtype, shape, _, _ in tensors:
+    for tensor in tensors:
+        dtype, shape = tensor.dtype, tensor.shape
         if dtype not in safetensors_to_torch_dtype or (dtype == _PACKED and shape and shape[-1] % 2):
             raise ModelstageError(
                 Reason.WRONG_KIND,
-                f"torch {torch.__version__} cannot hold {name!r}: {dtype}, {list(shape)}.",
+                f"torch {torch.__version__} cannot hold {tensor.name!r}: {dtype}, {list(shape)}.",
                 "Use a checkpoint in a dtype that this vLLM supports.",
             )
     return max((tensor.size for tensor in tensors), default=0)
 
 
 def tensors_from(
-    line: Line, reads: list[ShardRead], progress: Progress, destination: Destination | None
+    line: Line,
+    reads: list[ShardRead],
+    progress: Progress,
+    destination: Destination | None,
+    most_shared: int = 0,
 ) -> Tensors:
     """The reads must be those that the rank has joined with, in reading order."""
-    with contextlib.closing(_Taker(line, progress, destination)) as taker:
+    with contextlib.closing(_Taker(line, progress, destination, most_shared)) as taker:
         for read in reads:
             key = read.shard.key
-            for name, kind, shape, offset, size in read.tensors:
-                if kind == _PACKED and shape:
+            for each in read.tensors:
+                shape = each.shape
+                if each.dtype == _PACKED and shape:
                     shape = (*shape[:-1], shape[-1] // 2)
-                tensor = taker.take(key, offset, size, safetensors_to_torch_dtype[kind])
-                yield name, tensor if len(shape) == 1 else tensor.view(shape)
+                tensor = taker.take(key, each.offset, each.size, safetensors_to_torch_dtype[each.dtype])
+                if len(shape) != 1:  # torch parses separate numbers faster than a tuple.
+                    tensor = tensor.view(*shape) if shape else tensor.view(())
+                yield each.name, tensor
                 del tensor
         taker.finish()
 
@@ -145,11 +156,14 @@ def tensors_from(
 class _Taker:
     """Goes through a rank's pieces, and releases each when no tensor depends on it any more.
 
-    Only the latest tensor may still rest on the window when the rank asks for more. Any other that the model
-    has kept gets pages of its own.
+    Tensors that the model keeps stay in the window, where all ranks share their pages, up to `most_shared`
+    bytes. Beyond that and at the end, all but the latest get pages of their own.
     """
 
-    def __init__(self, line: Line, progress: Progress, destination: Destination | None) -> None:
+    def __init__(
+        self, line: Line, progress: Progress, destination: Destination | None, most_shared: int
+    ) -> None:
+        self._most_shared = most_shared
         self._line = line
         self._progress = progress
         self._destination = destination
@@ -162,6 +176,7 @@ class _Taker:
         self._kept = 0
         self._copier: Copier | None = None
         self._copied_bytes = 0  # Those that are still alive.
+        self._has_filled_device = False
 
     def take(self, key: str, offset: int, size: int, dtype: Any) -> Any:
         """As a vector. This runs for each tensor, so it does little."""
@@ -194,6 +209,7 @@ class _Taker:
 
     def finish(self) -> None:
         """A check may need pieces that no tensor has."""
+        self._most_shared = 0  # One tensor that outlives the load would hold the pages of all.
         while self._advance():
             pass
 
@@ -224,13 +240,16 @@ class _Taker:
 
     def _release(self) -> list[int]:
         released, self._passed = self._passed, []
-        while self._mappings:
-            if self._mappings[0].is_in_use:
-                if len(self._mappings) == 1:
-                    break
-                self._mappings[0].keep_what_is_in_use()
+        mappings, self._mappings, size = self._mappings, deque(), 0
+        for age, mapping in enumerate(reversed(mappings)):
+            if mapping.is_in_use:
+                size += mapping.size
+                if not age or (size <= self._most_shared and age < _MOST_KEPT):
+                    self._mappings.appendleft(mapping)
+                    continue
+                mapping.keep_what_is_in_use()
                 self._kept += 1
-            numbers = [piece.number for piece in self._mappings.popleft().pieces]
+            numbers = [piece.number for piece in mapping.pieces]
             self._mapped.difference_update(numbers)
             released += numbers
         return released
@@ -246,6 +265,10 @@ class _Taker:
                     self._count_copied(size)
                     weakref.finalize(tensor.untyped_storage(), self._count_copied, -size).atexit = False
                     return tensor
+            if not self._has_filled_device:
+                self._has_filled_device = True
+                why = "the device is full, so some tensors are on the host. --no-device-ring puts all there"
+                log.info("device_ring_off", why=why)
         return torch.empty(size, dtype=torch.uint8, device="cpu") if self._kept > _MOST_KEPT else None
 
     def _count_copied(self, size: int) -> None:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from modelstage.pieces.cache import NodeCache
-from modelstage.pieces.layout import Range, overlapping
+from modelstage.pieces.layout import LARGEST_PIECE, Range, overlapping
 from modelstage.pieces.outage import needed_offline, outage_cause, report_outage
 from modelstage.status.logs import log
 from modelstage.status.records import Origin
@@ -45,7 +45,7 @@ class Transfer:
         sizes, options, tuning = [piece.size for piece in self._pieces], plan.options, plan.tuning
         batch, wait_seconds = min(_LARGEST_BATCH, tuning.window // _BATCHES), stall_window(options.timeout)
         self.schedule = Schedule(sizes, tuning.window, batch, wait_seconds)
-        self.window = Window(sizes)
+        self.window = Window(sizes, min(batch, LARGEST_PIECE))
         self.reused = min(in_pages(tuning.window + 2 * batch), self.window.length)
         self.is_offline = False
         self._cache = None

@@ -14,16 +14,19 @@ from collections.abc import Sequence
 class Window:
     """The lowest free place is used again, because a fresh page costs more than filling it does.
 
-    Its length allows for every piece at once. Only the pages that have been written take memory.
+    Its length allows for every piece at once. Only the pages that have been written take memory. Places that
+    are taken one after another lie side by side for `run` bytes, so that one request can fill them.
     """
 
-    def __init__(self, sizes: Sequence[int]) -> None:
+    def __init__(self, sizes: Sequence[int], run: int = 0) -> None:
         # Head start may have a piece too, and free places may be too small for the piece at hand.
         self.length = 4 * sum(map(in_pages, sizes)) + mmap.PAGESIZE
         self.descriptor = os.memfd_create("modelstage-window")
         os.ftruncate(self.descriptor, self.length)
         self._memory = mmap.mmap(self.descriptor, self.length)
         self._free = [(0, self.length)]
+        self._run = run
+        self._next = self._run_end = 0
 
     def view(self, address: int, size: int) -> memoryview:
         return memoryview(self._memory)[address : address + size]
@@ -31,9 +34,15 @@ class Window:
     def take(self, size: int) -> int:
         """Returns the address, which is that of a page."""
         size = in_pages(size)
-        number, (start, end) = next(item for item in enumerate(self._free) if item[1][1] - item[1][0] >= size)
-        self._free[number : number + 1] = [(start + size, end)] if start + size < end else []
-        return start
+        if self._next + size > self._run_end:
+            wanted = max(size, self._run)
+            self._next = next(start for start, end in self._free if end - start >= wanted)
+            self._run_end = self._next + wanted
+        address, self._next = self._next, self._next + size
+        number = bisect.bisect(self._free, (address, self.length)) - 1
+        start, end = self._free[number]
+        self._free[number : number + 1] = [(a, b) for a, b in ((start, address), (self._next, end)) if a < b]
+        return address
 
     def give_back(self, address: int, size: int) -> None:
         end = address + in_pages(size)

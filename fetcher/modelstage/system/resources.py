@@ -1,5 +1,6 @@
 """The memory, cores and open files that this process may really use, in a container or outside one."""
 
+import contextlib
 import errno
 import math
 import os
@@ -76,8 +77,17 @@ def writes_are_piling_up(root: Path = _ROOT) -> bool:
     return waiting > 0 and waiting > memory_headroom(root) * _FREE_RUN_SHARE * _MARGIN
 
 
+def allowed_processors() -> set[int]:
+    """Those of any of our threads, since OpenMP may have bound this one to a single core."""
+    found = os.sched_getaffinity(0)
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(ProcessLookupError):
+            found |= os.sched_getaffinity(int(thread))
+    return found
+
+
 def usable_cores(root: Path = _ROOT) -> int:
-    cores = [len(os.sched_getaffinity(0))]
+    cores = [len(allowed_processors())]
     for group in _cgroups("cpu", root):
         v1 = f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
         quota, _, period = (_read(group / "cpu.max") or v1).partition(" ")

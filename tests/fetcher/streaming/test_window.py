@@ -51,3 +51,12 @@ def test_freeing_the_unused_pages_leaves_the_pieces_that_still_have_a_place(wind
     window.free_unused_pages()
     assert os.fstat(window.descriptor).st_blocks * 512 == 4 * in_pages(size)
     assert [window.view(address, size) for address in addresses[1::2]] == [b"x" * size] * 4
+
+
+def test_places_that_are_taken_together_lie_side_by_side_and_pass_over_small_holes():
+    window = Window([PAGE] * 16, run=4 * PAGE)
+    assert [window.take(PAGE) // PAGE for _ in range(12)] == list(range(12))
+    for page in (0, 2, 3, 5, 6, 7, 8):
+        window.give_back(page * PAGE, PAGE)
+    assert [window.take(PAGE) // PAGE for _ in range(6)] == [5, 6, 7, 8, 12, 13]
+    os.close(window.descriptor)

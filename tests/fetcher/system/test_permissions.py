@@ -10,7 +10,7 @@ from modelstage.options import Options
 from modelstage.pieces.cache import NodeCache
 from modelstage_vllm.engine.header_cache import open_cached
 from testbed.checkpoints import checkpoint, write_files
-from testbed.pieces import fill_window
+from testbed.pieces import fill_head_start
 from testbed.process import MODELSTAGE, modelstage, run
 from tests.fetcher.confinement import as_user, needs_root
 from tests.server.warm_cache.test_cache import Replica
@@ -68,7 +68,7 @@ def test_a_state_directory(source, named, volume, dest, umask):
 
 
 def test_a_head_start_folder(source, named, volume, dest, umask):
-    fill_window(Options(head_start_dir=named).head_start_folder, stage(source, dest), checkpoint())
+    fill_head_start(Options(head_start_dir=named).head_start_folder, stage(source, dest), checkpoint())
     assert open_to_others(volume.rglob("*")) == closed_to_the_group(volume.rglob("*")) == []
 
 

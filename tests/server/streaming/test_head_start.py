@@ -19,7 +19,7 @@ from modelstage_vllm import stream_weights
 from testbed import faults
 from testbed.checkpoints import checkpoint, hash_tensors, small_files, tensor_hashes
 from testbed.link import Link
-from testbed.pieces import fill_window, pieces_of
+from testbed.pieces import fill_head_start, pieces_of
 from testbed.process import MODELSTAGE, ROOT, Process, free_port, run, wait_until
 from testbed.ranks import Job, crcs_of, start_rank, start_ranks
 from tests.fetcher.caching import reads_weights
@@ -151,7 +151,7 @@ def test_a_half_written_piece_and_a_directory_that_cannot_be_removed_are_passed_
         folder = Path(name)
         folder.chmod(0o755)
         staged = stage(model.uri, folder / "model")
-        first, second, *_ = sorted(fill_window(folder / "window", staged, model.files).iterdir())
+        first, second, *_ = sorted(fill_head_start(folder / "head-start", staged, model.files).iterdir())
         first.write_bytes(first.read_bytes()[:1000])
         second.unlink()
         second.mkdir()

@@ -61,6 +61,19 @@ def test_what_the_model_keeps_stays_right_and_only_the_last_holds_the_window(kee
     assert not [target for _, target in descriptors() - open_files if "memfd" in target]
 
 
+def test_ranks_share_what_they_keep_within_a_quarter_of_the_free_memory(staged, files, setenv, monkeypatch):
+    monkeypatch.setattr(streaming, "memory_headroom", lambda: 32 * MIB)
+    setenv({WINDOW: -1})  # The other rank comes only afterwards.
+    first, second = (stream_model(staged, rank=Rank(label=label, local=2, sharing=2)) for label in "01")
+    kept = list(itertools.islice(first, 16))
+    assert [in_the_window(kept[number][1]) for number in (0, 5, 10, 15)] == [False, True, True, True]
+    kept += itertools.islice(first, len(SIZES) - 16)
+    assert hash_tensors(second) == tensor_hashes(files)
+    assert list(first) == []
+    assert [name for name, tensor in kept[:-1] if len(tensor) and in_the_window(tensor)] == []
+    assert hash_tensors(kept) == tensor_hashes(files)
+
+
 def test_one_of_the_tensors_of_a_piece_can_be_kept_with_what_was_written_to_it(staged):
     kept = [tensor.fill_(7) for name, tensor in stream_model(staged) if name in ("t01", "t08", "t15")]
     assert [(len(tensor), int(tensor.min()), int(tensor.max())) for tensor in kept] == [

@@ -12,6 +12,7 @@ import pytest
 
 from modelstage import ModelstageError, stage
 from modelstage.system.sizes import GIB
+from modelstage.system.tasks import in_background
 from testbed import faults
 from testbed.checkpoints import checkpoint, hash_tensors, tensor_hashes, write_files
 from testbed.pieces import sampling
@@ -40,6 +41,17 @@ def started(program):
             if program in Path(f"/proc/{pid}/cmdline").read_text():
                 found.append(pid)
     return found
+
+
+def test_the_reader_is_not_bound_to_the_core_of_the_thread_that_starts_it(tmp_path):
+    def load_as_a_thread_of_openmp():
+        os.sched_setaffinity(0, {min(cores)})
+        with contextlib.closing(stream_model(staged)) as stream:
+            next(stream)
+            return [os.sched_getaffinity(pid) for pid in started(READER)]
+
+    cores, staged = os.sched_getaffinity(0), stage(write_files(checkpoint(), tmp_path))
+    assert {*map(frozenset, in_background(load_as_a_thread_of_openmp).result())} == {frozenset(cores)}
 
 
 def descriptors():

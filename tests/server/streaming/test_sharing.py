@@ -21,7 +21,7 @@ from testbed import faults
 from testbed.checkpoints import shard, small_files
 from testbed.evidence import flip_in_transit, reads_byte, sealed, upload_with_crc
 from testbed.link import Link
-from testbed.pieces import bytes_in, fill_window, sampling
+from testbed.pieces import bytes_in, fill_head_start, sampling
 from testbed.process import MODELSTAGE, Process, free_port, wait_until
 from testbed.ranks import start_rank, start_ranks, window_bytes
 from tests.fetcher.confinement import needs_root
@@ -51,12 +51,12 @@ def test_eight_ranks_share_one_read_and_stay_inside_the_window(node_with, wide_f
     wait_until(lambda: not node.helpers(), 5)
 
 
-def test_a_model_that_keeps_its_tensors_does_not_keep_the_window(node):
+def test_ranks_that_keep_their_tensors_share_them_and_do_not_keep_the_window_after_the_load(node):
     with watched(node.jobs(2, keeps=True)) as (ranks, used):
         results = [rank.wait() for rank in ranks]
     assert [result["crcs"] for result in results] == [node.crcs] * 2
     assert max(result["mapped"] for result in results) <= 4 * MIB
-    assert WINDOW / 2 < max(used) <= WINDOW + 2 * HELD
+    assert node.size / 2 < max(used) <= node.size + WINDOW
     assert node.checkpoints_read < 1.001
 
 
@@ -64,8 +64,8 @@ def test_a_model_that_keeps_its_tensors_does_not_keep_the_window(node):
 def test_tensors_that_are_larger_than_the_window_are_read_once_and_only_two_are_in_memory(keeps, node_with):
     size = 24 * MIB + 4
     node = node_with(small_files() | {"model.safetensors": shard("abcdef", tensor_bytes=size)})
-    with watched(node.jobs(3, keeps=keeps)) as (ranks, used):
-        assert [rank.wait()["crcs"] for rank in ranks] == [node.crcs] * 3
+    with watched(node.jobs(1 if keeps else 3, keeps=keeps)) as (ranks, used):
+        assert [rank.wait()["crcs"] for rank in ranks] == [node.crcs] * len(ranks)
     assert node.checkpoints_read < 1.001
     assert WINDOW < size < max(used) <= 2 * size + 2.5 * WINDOW  # Free places need not fit the next piece.
 
@@ -306,7 +306,7 @@ def test_four_stages_that_keep_their_tensors_wait_for_nobody(node_with):
 def test_ranks_of_another_user_free_head_start_s_pieces_in_a_volume_s_root(node):
     node.memory.chmod(0o1777)
     window = Options(head_start_dir=node.memory).head_start_folder
-    fill_window(window, node.staged, node.files, lambda number: number < 3)
+    fill_head_start(window, node.staged, node.files, lambda number: number < 3)
     staged = stage(node.staged.manifest.source, node.memory / "model")
     node.relay.requests.clear()
     jobs = node.jobs(2, head_start_dir=node.memory, window=24 * MIB)
@@ -317,7 +317,7 @@ def test_ranks_of_another_user_free_head_start_s_pieces_in_a_volume_s_root(node)
 @needs_root
 def test_ranks_that_cannot_free_head_start_s_pieces_take_them_all_the_same(node):
     node.memory.chmod(0o1777)
-    fill_window(node.window, node.staged, node.files, lambda number: number < 6).chmod(0o755)
+    fill_head_start(node.window, node.staged, node.files, lambda number: number < 6).chmod(0o755)
     for piece in node.window.iterdir():
         piece.chmod(0o644)
     staged = stage(node.staged.manifest.source, node.memory / "model")

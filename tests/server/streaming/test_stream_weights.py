@@ -13,7 +13,7 @@ from modelstage_vllm import stream_weights
 from testbed import faults
 from testbed.checkpoints import checkpoint, hash_tensors, shard, small_files, tensor_hashes, to_json
 from testbed.devices import gpus
-from testbed.pieces import fill_window
+from testbed.pieces import fill_head_start
 from testbed.process import run
 from tests.support.docs import example
 
@@ -52,7 +52,7 @@ def test_many_small_tensors_of_mixed_types_take_few_requests(
     keep = {"none": lambda n: False, "all": lambda n: True, "every other piece": lambda n: n % 2 == 0}[
         buffered
     ]
-    buffer = fill_window(tmp_path / "buffer/window", staged, files, keep)
+    buffer = fill_head_start(tmp_path / "buffer/head-start", staged, files, keep)
 
     found = dict(stream_weights(staged, head_start_dir=buffer.parent, **place))
     assert save({name: tensor.cpu().clone() for name, tensor in found.items()}) == files["model.safetensors"]
@@ -86,7 +86,7 @@ def test_tensors_outlive_their_pieces_and_a_write_changes_no_piece(model, tmp_pa
 
 
 def test_a_piece_that_is_too_short_is_streamed_instead(model, tmp_path):
-    for piece in fill_window(tmp_path / "buffer/window", model.staged, model.files).iterdir():
+    for piece in fill_head_start(tmp_path / "buffer/head-start", model.staged, model.files).iterdir():
         piece.write_bytes(piece.read_bytes()[:-1])
     assert hash_tensors(stream_weights(model.staged, head_start_dir=tmp_path / "buffer")) == tensor_hashes(
         model.files

@@ -29,7 +29,7 @@ from testbed.checkpoints import (
     write_files,
 )
 from testbed.evidence import digest, flip_in_transit, flipped, reads_byte, sealed, upload_with_crc
-from testbed.pieces import fill_window, pieces_of
+from testbed.pieces import fill_head_start, pieces_of
 from testbed.signatures import key_pair, reference_sign
 from tests.fetcher.outcomes import logged
 from tests.server.streaming.load import stream_model
@@ -146,7 +146,7 @@ def test_under_a_third_partys_signature_a_header_is_verified_even_if_no_tensor_i
 @pytest.mark.parametrize("kind", MAIN)
 def test_a_piece_that_is_damaged_in_head_start_is_read_from_the_store(kind, publish, files, relay, tmp_path):
     staged = publish(files, kind)
-    piece = fill_window(tmp_path / "window", staged, files) / pieces_of(staged, SHARD)[2].name
+    piece = fill_head_start(tmp_path / "head-start", staged, files) / pieces_of(staged, SHARD)[2].name
     piece.write_bytes(flipped(piece.read_bytes(), MIB))
     tensors, status = load(staged, head_start_dir=tmp_path)
     assert hash_tensors(tensors) == tensor_hashes(files)
@@ -155,7 +155,7 @@ def test_a_piece_that_is_damaged_in_head_start_is_read_from_the_store(kind, publ
 
 def test_under_a_demand_a_write_to_head_start_does_not_reach_a_verified_tensor(publish, files, tmp_path):
     staged = publish(files, "signed list")
-    buffer = fill_window(tmp_path / "window", staged, files)
+    buffer = fill_head_start(tmp_path / "head-start", staged, files)
     with (buffer / pieces_of(staged, SHARD)[0].name).open("r+b", buffering=0) as piece:
         stream = stream_model(staged, progress := Progress(), head_start_dir=tmp_path)
         tensors = [next(stream)]
