@@ -41,6 +41,7 @@ class Plan:
     """None if nothing is to be verified."""
     variables: Mapping[str, str] = field(default_factory=dict)
     """Settings for the streamer, which win over the environment."""
+    is_sample: bool = False
 
     @classmethod
     def of(
@@ -78,10 +79,8 @@ class Plan:
         for read in reads:
             whole = read.tensors[0].offset, read.tensors[-1].offset + read.tensors[-1].size
             shards.append(ShardPlan(read.shard.key, read.shard.stored, cut_by_place(manifest, read, whole)))
-        options = Options(timeout=timeout)
-        return cls(
-            manifest=manifest, shards=shards, options=options, tuning=tuning_for(manifest, options, 1, {})
-        )
+        tuning = tuning_for(manifest, options := Options(timeout=timeout), 1, {})
+        return cls(manifest=manifest, shards=shards, options=options, tuning=tuning, is_sample=True)
 
 
 def tuning_for(manifest: Manifest, options: Options, ranks: int, variables: Mapping[str, str]) -> Tuning:

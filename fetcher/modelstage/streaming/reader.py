@@ -163,6 +163,7 @@ class Reader:
         elif peer.number in self._peers:
             if not self._came:
                 check_memory(request.holds, memory_headroom() + self._transfer.ahead.size)
+            if not (self._came or self._plan.is_sample):
                 log.info(
                     "streaming",
                     source=self._plan.manifest.source,

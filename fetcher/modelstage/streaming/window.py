@@ -20,7 +20,7 @@ class Window:
 
     def __init__(self, sizes: Sequence[int], run: int = 0) -> None:
         # Head start may have a piece too, and free places may be too small for the piece at hand.
-        self.length = 4 * sum(map(in_pages, sizes)) + mmap.PAGESIZE
+        self.length = 4 * sum(map(in_pages, sizes)) + in_pages(run + 1)
         self.descriptor = os.memfd_create("modelstage-window")
         os.ftruncate(self.descriptor, self.length)
         self._memory = mmap.mmap(self.descriptor, self.length)

@@ -60,3 +60,9 @@ def test_places_that_are_taken_together_lie_side_by_side_and_pass_over_small_hol
         window.give_back(page * PAGE, PAGE)
     assert [window.take(PAGE) // PAGE for _ in range(6)] == [5, 6, 7, 8, 12, 13]
     os.close(window.descriptor)
+
+
+def test_a_sample_that_is_far_smaller_than_a_run_finds_places():
+    window = Window([1, 1], run=100 * PAGE + 1)
+    assert [window.take(1), window.take(1)] == [0, PAGE]
+    os.close(window.descriptor)

@@ -23,8 +23,9 @@ def test_bench_prints_settings_that_the_stream_accepts(bucket):
     exports = dict(
         line.removeprefix("export ").split("=") for line in result.stdout.splitlines() if "export" in line
     )
-    assert len(exports) == 4
-    assert modelstage("check", bucket.uri("model"), env=env | exports).code == 0
+    assert len(exports) == 5
+    checked = modelstage("check", bucket.uri("model"), env=env | exports)
+    assert checked.code == 0, checked.stdout
 
 
 def test_a_device_that_is_not_there_is_named(bucket):

@@ -8,6 +8,7 @@ import msgspec
 import pytest
 
 from modelstage import ModelstageError, Reason, stage
+from modelstage.model.headers import Tensor
 from modelstage_vllm.engine.header_cache import open_cached
 from testbed.checkpoints import shard_names
 from testbed.process import Process
@@ -73,4 +74,5 @@ def test_format_1_is_still_read(model, state):
     sample = zlib.compress(bytes.fromhex("9195a177a34633329202034018"))
     stamps, first = msgspec.msgpack.decode(file.read_bytes())["stamps"], shard_names(model.files)[0]
     file.write_bytes(msgspec.msgpack.encode({"format": 1, "stamps": stamps, "tensors": {first: sample}}))
-    assert open_cached(model.staged.path, state).reads([first])[0].tensors == [("w", "F32", (2, 3), 64, 24)]
+    (read,) = open_cached(model.staged.path, state).reads([first])
+    assert read.tensors == [Tensor("w", "F32", (2, 3), 64, 24)]
