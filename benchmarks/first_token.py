@@ -13,19 +13,10 @@ from benchmarks.checks import WrongOutputError, confirm_check, succeeded
 from benchmarks.lab import CACHE_SIZE, Lab, Sample, s5cmd_copy
 from benchmarks.loads import read_into_page_cache, stock_limits
 from benchmarks.reference import PROMPTS, acceptable_tokens, check_tokens, next_tokens
-from testbed import engine, models
+from testbed import engine, models, procfs
 from testbed.folder_store import FolderStore
-from testbed.process import (
-    BIN,
-    MODELSTAGE,
-    Process,
-    descendants,
-    free_port,
-    http,
-    modelstage,
-    run,
-    wait_until,
-)
+from testbed.process import BIN, MODELSTAGE, Process, free_port, http, modelstage, run, wait_until
+from testbed.procfs import descendants
 from testbed.stores import Store
 
 PHASES = ("download", "boot", "weights", "warm-up", "first request")
@@ -173,9 +164,7 @@ class Starts:
 
 def _memory_of(server: Process) -> int:
     # PSS divides each shared page among its users, so the sum counts it once.
-    rollups = (
-        Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in (server.pid, *descendants(server.pid))
-    )
+    rollups = (procfs.read(pid, "smaps_rollup") for pid in (server.pid, *descendants(server.pid)))
     sizes = (int(size) for text in rollups for size in re.findall(r"^Pss:\s+(\d+) kB", text, re.MULTILINE))
     return 1024 * sum(sizes)
 

@@ -28,7 +28,8 @@ from benchmarks.checks import fingerprint, split_axis
 from benchmarks.loads import Job
 from modelstage.status.logs import log_to_stderr
 from modelstage_vllm import stream_weights
-from testbed.process import descendants
+from testbed import procfs
+from testbed.procfs import descendants
 
 Tensors = Iterator[tuple[str, torch.Tensor]]
 # Gets the job, the rank, its device and a barrier for all ranks. What it returns consumes the tensors.
@@ -109,20 +110,11 @@ def _cpu_seconds() -> float:
 
 def _memory_beside(ranks: set[int]) -> int:
     """The anonymous memory of the other descendants, and the pages of every memfd. Each page counts once."""
-    anonymous, shared, ours = 0, {}, Path("/proc/self/cmdline").read_bytes()
-    for pid in descendants(os.getpid()):
-        process = Path(f"/proc/{pid}")
-        with contextlib.suppress(OSError):
-            # Between fork and exec, a rank's child shows the rank's memory.
-            if pid not in ranks and (process / "cmdline").read_bytes() != ours:
-                sizes = re.findall(r"Pss_Anon:\s+(\d+) kB", (process / "smaps_rollup").read_text())
-                anonymous += 1024 * sum(map(int, sizes))
-            for descriptor in (process / "fd").iterdir():
-                with contextlib.suppress(OSError):
-                    if os.readlink(descriptor).startswith("/memfd:"):
-                        stat = descriptor.stat()
-                        shared[stat.st_ino] = 512 * stat.st_blocks
-    return anonymous + sum(shared.values())
+    family, ours = descendants(os.getpid()), procfs.command_of(os.getpid())
+    # Between fork and exec, a rank's child shows the rank's memory.
+    others = (pid for pid in family if pid not in ranks and procfs.command_of(pid) != ours)
+    sizes = re.findall(r"Pss_Anon:\s+(\d+) kB", "".join(procfs.read(pid, "smaps_rollup") for pid in others))
+    return 1024 * sum(map(int, sizes)) + procfs.memfd_bytes(family)
 
 
 def main(consumer: Consumer = copy_slices) -> None:

@@ -9,6 +9,7 @@ tls          throw-away certificate authorities
 checkpoints  small model layouts as {path: bytes}, without torch
 models       models that a real engine can run
 process      the installed command, other child processes, ports and HTTP
+procfs       what /proc shows of processes
 engine       the environment and flags of a vLLM engine, and requests to it
 devices      the devices that torch can stream to
 nvidia       a stand-in for NVIDIA's driver

@@ -25,6 +25,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from testbed.procfs import descendants
+
 T = TypeVar("T")
 Env = Mapping[str, str | os.PathLike | None]
 
@@ -148,18 +150,6 @@ class Process:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def descendants(pid: int) -> list[int]:
-    children: dict[int, list[int]] = {}
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            parent = int(stat.read_text().rpartition(")")[2].split()[1])
-            children.setdefault(parent, []).append(int(stat.parent.name))
-    found = list(children.get(pid, []))
-    for child in found:
-        found += children.get(child, [])
-    return found
 
 
 def run(command: Sequence[object], *, env: Env | None = None, timeout: float = 60, **popen: Any) -> Result:

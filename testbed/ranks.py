@@ -10,11 +10,12 @@ import signal
 import tempfile
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from testbed import procfs
 from testbed.process import Env, Result, clean_environment
 
 _FORKS = multiprocessing.get_context("forkserver")
@@ -162,27 +163,12 @@ def _some(job: Job) -> Iterator[tuple[str, Any]]:
 
 def helpers_of(mark: object, program: str = "") -> list[int]:
     """The readers and their children that have this `MARK`, and whose command line contains `program`."""
-    found = []
-    for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            command = (process / "cmdline").read_text(errors="replace").replace("\0", " ")
-            is_helper = " -P " in command and "streaming" in command and program in command
-            if is_helper and f"{MARK}={mark}".encode() in (process / "environ").read_bytes().split(b"\0"):
-                found.append(int(process.name))
-    return found
-
-
-def window_bytes(pids: Iterable[int]) -> int:
-    """The memory of the windows that these processes have open."""
-    windows = {}
-    for pid in pids:
-        with contextlib.suppress(OSError):
-            for descriptor in Path(f"/proc/{pid}/fd").iterdir():
-                with contextlib.suppress(OSError):
-                    if _WINDOW in os.readlink(descriptor):
-                        status = descriptor.stat()
-                        windows[status.st_ino] = status.st_blocks * 512
-    return sum(windows.values())
+    return [
+        pid
+        for pid in procfs.numbers_in("/proc")
+        if all(part in procfs.command_of(pid) for part in (" -P ", "streaming", program))
+        and f"{MARK}={mark}" in procfs.read(pid, "environ").split("\0")
+    ]
 
 
 def crcs_of(files: Mapping[str, bytes]) -> dict[str, int]:

@@ -11,7 +11,8 @@ import pytest
 from testbed import models
 from testbed.checkpoints import read_files, to_json, write_hub_cache
 from testbed.engine import START_TIMEOUT, ask, engine_environment, engine_flags, on_gpu, pipeline_flags
-from testbed.process import descendants, free_port, start_modelstage, wait_for_http, wait_until
+from testbed.process import free_port, start_modelstage, wait_for_http
+from testbed.procfs import descendants, numbers_in, open_files, running
 from tests.end_to_end import variants
 from tests.support.plugins import model_plugin, plugin
 from tests.support.pod import scrape
@@ -49,20 +50,6 @@ def answers(one_rank):
     return answers
 
 
-def process_called(title, server):
-    """Its folder in /proc."""
-    folders = (Path(f"/proc/{pid}") for pid in descendants(server.pid))
-    return next(folder for folder in folders if title in (folder / "cmdline").read_text())
-
-
-def open_files(process):
-    found = set()
-    for path in (process / "fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            found.add(os.readlink(path))
-    return found
-
-
 def with_config(**changes):
     files = read_files(models.llama())
     return files | {"config.json": to_json(json.loads(files["config.json"]) | changes)}
@@ -78,12 +65,12 @@ def test_a_forked_server_shows_its_steps_and_its_children_keep_nothing_of_the_ap
 
     sockets = (line.split() for line in Path("/proc/net/tcp").read_text().splitlines())
     (listener,) = (row[9] for row in sockets if row[1].endswith(f":{server.port:04X}") and row[3] == "0A")
-    api = Path(f"/proc/{server.wait_for_event('vllm_started')['pid']}")
-    assert f"socket:[{listener}]" in open_files(api)
-    for pid in descendants(int(api.name)):
-        assert f"socket:[{listener}]" not in open_files(Path(f"/proc/{pid}"))
+    api = server.wait_for_event("vllm_started")["pid"]
+    assert f"socket:[{listener}]" in open_files(api).values()
+    for pid in descendants(api):
+        assert f"socket:[{listener}]" not in open_files(pid).values()
 
-    os.kill(int(process_called("EngineCore", server).name), signal.SIGKILL)
+    os.kill(running("EngineCore", server.pid)[0], signal.SIGKILL)
     result = server.wait()
     assert (result.code, result.reason, result.named("boot_fallback")) == (1, "vllm_failed", [])
 
@@ -173,10 +160,8 @@ if not on_gpu():
         cores = sorted(os.sched_getaffinity(0))[-count:]
         server = start(VLLM_CPU_OMP_THREADS_BIND=",".join(map(str, cores)))
         assert answers(server) == (method, 0)
-        threads = wait_until(lambda: list((process_called("Worker", server) / "task").iterdir()))
-        assert {frozenset(os.sched_getaffinity(int(t.name))) for t in threads} == {
-            frozenset([c]) for c in cores
-        }
+        threads = numbers_in(f"/proc/{running('Worker', server.pid)[0]}/task")
+        assert {frozenset(os.sched_getaffinity(t)) for t in threads} == {frozenset([c]) for c in cores}
 
 
 def test_a_hub_cache_is_served_in_place_with_the_fast_boot(start, answers, tmp_path):

@@ -9,7 +9,8 @@ from testbed import faults, models
 from testbed.checkpoints import INDEX, read_files, shard_names
 from testbed.engine import START_TIMEOUT, engine_environment, engine_flags, pipeline_flags
 from testbed.evidence import sealed
-from testbed.process import descendants, free_port, start_modelstage, wait_for_http, wait_until
+from testbed.process import free_port, start_modelstage, wait_for_http, wait_until
+from testbed.procfs import descendants
 from tests.support.pod import memory_volume, scrape
 from tests.support.readers import reading_processes, window_bytes
 
@@ -46,7 +47,7 @@ def test_ranks_share_one_read(flags, bucket, relay, env, one_rank):
         assert one_rank.asked_of(port) == one_rank.tokens
         series = scrape(port)
         wait_until(lambda: not reading_processes(server.pid), process=server, what="the reader's end")
-        assert not any(map(window_bytes, [server.pid, *descendants(server.pid)]))
+        assert not window_bytes(server.pid, *descendants(server.pid))
         assert len(server.result().named("streaming")) == 1
         loads = [record.load for record in read_records(state).values() if record.load]
     assert {load.rank: load.local_ranks for load in loads} == {"0": 2, "1": 2}

@@ -17,7 +17,6 @@ from testbed.process import (
     BIN,
     MODELSTAGE,
     Process,
-    descendants,
     free_port,
     http,
     modelstage,
@@ -25,6 +24,7 @@ from testbed.process import (
     wait_for_http,
     wait_until,
 )
+from testbed.procfs import running
 from testbed.signatures import key_pair
 from tests.end_to_end import variants
 from tests.support.pod import memory_volume, scrape, with_own_folders, with_read_only
@@ -201,8 +201,7 @@ def test_a_dead_engine_is_a_failure_even_if_no_record_fits_in_dev_shm(bucket, en
     command = with_own_folders([SHM], ["sh", "-c", script, SHM / "state", *command, *engine_flags(port)])
     with Process(command, env=bucket.store.env | env) as server:
         serving(server, port)
-        titles = {pid: Path(f"/proc/{pid}/cmdline").read_text() for pid in descendants(server.pid)}
-        os.kill(next(pid for pid, title in titles.items() if "EngineCore" in title), signal.SIGKILL)
+        os.kill(running("EngineCore", server.pid)[0], signal.SIGKILL)
         result = server.wait()
     assert result.named("state_dir_unwritable")
     assert (result.code, result.reason) == (1, "vllm_failed"), result

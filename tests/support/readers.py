@@ -1,30 +1,17 @@
 """The processes that read a load's weights, as /proc shows them."""
 
-import contextlib
-from pathlib import Path
-
-from testbed.process import descendants
+from testbed import procfs
 
 
 def reading_processes(parent: int) -> list[int]:
     """Readers and their children, parents first."""
-    found = []
-    for pid in descendants(parent):
-        with contextlib.suppress(OSError):
-            command = Path(f"/proc/{pid}/cmdline").read_text()
-            if "modelstage.streaming" in command or "streamer_process.py" in command:
-                found.append(pid)
-    return found
+    return procfs.running("modelstage.streaming", parent) + procfs.running("streamer_process.py", parent)
 
 
-def window_bytes(pid: int) -> int:
-    """The memory that the window takes which this process has open. It is 0 if it has none."""
-    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            if "modelstage-window" in str(descriptor.readlink()):
-                return descriptor.stat().st_blocks * 512
-    return 0
+def window_bytes(*pids: int) -> int:
+    """The memory of the windows that these processes have open."""
+    return procfs.memfd_bytes(pids, "modelstage-window")
 
 
 def private_bytes(pid: int) -> int:
-    return 1024 * int(Path(f"/proc/{pid}/status").read_text().partition("RssAnon:")[2].split()[0])
+    return 1024 * int(procfs.read(pid, "status").partition("RssAnon:")[2].split()[0])

@@ -20,7 +20,6 @@ from testbed.pieces import bytes_in
 from testbed.process import (
     MODELSTAGE,
     Process,
-    descendants,
     free_port,
     http,
     modelstage,
@@ -29,6 +28,7 @@ from testbed.process import (
     wait_for_http,
     wait_until,
 )
+from testbed.procfs import descendants, is_gone
 from testbed.signatures import key_pair
 from tests.fetcher.caching import (
     bytes_on_volume,
@@ -45,7 +45,6 @@ from tests.fetcher.caching import (
 )
 from tests.fetcher.confinement import as_user, needs_root, with_mounts
 from tests.fetcher.outcomes import on_disk, staged_form
-from tests.server.serve.launching import is_gone
 
 MODEL = checkpoint(shards=3, tensors_per_shard=4, tensor_bytes=MIB)
 SIZE, SHARD, OFFSET = 12 * MIB, shard_name(2, 3), 2 * MIB + 5000

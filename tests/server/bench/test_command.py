@@ -7,7 +7,7 @@ from modelstage.system.sizes import MIB
 from testbed import faults
 from testbed.checkpoints import checkpoint, shard, write_files
 from testbed.process import modelstage, start_modelstage, wait_until
-from tests.server.serve.launching import is_gone
+from testbed.procfs import is_gone
 from tests.support.readers import reading_processes
 
 

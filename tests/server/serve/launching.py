@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 from testbed.process import Process, wait_until
+from testbed.procfs import is_gone
 
 
 @contextlib.contextmanager
@@ -28,9 +29,3 @@ def refused(result):
     assert not result.named("vllm_started")
     assert all(is_gone(event["pid"]) for event in result.named("vllm_importing"))
     return result.code, result.reason
-
-
-def is_gone(pid):
-    with contextlib.suppress(FileNotFoundError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
-    return True

@@ -12,7 +12,8 @@ from testbed import faults
 from testbed.checkpoints import checkpoint, inside, shard, shard_names, small_files
 from testbed.engine import engine_environment
 from testbed.process import MODELSTAGE, Process, free_port, modelstage, wait_until
-from tests.server.serve.launching import is_gone, launched, loader_options, refused
+from testbed.procfs import is_gone
+from tests.server.serve.launching import launched, loader_options, refused
 from tests.support import accounts
 from tests.support.pod import scrape, with_read_only
 

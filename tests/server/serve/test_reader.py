@@ -19,8 +19,9 @@ from testbed.engine import engine_environment
 from testbed.evidence import digest, flip_in_transit, reads_byte, sealed, upload_with_crc
 from testbed.link import Link
 from testbed.process import MODELSTAGE, free_port, modelstage, start_modelstage, wait_until
+from testbed.procfs import is_gone
 from testbed.signatures import key_pair
-from tests.server.serve.launching import is_gone, launched, loader_options, refused
+from tests.server.serve.launching import launched, loader_options, refused
 from tests.support.pod import MemoryLimit, memory_volume, scrape
 from tests.support.readers import private_bytes, reading_processes, window_bytes
 

@@ -12,8 +12,9 @@ from modelstage.status.summary import summarise
 from modelstage.system.sizes import KIB, MIB
 from testbed import faults
 from testbed.checkpoints import INDEX, shard_name, small_files, to_json
-from testbed.ranks import MARK, Job, crcs_of, helpers_of, start_ranks, window_bytes
+from testbed.ranks import MARK, Job, crcs_of, helpers_of, start_ranks
 from tests.support.pod import memory_volume
+from tests.support.readers import window_bytes
 
 WINDOW = 16 * MIB
 ROOM = {"MODELSTAGE_NODE_CACHE_SIZE": "1Gi"}  # The default depends on how full the disk is.
@@ -68,7 +69,7 @@ class Node:
         return self.helpers("-m modelstage.streaming ")
 
     def window_bytes(self):
-        return window_bytes(self.readers())
+        return window_bytes(*self.readers())
 
     @property
     def checkpoints_read(self):

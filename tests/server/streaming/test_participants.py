@@ -7,7 +7,6 @@ import random
 import signal
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
@@ -16,6 +15,7 @@ from testbed.checkpoints import shard, small_files
 from testbed.link import Link
 from testbed.pieces import bytes_in
 from testbed.process import MODELSTAGE, Process, free_port, run, wait_until
+from testbed.procfs import parent_of
 from testbed.ranks import start_rank, start_ranks
 from tests.server.streaming.conftest import WINDOW
 
@@ -30,14 +30,9 @@ CASES = [
 ]
 
 
-def parent_of(pid):
-    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
-
-
 def reader_and_starter(node, ranks):
     def look():
-        with contextlib.suppress(OSError):
-            return [(pid, r) for pid in node.readers() for r in ranks if r.process.pid == parent_of(pid)]
+        return [(pid, r) for pid in node.readers() for r in ranks if r.process.pid == parent_of(pid)]
 
     return wait_until(look)[0]
 

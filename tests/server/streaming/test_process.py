@@ -16,7 +16,8 @@ from modelstage.system.tasks import in_background
 from testbed import faults
 from testbed.checkpoints import checkpoint, hash_tensors, tensor_hashes, write_files
 from testbed.pieces import sampling
-from testbed.process import ROOT, Process, descendants, wait_until
+from testbed.process import ROOT, Process, wait_until
+from testbed.procfs import descendants, numbers_in, open_files, running
 from testbed.tls import Authority
 from tests.server.streaming.load import stream_model
 from tests.support import accounts
@@ -30,17 +31,11 @@ tuning.usable_cores = lambda: 32
 runpy.run_module("tests.server.streaming.load", run_name="__main__")
 """
 
-READER = "-m\0modelstage.streaming\0"
+READER = "-m modelstage.streaming "
 
 
 def started(program):
-    """The processes below this one that have this in their command line."""
-    found = []
-    for pid in descendants(os.getpid()):
-        with contextlib.suppress(OSError):
-            if program in Path(f"/proc/{pid}/cmdline").read_text():
-                found.append(pid)
-    return found
+    return running(program, os.getpid())
 
 
 def test_the_reader_is_not_bound_to_the_core_of_the_thread_that_starts_it(tmp_path):
@@ -56,14 +51,8 @@ def test_the_reader_is_not_bound_to_the_core_of_the_thread_that_starts_it(tmp_pa
 
 def descriptors():
     """Of this process, but for the relay's connections."""
-    found = set()
-    local = Path("/proc/net/unix").read_text().split()
-    for link in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(OSError):
-            target = os.readlink(link)
-            if not target.startswith("socket:") or target[8:-1] in local:
-                found.add((link.name, target))
-    return found
+    local, files = Path("/proc/net/unix").read_text().split(), open_files(os.getpid())
+    return {(n, name) for n, name in files.items() if not name.startswith("socket:") or name[8:-1] in local}
 
 
 @pytest.mark.slow
@@ -138,7 +127,7 @@ def test_nothing_is_left_of_a_stream_that(end, program, model, bucket, tmp_path)
         stream.close()
     else:
         del stream
-    assert wait_until(lambda: not any(Path(f"/proc/{pid}").exists() for pid in ours), 10)
+    assert wait_until(lambda: not any(os.path.exists(f"/proc/{pid}") for pid in ours), 10)
     assert wait_until(lambda: descriptors() <= descriptors_before and threads() <= threads_before, 10)
     assert not started(READER)
 
@@ -160,9 +149,7 @@ def test_a_fork_can_stream_and_does_not_disturb_its_parent(moment, model):
 @pytest.mark.slow
 def test_192_processors_get_few_threads(model, tmp_path):
     def threads():
-        with contextlib.suppress(OSError):
-            return sum(len(os.listdir(f"/proc/{pid}/task")) for pid in descendants(process.pid))
-        return 0
+        return sum(len(numbers_in(f"/proc/{pid}/task")) for pid in descendants(process.pid))
 
     command = with_processors(192, tmp_path, [sys.executable, "-c", ON_MANY_CORES, model.staged.path, 30])
     with Process(command, env=model.env, cwd=ROOT) as process, sampling(threads, 0.05) as samples:

@@ -23,9 +23,10 @@ from testbed.evidence import flip_in_transit, reads_byte, sealed, upload_with_cr
 from testbed.link import Link
 from testbed.pieces import bytes_in, fill_head_start, sampling
 from testbed.process import MODELSTAGE, Process, free_port, wait_until
-from testbed.ranks import start_rank, start_ranks, window_bytes
+from testbed.ranks import start_rank, start_ranks
 from tests.fetcher.confinement import needs_root
 from tests.server.streaming.conftest import WINDOW
+from tests.support.readers import window_bytes
 
 HELD = 8 * MIB  # By one rank: a batch of pieces, and the one with its latest tensor.
 
@@ -35,7 +36,7 @@ def watched(jobs):
     """The ranks, and samples of their window's memory."""
     with start_ranks(jobs) as ranks:
         pids = [rank.process.pid for rank in ranks]
-        with sampling(lambda: window_bytes(pids[:2]), 0.02) as used:
+        with sampling(lambda: window_bytes(*pids[:2]), 0.02) as used:
             yield ranks, used
 
 
