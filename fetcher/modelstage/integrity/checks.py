@@ -63,12 +63,14 @@ class CrcTally:
         self._part = check.part_size or check.end or 1
         self._pieces: list[tuple[int, int, int]] = []
 
-    def add(self, offset: int, data: Bytes) -> None:
-        rest = memoryview(data)
+    def add(self, offset: int, data: Bytes) -> Check:
+        """Returns the check that these bytes pass by themselves, which takes no second pass over them."""
+        at, rest, whole = offset, memoryview(data), 0
         while rest:
-            size = min(len(rest), self._part - offset % self._part)
-            self._pieces.append((offset, size, self._crc.of(rest[:size])))
-            offset, rest = offset + size, rest[size:]
+            size = min(len(rest), self._part - at % self._part)
+            self._pieces.append((at, size, value := self._crc.of(rest[:size])))
+            at, rest, whole = at + size, rest[size:], self._crc.combine(whole, value, size)
+        return Check(offset, at, self._check.algorithm, whole.to_bytes(self._crc.size))
 
     def passed(self) -> bool:
         return self._check.value in self.values()
@@ -112,11 +114,9 @@ def tally_for(check: Check) -> Tally:
     return CrcTally(check) if check.algorithm in CRCS else HashTally(check)
 
 
-def check_of(data: Bytes, start: int, algorithm: str) -> Check:
-    """The one that these bytes pass."""
-    check = Check(start, start + len(data), algorithm, b"")
-    (tally := tally_for(check)).add(start, data)
-    return replace(check, value=tally.values()[0])
+def check_of(data: Bytes, start: int) -> Check:
+    """One that only these bytes pass."""
+    return Check(start, start + len(data), "blake3", blake3.blake3(data).digest())
 
 
 class FileTally:

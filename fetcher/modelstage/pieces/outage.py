@@ -107,10 +107,14 @@ def needed_offline(
     return pieces if is_checked_whole else wanted
 
 
-def keep_checksum(cache: NodeCache, piece: Piece, check: Check) -> None:
-    """The store's checksum of this piece's shard."""
-    with contextlib.suppress(OSError):  # Then no piece can be written there either.
-        _checksum_file(cache, piece, check).touch(PRIVATE_FILE)
+async def store_checksum(store: Store, cache: NodeCache | None, piece: Piece, offline: bool) -> Check | None:
+    """Of this piece's shard. The cache keeps it, so that the bytes get the same check in an outage."""
+    if offline and cache:
+        return kept_checksum(cache, piece)
+    if (check := (await store.checksum(piece.stored)).crc) and cache:
+        with contextlib.suppress(OSError):  # Then no piece can be written there either.
+            _checksum_file(cache, piece, check).touch(PRIVATE_FILE)
+    return check
 
 
 def forget_checksum(cache: NodeCache, piece: Piece, check: Check) -> None:

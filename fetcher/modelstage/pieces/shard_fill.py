@@ -29,7 +29,7 @@ from modelstage.pieces.cache import NodeCache
 from modelstage.pieces.filler import REQUESTS, fill_run, runs_of
 from modelstage.pieces.folder import State
 from modelstage.pieces.layout import Piece
-from modelstage.pieces.outage import forget_checksum, keep_checksum, kept_checksum
+from modelstage.pieces.outage import forget_checksum, store_checksum
 from modelstage.staged import Manifest
 from modelstage.status.progress import Progress
 from modelstage.stores.factory import open_store
@@ -149,10 +149,8 @@ async def fill_shard(store: Store, cache: NodeCache, shard: ShardFill) -> str | 
     """Returns what has verified all of it. Room must be reserved. Raises OSError if a write fails."""
     checks = shard.checks
     if shard.wants_checksum and shard.pieces:
-        first = shard.pieces[0]
-        if crc := kept_checksum(cache, first) if shard.offline else (await store.checksum(shard.stored)).crc:
-            keep_checksum(cache, first, crc)
-            checks = [crc]
+        crc = await store_checksum(store, cache, shard.pieces[0], shard.offline)
+        checks = [crc] if crc else checks
     end = shard.pieces[-1].end if shard.pieces else len(shard.header)
     checks = [check for check in checks if check.end <= end]
     failures: list[Check] = []

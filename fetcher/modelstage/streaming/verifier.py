@@ -15,7 +15,7 @@ from modelstage.integrity.evidence import Evidence, no_evidence
 from modelstage.model.listing import StoredObject
 from modelstage.pieces.cache import NodeCache
 from modelstage.pieces.layout import Piece, Range, overlapping
-from modelstage.pieces.outage import forget_checksum, keep_checksum, kept_checksum
+from modelstage.pieces.outage import forget_checksum, store_checksum
 from modelstage.status.records import NO_CHECK
 from modelstage.stores.interface import Store
 from modelstage.streaming.plan import Plan, ShardPlan
@@ -41,14 +41,17 @@ class WideCheck:
         self.added = {self.shard.pieces[number].offset: asyncio.Event() for number in self.pieces}
         self.missing = len(self.pieces)
 
-    async def add(self, piece: Piece, data: memoryview, in_pool: InPool) -> None:
+    async def add(self, piece: Piece, data: memoryview, in_pool: InPool) -> Check | None:
+        """A CRC returns that of the piece alone."""
         earlier = self.pieces[0] < (number := overlapping(self.shard.pieces, [(piece.offset, piece.end)])[0])
         if earlier and self.check.algorithm not in CRCS:  # A hash takes its bytes in order.
             await self.added[self.shard.pieces[number - 1].offset].wait()
         start, end = max(self.check.start, piece.offset), min(self.check.end, piece.end)
-        await in_pool(self.tally.add, start, data[start - piece.offset : end - piece.offset])
+        part = data[start - piece.offset : end - piece.offset]
+        alone: Check | None = await in_pool(self.tally.add, start, part)
         self.added[piece.offset].set()
         self.missing -= 1
+        return alone
 
 
 @dataclass
@@ -107,10 +110,11 @@ class Verifier:
         wide = [each for each in shard.wide if piece.offset in each.added]
         if not (waiting := [each for each in wide if not each.added[piece.offset].is_set()]):
             return None
-        algorithm = "crc64nvme" if wide[0].check.algorithm in CRCS else "blake3"
-        shard.seen[piece.offset] = await self._in_pool(check_of, data, piece.offset, algorithm)
+        if wide[0].check.algorithm not in CRCS:
+            shard.seen[piece.offset] = await self._in_pool(check_of, data, piece.offset)
         for each in waiting:
-            await each.add(piece, data, self._in_pool)
+            if alone := await each.add(piece, data, self._in_pool):
+                shard.seen[piece.offset] = alone
             if not each.missing:
                 each.has_passed = each.tally.passed()
                 if not each.has_passed and await self._is_damage(shard, each.check):
@@ -139,7 +143,7 @@ class Verifier:
         plan, checks = shard.plan, shard.plan.checks
         if evidence.method:
             shard.method = evidence.method
-        elif crc := await self._store_checksum(plan, offline):
+        elif crc := await store_checksum(self._store, self._cache, plan.pieces[0], offline):
             checks, shard.method = [crc], crc.algorithm
         elif evidence.demands:
             raise no_evidence([plan.stored.key])
@@ -148,14 +152,6 @@ class Verifier:
             each.has_passed = not each.pieces and each.tally.passed()  # It lies within the header.
             if not (each.pieces or each.has_passed):
                 raise self.mismatch(plan.stored, each.check)
-
-    async def _store_checksum(self, shard: ShardPlan, offline: bool) -> Check | None:
-        """The node cache keeps it, so that its bytes get the same check in an outage."""
-        if offline and self._cache:
-            return kept_checksum(self._cache, shard.pieces[0])
-        if (crc := (await self._store.checksum(shard.stored)).crc) and self._cache:
-            keep_checksum(self._cache, shard.pieces[0], crc)
-        return crc
 
     async def _is_damage(self, shard: _Shard, check: Check) -> bool:
         """False if the check itself turns out to be wrong. Raises if the staged header is to blame."""

@@ -341,7 +341,7 @@ def test_a_rank_that_wants_only_a_late_signed_range_waits_for_no_piece_that_nobo
 
 
 @pytest.mark.parametrize("times", [1, None], ids=["once", "each time"])
-@pytest.mark.parametrize("kind", ["crc32c", "signature"])
+@pytest.mark.parametrize("kind", ["crc32c", "composite", "signature"])
 def test_a_piece_that_is_read_again_for_a_late_rank_must_equal_its_first_read(
     kind, times, publish, files, relay, setenv
 ):
