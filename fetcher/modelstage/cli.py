@@ -16,7 +16,7 @@ from modelstage import __version__
 from modelstage.commands.lifecycle import log_settings
 from modelstage.errors import ModelstageError, Reason, as_failure
 from modelstage.options import OPTION_NAMES, Options, flag_of, variable_of
-from modelstage.status.logs import is_dumb, is_terminal, log_to_stderr, report_failure, screen
+from modelstage.status.logs import is_terminal, log_to_stderr, report_failure, screen
 from modelstage.system.environment import variable
 from modelstage.system.redaction import remember_secrets
 from modelstage.system.resources import raise_file_limit
@@ -215,7 +215,7 @@ def _note_termination_log(given: dict[str, Any]) -> None:
 
 def main() -> None:
     log_to_stderr()
-    screen.draws = is_terminal() and not is_dumb()
+    screen.claim()
     shared: dict[str, Path | None] = {"termination_log": None}
     # The kernel ignores a signal that has no handler when it is sent to a container's first process.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

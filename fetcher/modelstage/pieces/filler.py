@@ -41,9 +41,7 @@ def runs_of(pieces: Iterable[Piece], most: int) -> Iterator[list[Piece]]:
     run: list[Piece] = []
     for piece in pieces:
         if run and (
-            (piece.stored, piece.offset) != (run[-1].stored, run[-1].end)
-            or piece.end - run[0].offset > most
-            or len(run) == _REQUEST_PIECES
+            not piece.follows(run[-1]) or piece.end - run[0].offset > most or len(run) == _REQUEST_PIECES
         ):
             yield run
             run = []

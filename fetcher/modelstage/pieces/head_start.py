@@ -54,6 +54,15 @@ def size_for_head_start(asked: int | None, reserved: int | None = None) -> int:
     return min(memory * 9 // 10, machine_available() // 2)
 
 
+def to_give_back(held: int) -> int:
+    """How many bytes to free, so that the container is not killed. It may be more than head start holds."""
+    if (shortage := LOW_MEMORY - memory_headroom()) <= 0:
+        return 0
+    if held:
+        log.warning("head_start_shrinking", why="memory is short")
+    return shortage + 2 * LOW_MEMORY
+
+
 def is_being_filled(folder: Path | None) -> bool:
     """Whether a sidecar looks after this folder."""
     with contextlib.suppress(OSError):
@@ -244,14 +253,13 @@ class _MemoryFolder:
         if self._start.is_loading:
             found = {path.name for path in self._folder.path.iterdir()}
             self._held[:] = [piece for piece in self._held if piece.name in found]
-        if self._held and (shortage := LOW_MEMORY - memory_headroom()) > 0:
+        size = sum(piece.size for piece in self._held)
+        most = size - to_give_back(size)
+        while self._held and size > most:
             self._is_short = True
-            log.warning("head_start_shrinking", why="memory is short")
-            shortage += 2 * LOW_MEMORY
-            while self._held and shortage > 0:
-                self._folder.discard(piece := self._held.pop())
-                shortage -= piece.size
-        self._start.progress.head_start_holds(sum(piece.size for piece in self._held))
+            self._folder.discard(piece := self._held.pop())
+            size -= piece.size
+        self._start.progress.head_start_holds(size)
 
 
 def _free_abandoned(options: Options) -> None:

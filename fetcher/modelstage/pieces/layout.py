@@ -52,6 +52,10 @@ class Piece(NamedTuple):
     def end(self) -> int:
         return self.offset + self.size
 
+    def follows(self, other: "Piece") -> bool:
+        """Whether one request can read both."""
+        return (self.stored, self.offset) == (other.stored, other.end)
+
     @property
     def identity(self) -> str:
         return self.name.partition("-")[0]

@@ -46,12 +46,15 @@ def has_colour() -> bool:
 class _Screen:
     """The terminal on stderr. Its last line may hold the progress bar, which all other output must erase.
 
-    Only a command that has the terminal to itself sets `draws`, and gets a bar.
+    Only a command that has the terminal to itself calls `claim`, and gets a bar.
     """
 
     def __init__(self) -> None:
         self.draws = False
         self._has_bar = False
+
+    def claim(self) -> None:
+        self.draws = is_terminal() and not is_dumb()
 
     @property
     def columns(self) -> int:

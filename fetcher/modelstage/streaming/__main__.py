@@ -12,7 +12,7 @@ import signal
 import socket
 import sys
 
-from modelstage.status.logs import is_dumb, is_terminal, screen
+from modelstage.status.logs import screen
 from modelstage.stores.factory import store_class
 from modelstage.stores.location import Location
 from modelstage.streaming.plan import Plan
@@ -27,7 +27,7 @@ async def _run(plan: Plan, listener: int, starter: int) -> None:
 
 def main(scheme: str, starter: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # A terminal's Ctrl-C is for the ranks, which it follows.
-    screen.draws = is_terminal() and not is_dumb()  # Its warnings must erase the starter's progress bar.
+    screen.claim()  # Its warnings must erase the starter's progress bar.
     raise_file_limit()
     gc.disable()
     store_class(Location(scheme, "", ""))

@@ -79,8 +79,7 @@ class _Run:
 
     def take(self, piece: Piece, address: int) -> bool:
         whole, size = self.whole, self.whole.size + piece.size
-        follows = (piece.stored, piece.offset) == (whole.stored, whole.end)
-        if fits := follows and address == self.address + whole.size and size <= LARGEST_PIECE:
+        if fits := piece.follows(whole) and address == self.address + whole.size and size <= LARGEST_PIECE:
             self.whole = whole._replace(size=size)
         return fits
 

@@ -9,6 +9,7 @@ import contextlib
 import mmap
 from collections.abc import Awaitable, Callable, Container, Iterable, Sequence
 
+from modelstage.pieces.head_start import to_give_back
 from modelstage.pieces.layout import Piece
 from modelstage.status.logs import log
 from modelstage.status.records import Origin
@@ -16,7 +17,7 @@ from modelstage.streaming.downloads import Quota
 from modelstage.streaming.sources import Sources
 from modelstage.streaming.verifier import InPool
 from modelstage.streaming.window import Window, copy
-from modelstage.system.resources import LOW_MEMORY, machine_available, memory_headroom
+from modelstage.system.resources import machine_available
 from modelstage.system.tasks import gather_or_cancel
 
 _MOST_READS = 2048
@@ -105,13 +106,9 @@ class ReadAhead:
         """Pods without a limit share the node's memory, and must not take it all."""
         least = machine_available() // 2
         while self._is_awaited:
-            shortage = LOW_MEMORY - memory_headroom()
-            if shortage > 0 or machine_available() < least:
+            most = self.size - to_give_back(self.size)
+            if most < self.size or machine_available() < least:
                 self._budget = -1
-            if shortage > 0 and self._kept:
-                log.warning("head_start_shrinking", why="memory is short")
-                target = self.size - shortage - 2 * LOW_MEMORY
-                for number in sorted(self._kept, reverse=True):
-                    if self.size > target:
-                        self.forget([number])
+            while self._kept and self.size > most:
+                self.forget([max(self._kept)])
             await asyncio.sleep(_TICK)

@@ -118,6 +118,12 @@ def test_a_device_gets_copies(pins, staged, files):
     assert hash_tensors(kept) == tensor_hashes(files)
 
 
+@pytest.mark.parametrize(("hip", "pins"), [(None, True), ("7.0", False)], ids=["CUDA", "ROCm"])
+def test_the_window_is_not_pinned_on_rocm_whose_devices_are_also_called_cuda(hip, pins, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    assert Destination.named("meta") == Destination(torch.device("meta"), pins)
+
+
 def test_all_stay_on_the_host_if_the_devices_share_is_small_beside_the_largest(staged):
     stream = stream_model(staged, destination=Destination(HOST, most_bytes=41 * MIB))
     assert {in_the_window(tensor) for _, tensor in stream if len(tensor)} == {True}
