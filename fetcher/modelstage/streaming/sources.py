@@ -22,6 +22,7 @@ from modelstage.streaming.window import Window
 from modelstage.system.resources import free_descriptors
 
 _LOOK_SECONDS = 0.02
+_LEAST_HANG = 10.0  # On a busy node, a sound disk can outlast a short --timeout.
 _MOST_CLAIMS = 2048
 _DESCRIPTORS_PER_CLAIM = 2
 
@@ -159,12 +160,11 @@ class Sources:
 
     async def _on_volume(self, folder: PieceFolder, work: Callable[[], None]) -> None:
         """A thread that hangs there still uses the piece's place, so the load cannot go on without it."""
-        if not (
-            await asyncio.wait([job := asyncio.ensure_future(self._in_pool(work))], timeout=2 * self._timeout)
-        )[0]:
+        job, limit = asyncio.ensure_future(self._in_pool(work)), max(2 * self._timeout, _LEAST_HANG)
+        if not (await asyncio.wait([job], timeout=limit))[0]:
             raise ModelstageError(
                 Reason.STORE_STALLED,
-                f"Reading or writing {folder.path} has hung for {2 * self._timeout:.0f} s.",
+                f"Reading or writing {folder.path} has hung for {limit:.0f} s.",
                 "Check that volume and the node's log, or start without --node-cache.",
             )
         job.result()

@@ -111,6 +111,22 @@ def test_a_damaged_piece_is_fetched_again_and_mended(damage, filled):
     assert read_by(filled) < 0.001
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seconds", [3, 600])
+def test_a_slow_volume_is_waited_for_and_one_that_hangs_is_named(seconds, filled, setenv, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(f"""
+import os, time
+pauses, preadv = iter([{seconds}]), os.preadv
+os.preadv = lambda *arguments: time.sleep(next(pauses, 0)) or preadv(*arguments)
+""")
+    setenv({"PYTHONPATH": tmp_path})
+    if seconds < 10:
+        assert read_by(filled, timeout=1) < 0.001
+    else:
+        with pytest.raises(ModelstageError, match=rf"^store_stalled: .*{filled.cache}.* has hung for 10 s"):
+            streamed(filled, timeout=1)
+
+
 def test_a_directory_in_a_pieces_place_is_cleared_away(filled):
     victim = pieces_in(filled.cache)[5]
     victim.unlink()
