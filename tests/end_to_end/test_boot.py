@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from testbed import models
 from testbed.checkpoints import read_files, to_json, write_hub_cache
 from testbed.engine import START_TIMEOUT, ask, engine_environment, engine_flags, on_gpu, pipeline_flags
 from testbed.process import free_port, start_modelstage, wait_for_http
-from testbed.procfs import descendants, numbers_in, open_files, running
+from testbed.procfs import descendants, numbers_in, open_files, read, running
 from tests.end_to_end import variants
 from tests.support.plugins import model_plugin, plugin
 from tests.support.pod import scrape
@@ -160,8 +161,9 @@ if not on_gpu():
         cores = sorted(os.sched_getaffinity(0))[-count:]
         server = start(VLLM_CPU_OMP_THREADS_BIND=",".join(map(str, cores)))
         assert answers(server) == (method, 0)
-        threads = numbers_in(f"/proc/{running('Worker', server.pid)[0]}/task")
-        assert {frozenset(os.sched_getaffinity(t)) for t in threads} == {frozenset([c]) for c in cores}
+        worker = running("Worker", server.pid)[0]
+        threads = "".join(read(worker, f"task/{n}/status") for n in numbers_in(f"/proc/{worker}/task"))
+        assert set(re.findall(r"Cpus_allowed_list:\s*(\S+)", threads)) == set(map(str, cores))
 
 
 def test_a_hub_cache_is_served_in_place_with_the_fast_boot(start, answers, tmp_path):

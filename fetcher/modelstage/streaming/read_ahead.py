@@ -109,6 +109,7 @@ class ReadAhead:
             most = self.size - to_give_back(self.size)
             if most < self.size or machine_available() < least:
                 self._budget = -1
-            while self._kept and self.size > most:
-                self.forget([max(self._kept)])
+            for number in sorted(self._kept, reverse=True) if most < self.size else ():
+                if self.size > most:
+                    self.forget([number])
             await asyncio.sleep(_TICK)

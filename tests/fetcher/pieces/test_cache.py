@@ -128,7 +128,9 @@ def test_loads_at_once_never_pass_the_limit_or_lose_a_piece(root, models):
                 had = [piece for each in shards_of(model) for piece in each if load.has(piece)]
                 fill_cache(root, model, size)
                 with load._locks.alone():
-                    faults.extend([bytes_in(root)] * (bytes_in(root) > size))
+                    # One walk may count an evicted entry, and then the pieces that have taken its room.
+                    if (used := min(bytes_in(root) for _ in range(3))) > size:
+                        faults.append(used)
                 faults.extend(piece for piece in had if not load.is_sound(piece))
         faults.append(None)
 

@@ -15,7 +15,7 @@ from testbed.checkpoints import shard, small_files
 from testbed.link import Link
 from testbed.pieces import bytes_in
 from testbed.process import MODELSTAGE, Process, free_port, run, wait_until
-from testbed.procfs import parent_of
+from testbed.procfs import is_gone, parent_of
 from testbed.ranks import start_rank, start_ranks
 from tests.server.streaming.conftest import WINDOW
 
@@ -188,6 +188,6 @@ time.sleep(600)
             assert node.readers()
             os.kill(rank.pid, signal.SIGKILL)
             assert wait_until(lambda: rank.result().code is not None and not node.readers(), 10)
-            assert parent_of(fork) != rank.pid
+            assert not is_gone(fork)
         finally:
             os.kill(fork, signal.SIGKILL)

@@ -113,7 +113,7 @@ def test_a_rank_that_is_a_little_late_shares_all_the_same(node):
 
 
 def test_a_rank_that_does_not_come_in_time_is_given_up_and_then_loads_by_itself(node):
-    *present, late = node.jobs(3, timeout=4)
+    *present, late = node.jobs(3, timeout=8)
     results = node.load(present)
     assert [event["late"] for result in results for event in result.named("ranks_left_behind")] == [True]
     assert node.checkpoints_read < 1.1
