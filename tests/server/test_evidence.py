@@ -78,7 +78,9 @@ def load(source, **options):
     return hash_tensors(stream_weights(source, **options))
 
 
-@pytest.mark.parametrize("gateway", GATEWAYS)
+@pytest.mark.parametrize(
+    "gateway", [pytest.param(name, marks=[pytest.mark.slow] * ("zeros" not in name)) for name in GATEWAYS]
+)
 def test_an_etag_that_ignores_the_content_is_no_version(gateway, bucket, relay, cache, tmp_path):
     uri = bucket.upload(FILES)
     make_up_etags(bucket, relay, GATEWAYS[gateway])
