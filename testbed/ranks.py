@@ -163,10 +163,11 @@ def _some(job: Job) -> Iterator[tuple[str, Any]]:
 
 def helpers_of(mark: object, program: str = "") -> list[int]:
     """The readers and their children that have this `MARK`, and whose command line contains `program`."""
+    commands = ((pid, procfs.command_of(pid)) for pid in procfs.numbers_in("/proc"))
     return [
         pid
-        for pid in procfs.numbers_in("/proc")
-        if all(part in procfs.command_of(pid) for part in (" -P ", "streaming", program))
+        for pid, command in commands
+        if all(part in command for part in (" -P ", "streaming", program))
         and f"{MARK}={mark}" in procfs.read(pid, "environ").split("\0")
     ]
 

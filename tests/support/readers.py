@@ -5,7 +5,8 @@ from testbed import procfs
 
 def reading_processes(parent: int) -> list[int]:
     """Readers and their children, parents first."""
-    return procfs.running("modelstage.streaming", parent) + procfs.running("streamer_process.py", parent)
+    commands = ((pid, procfs.command_of(pid)) for pid in procfs.descendants(parent))
+    return [pid for pid, text in commands if "modelstage.streaming" in text or "streamer_process.py" in text]
 
 
 def window_bytes(*pids: int) -> int:

@@ -35,7 +35,7 @@ from modelstage.status.progress import Progress
 from modelstage.stores.factory import open_store
 from modelstage.stores.interface import Store
 from modelstage.stores.location import Connection, Location
-from modelstage.stores.retry import note_retry, stall_window
+from modelstage.stores.retry import note_retry, silence_limit, stall_window
 from modelstage.system.resources import LOW_MEMORY, memory_headroom, usable_cores
 from modelstage.system.sizes import MIB
 from modelstage.system.tasks import cancel, in_background
@@ -44,7 +44,6 @@ _MOST_WORKERS = 32
 _WORKER_MEMORY = 64 * MIB
 _REQUEST_BYTES = 64 * MIB
 _BEAT_SECONDS = 0.5
-_LEAST_SILENCE = 10.0
 _ATTEMPTS = 3
 
 
@@ -84,7 +83,7 @@ class FillWorkers:
         try:
             job = asyncio.wrap_future(self._pool.submit(_fill, self._cache, store, shard))
             while True:
-                before, limit = list(self._beats), max(self._timeout, _LEAST_SILENCE)
+                before, limit = list(self._beats), silence_limit(self._timeout)
                 for _ in range(math.ceil(limit)):  # In steps, since we may have been paused ourselves.
                     if (await asyncio.wait([job], timeout=1))[0]:
                         return job.result()

@@ -169,6 +169,11 @@ def note_retry(error: ModelstageError, progress: Progress) -> None:
         log.warning("retrying", reason=error.reason.slug, message=error.problem)
 
 
+def silence_limit(seconds: float) -> float:
+    """When a process or a disk counts as frozen. On a busy node, a sound one outlasts a short --timeout."""
+    return max(seconds, 10.0)
+
+
 def stall_window(timeout: float) -> float:
     """How long one request may be silent before it is made again."""
     return min(10.0, max(1.0, timeout / 4))

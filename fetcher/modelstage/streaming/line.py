@@ -20,6 +20,7 @@ from modelstage.errors import ModelstageError, Reason, file_limit_failure
 from modelstage.staged import Manifest
 from modelstage.status.logs import log
 from modelstage.status.progress import Progress
+from modelstage.stores.retry import silence_limit
 from modelstage.streaming.messages import (
     NUMBER,
     Answer,
@@ -36,7 +37,6 @@ from modelstage.system.tasks import in_background
 
 _T = TypeVar("_T")
 _STARTS = 3
-_LEAST_SILENCE = 10.0  # On a busy node, the reader's imports can outlast a short --timeout.
 _STEP_SECONDS = 1.0
 _LISTEN_PAUSES = (0.001, 0.01, 0.1, 1.0)  # Another rank has the name, and is about to listen.
 _NAME_TAKEN = "another container or user has the name of the reader's socket"
@@ -87,7 +87,7 @@ class Line:
         """Its descriptor, once an answer has come."""
         self.latest = Answer()
         self._name, self._request, self._manifest, self._make_plan = name, request, manifest, make_plan
-        self._silence = max(timeout, _LEAST_SILENCE)
+        self._silence = silence_limit(timeout)
         self._progress = progress
         self._spare = spare
         self._socket: socket.socket | None = None

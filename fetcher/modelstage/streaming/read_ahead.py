@@ -106,10 +106,11 @@ class ReadAhead:
         """Pods without a limit share the node's memory, and must not take it all."""
         least = machine_available() // 2
         while self._is_awaited:
-            most = self.size - to_give_back(self.size)
-            if most < self.size or machine_available() < least:
+            if excess := to_give_back(self.size):
+                most = self.size - excess
+                for number in sorted(self._kept, reverse=True):
+                    if self.size > most:
+                        self.forget([number])
+            if excess or machine_available() < least:
                 self._budget = -1
-            for number in sorted(self._kept, reverse=True) if most < self.size else ():
-                if self.size > most:
-                    self.forget([number])
             await asyncio.sleep(_TICK)

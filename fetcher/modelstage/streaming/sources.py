@@ -13,7 +13,7 @@ from modelstage.pieces.layout import Piece
 from modelstage.status.logs import log
 from modelstage.status.records import Origin
 from modelstage.stores.interface import Store
-from modelstage.stores.retry import note_retry, stall_window
+from modelstage.stores.retry import note_retry, silence_limit, stall_window
 from modelstage.streaming.downloads import Downloads, Quota
 from modelstage.streaming.plan import Plan
 from modelstage.streaming.verifier import InPool, Verifier
@@ -22,7 +22,6 @@ from modelstage.streaming.window import Window
 from modelstage.system.resources import free_descriptors
 
 _LOOK_SECONDS = 0.02
-_LEAST_HANG = 10.0  # On a busy node, a sound disk can outlast a short --timeout.
 _MOST_CLAIMS = 2048
 _DESCRIPTORS_PER_CLAIM = 2
 
@@ -160,7 +159,7 @@ class Sources:
 
     async def _on_volume(self, folder: PieceFolder, work: Callable[[], None]) -> None:
         """A thread that hangs there still uses the piece's place, so the load cannot go on without it."""
-        job, limit = asyncio.ensure_future(self._in_pool(work)), max(2 * self._timeout, _LEAST_HANG)
+        job, limit = asyncio.ensure_future(self._in_pool(work)), silence_limit(2 * self._timeout)
         if not (await asyncio.wait([job], timeout=limit))[0]:
             raise ModelstageError(
                 Reason.STORE_STALLED,
